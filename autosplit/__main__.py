@@ -1,0 +1,3 @@
+from autosplit.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The public functions and Plan: the only place that joins the steps."""

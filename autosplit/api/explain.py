@@ -1,0 +1,158 @@
+"""A verdict in words and figures for people: the cards, the problem, the assumptions and the warnings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from autosplit.api.result import GpuPlan
+from autosplit.hardware.machine import Machine
+from autosplit.loaders.base import Block, Cost, Settings
+from autosplit.loaders.rule import runs
+from autosplit.solver.planner import Outcome, Planner, Verdict
+from autosplit.text import listed
+from autosplit.units import format_size
+
+if TYPE_CHECKING:
+    from autosplit.api.planning import Job
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
+
+
+def gpu_plans(planner: Planner, outcome: Outcome) -> list[GpuPlan]:
+    plans = []
+    for index, (slot, (start, stop)) in enumerate(zip(planner.slots, runs(outcome.placement), strict=True)):
+        blocks, used = planner.loader.blocks[start:stop], start < stop
+        cost, overhead, free = outcome.costs[index] or Cost(0, 0, 0), slot.overhead * used, slot.card.free_bytes
+        is_last = stop == len(planner.loader.blocks)
+        reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free)
+        plans.append(
+            GpuPlan(
+                index=index,
+                uuid=slot.card.uuid,
+                name=slot.card.name,
+                layers=sum(block.has_cache for block in blocks),
+                contents=_contents(blocks),
+                available_bytes=free,
+                weights_bytes=cost.weights,
+                cache_bytes=cost.cache,
+                working_bytes=cost.working,
+                overhead_bytes=overhead,
+                peak_bytes=cost.total + overhead,
+                reserve_bytes=reserve,
+                headroom_bytes=free - cost.total - overhead - reserve,
+            )
+        )
+    return plans
+
+
+def _contents(blocks: Sequence[Block]) -> str:
+    """Layers are named by their attention, whose MLP may lie on the next card."""
+    layers = [block.layer for block in blocks if block.has_cache]
+    words = [f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])] if layers else []
+    words = words or [f"MLP {block.layer}" for block in blocks if block.kind == "mlp"]
+    return ", ".join(words + [block.kind for block in blocks if block.kind == "head"])
+
+
+def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
+    outcome = verdict.shown
+    settings, sentences = outcome.settings, []
+    if outcome.numbers_short:
+        sentences.append(
+            f"{planner.loader.title} would refuse this split: the numbers are "
+            f"{format_size(outcome.numbers_short)} too small for the weights."
+        )
+    if short := sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes):
+        misses = [f"GPU {gpu.index} ({gpu.name}) is short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
+        gpu = short[0]
+        size, item = max(
+            (gpu.weights_bytes, f"weights ({gpu.layers} layers of {planner.loader.checkpoint.format_label})"),
+            (
+                gpu.cache_bytes,
+                f"cache ({settings.tokens_cached:,} tokens in {settings.cache.upper()}: "
+                f"{'--cache-tokens' if settings.cache_tokens else '--context'} and --cache)",
+            ),
+            (gpu.working_bytes, f"working memory (--chunk {settings.chunk}, --batch {settings.batch})"),
+            (gpu.overhead_bytes, "CUDA's own memory (--overhead)"),
+            (gpu.reserve_bytes, "reserve (--reserve and --reserve-last)"),
+            (planner.slots[gpu.index].card.used_bytes, "memory that other programs hold"),
+        )
+        sentences.append(
+            f"{listed(misses, most=4)}. The largest item on GPU {gpu.index} is {format_size(size)} of {item}."
+        )
+    if any(other.fits for other in verdict.outcomes):
+        sentences.append(f"That is with {settings.attention} attention, which could not be ruled out.")
+    return " ".join(sentences)
+
+
+def idle_cards(numbers: Sequence[float], gpus: Sequence[GpuPlan]) -> Iterator[str]:
+    for number, gpu in zip(numbers, gpus, strict=False):
+        if number and not gpu.layers:
+            takes = f"gets no layers, only the {gpu.contents}" if gpu.contents else "gets no layers"
+            earlier = any(other.layers for other in gpus[: gpu.index])
+            why = "the loader fills the cards before it first" if earlier else "its number is too small for one"
+            yield f"GPU {gpu.index} is listed but {takes}: {why}."
+
+
+def environment(machine: Machine) -> dict[str, str]:
+    """Among unequal cards only their UUIDs fix the order, under any CUDA_DEVICE_ORDER."""
+    uuids = [card.uuid for card in machine.cards if card.uuid]
+    return (
+        {"CUDA_VISIBLE_DEVICES": ",".join(uuids)} if machine.cards_differ and len(uuids) == len(machine.cards) else {}
+    )
+
+
+def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
+    loader, machine = job.planner.loader, job.machine
+    if job.loader_choice:
+        yield job.loader_choice
+    if job.software.release(loader.name):
+        yield f"{job.software.describe(loader.name)}."
+    else:
+        yield f"{loader.title} was not found in this Python, so its release {loader.checked_release} is assumed."
+    yield from job.kernels.assumptions
+    if job.options.get("context") is None and settings.context == job.default_context and judged:
+        yield f"The context is {loader.title}'s default, {settings.context:,} tokens. --context sets it."
+    if job.options.get("overhead") is None:
+        sizes = listed(dict.fromkeys(format_size(slot.overhead) for slot in job.planner.slots), last="or")
+        yield f"CUDA takes {sizes} per card on {_PLATFORMS[machine.platform]}. --overhead sets it."
+    if not machine.live and not any(card.uuid or card.used_bytes for card in machine.cards):
+        order = " and are listed in CUDA's order" * machine.cards_differ
+        yield f"The described cards are empty{order}. --reserve leaves room for a desktop."
+    if settings.batch > 1:
+        yield "The sequences of a batch need no padding mask, as with a paged generator."
+
+
+def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan]) -> Iterator[str]:
+    loader, settings = job.planner.loader, verdict.shown.settings
+    yield from job.machine.warnings
+    yield from job.kernels.warnings
+    yield from loader.notes(settings)
+    checked = tuple(map(int, loader.checked_release.split(".")))
+    if job.software.version(loader.name) not in (None, checked):
+        yield (
+            f"autosplit was checked against {loader.name} {loader.checked_release}, "
+            f"not {job.software.release(loader.name)}, which may place or allocate differently."
+        )
+    if job.model_limit and settings.context > job.model_limit:
+        yield f"The model was made for {job.model_limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
+    if not verdict.fits:
+        return
+    if job.planner.strategy == "speed" and job.machine.cards_differ and not all(c.bandwidth for c in job.machine.cards):
+        yield "The speed of some cards is unknown, so they count as the slowest. Name them, as in --gpus 4090,3060."
+    if not gpus[0].contents and gpus[0].available_bytes < job.planner.slots[0].overhead:
+        yield "GPU 0 is too full for the CUDA context that PyTorch may open there. Hide it with CUDA_VISIBLE_DEVICES."
+    if job.machine.platform != "linux":
+        yield "When a card overflows, Windows' driver spills to system RAM: expect a slow model rather than an error."
+    allocator = next((name for name in _ALLOCATOR_VARIABLES if os.environ.get(name)), None)
+    risk = loader.fragmentation_risk(settings)
+    if allocator:
+        yield f"{allocator} is set, and the plan was made for PyTorch's default allocator settings."
+    elif any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < risk for gpu in gpus):
+        yield (
+            f"A long chat, unlike one long prompt, can strand another {format_size(risk)} per card in PyTorch's "
+            "allocator. Prevent that with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (Linux), "
+            "or leave room with --reserve."
+        )

@@ -1,0 +1,109 @@
+"""The options that `plan` and `check` share, from what users type to checked values."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from autosplit.errors import AutosplitError
+from autosplit.hardware.machine import Machine
+from autosplit.loaders.base import Loader, Settings
+from autosplit.profiler.source import Progress
+from autosplit.solver.planner import STRATEGIES, Slot
+from autosplit.text import close_match, listed
+from autosplit.units import MIB, parse_count, parse_size
+
+Size = str | int | float
+PathLike = str | os.PathLike[str]
+
+_CACHE_SPELLINGS = {"f16": "fp16", "16": "fp16", "half": "fp16", "float16": "fp16", "8bit": "fp8", "4bit": "q4"}
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
+
+
+class Options(TypedDict, total=False):
+    """Keyword arguments that mirror the command's options. None is the same as leaving one out."""
+
+    loader: str | None
+    gpus: PathLike | None
+    platform: str | None
+    python: PathLike | None
+    assume: str | Mapping[str, str] | None
+    revision: str | None
+    context: int | str | None
+    cache: str | None
+    batch: int | str | None
+    cache_tokens: int | str | None
+    chunk: int | str | None
+    flash_attn: bool | None
+    reserve: Size | Sequence[Size] | None
+    reserve_last: Size | None
+    overhead: Size | Sequence[Size] | None
+    strategy: str | None
+    progress: Progress | None
+
+
+def check_names(options: Mapping[str, object]) -> None:
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"Unexpected keyword argument {name!r}.{close_match(name, Options.__annotations__)}")
+
+
+def count_of(options: Mapping[str, object], name: str) -> int | None:
+    value = options.get(name)
+    return None if value is None else parse_count(str(value), "--" + name.replace("_", "-"))
+
+
+def settings_from(options: Options, loader: Loader, context: int) -> Settings:
+    chunk = count_of(options, "chunk") or loader.default_chunk
+    if not _SMALLEST_CHUNK <= chunk <= _LARGEST_CHUNK:
+        raise AutosplitError(f"--chunk takes {_SMALLEST_CHUNK} to {_LARGEST_CHUNK:,} tokens. 512 or 1024 is usual.")
+    return Settings(
+        context=context,
+        cache=_cache(options.get("cache") or "fp16", loader),
+        batch=count_of(options, "batch") or 1,
+        cache_tokens=count_of(options, "cache_tokens"),
+        chunk=chunk,
+    )
+
+
+def strategy_from(options: Options) -> str:
+    strategy = (options.get("strategy") or STRATEGIES[0]).strip().lower()
+    if strategy not in STRATEGIES:
+        raise AutosplitError(f"--strategy takes {listed(STRATEGIES, last='or')}, not {options['strategy']!r}.")
+    return strategy
+
+
+def slots_from(options: Options, machine: Machine) -> tuple[Slot, ...]:
+    cards = machine.cards
+    overheads = _per_card(options.get("overhead"), "--overhead", len(cards))
+    reserves = _per_card(options.get("reserve"), "--reserve", len(cards)) or [0] * len(cards)
+    return tuple(map(Slot, cards, overheads or map(machine.default_overhead, cards), reserves))
+
+
+def size_from(value: Size, option: str) -> int:
+    """A number means GiB, as on the command line. An integer too large for that is in bytes."""
+    if isinstance(value, int) and value >= MIB:
+        return value
+    return parse_size(value if isinstance(value, str) else f"{value:f}".rstrip("0").rstrip("."), option)
+
+
+def _per_card(value: Size | Sequence[Size] | None, option: str, cards: int) -> list[int] | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if (match := re.fullmatch(r"\s*(\d+),(\d+\s*[a-zA-Z]+)\s*", value)) and cards != 2:
+            raise AutosplitError(f"{option}: did you mean {match[1]}.{match[2]}? Decimals take a point.")
+        value = re.split(r"\s*[,;]\s*|\s+(?=[\d.])", value.strip("[]() "))
+    sizes = [size_from(each, option) for each in (value if isinstance(value, Sequence) else [value])]
+    if len(sizes) not in (1, cards):
+        raise AutosplitError(f"{option} has {len(sizes)} sizes for {cards} card(s). Give one, or one for each card.")
+    return sizes * (cards // len(sizes))
+
+
+def _cache(text: str, loader: Loader) -> str:
+    key = re.sub(r"exllamav2|cache|[\s_-]", "", text.lower()) or "fp16"
+    cache = _CACHE_SPELLINGS.get(key, key)
+    if cache not in loader.caches:
+        raise AutosplitError(f"{loader.title} has no {text} cache. --cache takes {listed(loader.caches, last='or')}.")
+    return cache

@@ -1,0 +1,65 @@
+"""Writing to a terminal, a pipe or a Windows console."""
+
+from __future__ import annotations
+
+import json
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+from autosplit.profiler.source import Progress
+from autosplit.text import printable
+
+WIDTH = 80
+_PLAIN = str.maketrans("·█▓▒░", ".#=+-")
+
+
+def wrap(text: str, first: str = "", rest: str = "") -> str:
+    """Paths and flags stay in one piece, so that they can be copied."""
+    return textwrap.fill(
+        text, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "ascii"
+    text = printable(text)
+    if not encoding.lower().startswith("utf"):
+        text = text.replace(" · ", " | ").translate(_PLAIN)
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def note(kind: str, text: str) -> None:
+    """Logs get each message on one line; only a terminal gets it wrapped."""
+    lines = f"{kind}: {text}".split("\n")
+    show("\n".join(wrap(line, rest="  ") for line in lines) if sys.stderr.isatty() else "\n".join(lines), sys.stderr)
+
+
+def show_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, indent=2))
+
+
+@contextmanager
+def header_progress() -> Iterator[Progress | None]:
+    """A bar on standard error, from the first report of a hub read until its last."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with ExitStack() as stack:
+        bars: list[Any] = []
+
+        def report(done: int, total: int) -> None:
+            if not bars:
+                from rich import console, progress
+
+                columns = ("Reading headers", progress.BarColumn(), progress.MofNCompleteColumn())
+                bars.append(progress.Progress(*columns, console=console.Console(stderr=True), transient=True))
+                stack.enter_context(bars[0]).add_task("")
+            bars[0].update(bars[0].task_ids[0], completed=done, total=total)
+            if done == total:
+                stack.close()
+
+        yield report

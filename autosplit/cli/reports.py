@@ -1,0 +1,157 @@
+"""The reports for people. Each fits 80 columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+from autosplit.api.result import GpuPlan, Plan
+from autosplit.cli.output import WIDTH, wrap
+from autosplit.hardware.machine import Machine
+from autosplit.loaders import LOADERS
+from autosplit.text import listed
+from autosplit.units import GIB, MIB, format_size
+
+_BAR = 48
+_NAME = 18
+
+
+def table(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
+    """The first `left` columns are text and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  " + "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        for row in rows
+    ]
+
+
+def title(*parts: str) -> str:
+    line = " · ".join(parts)
+    return line if len(line) <= WIDTH else _clip(parts[0], WIDTH) + "\n" + wrap(" · ".join(parts[1:]))
+
+
+def gib(size: int) -> str:
+    return f"{size / GIB:.1f}"
+
+
+def plan_report(plan: Plan, *, judged: bool = False) -> str:
+    return "\n".join(line.rstrip() for line in _plan_lines(plan, judged))
+
+
+def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
+    tokens = f"{plan.batch} x " * (plan.batch > 1) + f"{plan.context:,} tokens"
+    yield title(plan.model, plan.format, LOADERS[plan.loader].title, tokens, f"{plan.cache.upper()} cache")
+    yield ""
+    if not plan.fits:
+        yield wrap(f"{f'--gpu-split {plan.split} does' if judged else 'Does'} not fit. {plan.problem}", "  ", "  ")
+    elif judged:
+        yield f"  --gpu-split {plan.split} fits."
+    else:
+        # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
+        cache = f" --cache_type {plan.cache}" * (plan.cache != "fp16")
+        yield f"  --gpu-split {plan.split} --max_seq_len {plan.context}{cache}"
+    yield ""
+    yield from _gpu_table(plan.gpus)
+    yield ""
+    yield wrap(_context_line(plan), "  ", "  ")
+    if plan.env and plan.fits:
+        yield ""
+        yield "  These cards differ. To fix their order, set:"
+        yield from (f"  {name}={value}" for name, value in plan.env.items())
+    if plan.remedies:
+        yield ""
+        yield "  What would fit:"
+        for number, remedy in enumerate(plan.remedies, 1):
+            yield wrap(remedy.description + ":."[not remedy.flags], f"  {number}. ", "     ")
+            if remedy.flags:
+                yield wrap(" ".join(remedy.flags), " " * 7, " " * 7)
+
+
+def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
+    rows = [["GPU", "Layers", "Weights", "Cache", "Working", "CUDA", "Free (GiB)"]]
+    for gpu in gpus:
+        figures = [gib(size) if gpu.contents else "" for size in _parts(gpu)]
+        free = gpu.available_bytes - gpu.peak_bytes
+        rows.append([f"{gpu.index} {_clip(gpu.name, _NAME)}", gpu.contents or "unused", *figures, gib(free)])
+    heading, *lines = table(rows, left=2)
+    yield heading
+    for gpu, line in zip(gpus, lines, strict=True):
+        yield line
+        if gpu.contents:
+            short = f" short by {format_size(-gpu.headroom_bytes)}" * (gpu.headroom_bytes < 0)
+            yield f"    {_bar(gpu)}{short or f' keeps {format_size(gpu.reserve_bytes)}' * bool(gpu.reserve_bytes)}"
+
+
+def _parts(gpu: GpuPlan) -> list[int]:
+    return [gpu.weights_bytes, gpu.cache_bytes, gpu.working_bytes, gpu.overhead_bytes]
+
+
+def _bar(gpu: GpuPlan) -> str:
+    scale, bar = _BAR / max(gpu.available_bytes, gpu.peak_bytes), ""
+    for shade, end in zip("█▓▒░", accumulate(_parts(gpu)), strict=True):
+        bar = bar.ljust(round(end * scale), shade)
+    return bar.ljust(_BAR, "·")
+
+
+def _context_line(plan: Plan) -> str:
+    line = f"The cache takes {format_size(plan.cache_bytes_per_token)} per token. "
+    if not plan.max_context:
+        return line + "No context fits."
+    line += f"Longest context: {plan.max_context:,} tokens"
+    if plan.max_context == plan.model_max_context:
+        return f"{line}, the model's limit."
+    return f"{line} of the model's {plan.model_max_context:,}." if plan.model_max_context else f"{line}."
+
+
+def inspection_report(model: dict[str, Any]) -> str:
+    layers = model["layers"]
+    experts = [f"{model['experts']} experts"] * bool(model["experts"])
+    lines = [title(model["model"], model["architecture"], model["format_label"], f"{len(layers)} layers", *experts), ""]
+    head = "tied to the embeddings" if model["tied_head"] else format_size(model["head_bytes"])
+    per_token, context, files = model["cache_bytes_per_token"], model["model_max_context"], len(model["files"])
+    facts = {
+        "Total": f"{format_size(model['total_bytes'])} in {files} file{'s' * (files > 1)}",
+        "Layers": format_size(sum(layer["bytes"] for layer in layers)),
+        "Embeddings": format_size(model["embedding_bytes"]),
+        "Head": head,
+        "Other": format_size(model["other_bytes"]),
+        "Attention": f"{model['heads']} heads of {model['head_dim']}, {model['kv_heads']} for keys and values",
+        "Cache": f"{format_size(per_token)} per token in FP16"
+        if per_token is not None
+        else f"not sized: {listed(model['unsized_attention'])}",
+        "Context": f"{context:,} tokens" if context else "not given in config.json",
+    }
+    lines += [wrap(value, f"  {name:<12}", " " * 14) for name, value in facts.items()]
+
+    def figures(layer: dict[str, Any]) -> list[str]:
+        return [layer["attention"], *(f"{layer[key] / MIB:.1f}" for key in ("attention_bytes", "mlp_bytes", "bytes"))]
+
+    rows = [["Layers", "Kind", "Attention", "MLP", "Each (MiB)"]]
+    for cells, group in groupby(layers, figures):
+        first, *others = (layer["index"] for layer in group)
+        rows.append([f"{first}-{others[-1]}" if others else str(first), *cells])
+    return "\n".join([*lines, "", *table(rows, left=2)])
+
+
+def machine_report(machine: Machine) -> str:
+    rows = [["GPU", "nvidia-smi", "Total", "Used", "Free", "CUDA (GiB)"]]
+    for index, card in enumerate(machine.cards):
+        sizes = (card.total_bytes, card.used_bytes, card.free_bytes, machine.default_overhead(card))
+        smi = "-" if card.smi_index is None else str(card.smi_index)
+        rows.append([f"{index} {_clip(card.name, 32)}", smi, *map(gib, sizes)])
+    heading, *cards = table(rows, left=1)
+    source = f"driver {machine.driver}" if machine.driver else "described"
+    lines = [title("Cards in CUDA's order", machine.platform, source), "", heading]
+    for card, line in zip(machine.cards, cards, strict=True):
+        lines.append(line)
+        for process in card.processes:
+            size = "an unknown amount" if process.used_bytes is None else format_size(process.used_bytes)
+            lines.append(f"      {_clip(process.name, 32)} (PID {process.pid}) holds {size}")
+        if card.used_bytes >= GIB // 10 and not card.processes:
+            lines.append("      held by programs that the driver does not name")
+    return "\n".join(lines)
+
+
+def _clip(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 2] + ".."

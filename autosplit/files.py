@@ -1,0 +1,79 @@
+"""Reading JSON as editors and shells save it, and writing files atomically."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from autosplit.errors import AutosplitError
+
+LFS_POINTER = b"version https://git-lfs"
+LARGEST_JSON = 256 * 2**20
+
+
+def user_path(value: str | os.PathLike[str]) -> Path:
+    """A path as typed or pasted: Explorer adds quotes, and not every shell expands '~'."""
+    text = os.fspath(value)
+    if not os.path.lexists(text):
+        text = os.path.expanduser(text.strip().strip("\"'"))  # noqa: PTH111 - Path's version raises on '~nobody'
+    return Path(text)
+
+
+def unreadable(path: object, error: OSError) -> AutosplitError:
+    return AutosplitError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
+
+
+def parse_json(data: bytes, source: object, fix: str) -> dict[str, Any]:
+    """One JSON object, in UTF-8 or UTF-16 (PowerShell's '>'), with or without a byte-order mark."""
+    if data.startswith(LFS_POINTER):
+        raise AutosplitError(f"{source} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    try:
+        try:
+            content = json.loads(data)
+        except UnicodeDecodeError:
+            content = json.loads(data.decode("cp1252"))  # Notepad's "ANSI"
+    except json.JSONDecodeError as error:
+        problem = f"line {error.lineno}, column {error.colno}: {error.msg}" if data.strip() else "it is empty"
+        raise AutosplitError(f"{source} is not valid JSON ({problem}). {fix}") from None
+    except (ValueError, RecursionError):
+        raise AutosplitError(f"{source} is not JSON text. {fix}") from None
+    if not isinstance(content, dict):
+        raise AutosplitError(f"{source} should hold one JSON object. {fix}")
+    return content
+
+
+def read_json(path: Path, fix: str) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > LARGEST_JSON:
+            raise AutosplitError(f"{path} is too large to be the JSON file that belongs here. {fix}")
+        return parse_json(path.read_bytes(), path, fix)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def check_version(content: dict[str, Any], newest: int, source: object) -> None:
+    version = content.get("schema_version")
+    if type(version) is not int or version < 1:
+        raise AutosplitError(f'{source} needs "schema_version": {newest} at its top level.')
+    if version > newest:
+        raise AutosplitError(
+            f"{source} has format version {version}, and this autosplit reads up to {newest}. Upgrade autosplit."
+        )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the new one, whatever happens in between."""
+    draft = path.parent / f".{os.urandom(8).hex()}.tmp"
+    try:
+        try:
+            with draft.open("x", encoding="utf-8", newline="\n") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise AutosplitError(f"Cannot write {path}: {error.strerror or error}. Choose a place you can write.") from None

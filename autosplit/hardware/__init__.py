@@ -1,0 +1,33 @@
+"""Cards in CUDA's order, read from the driver or described. No CUDA context is made in this process."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from autosplit.errors import AutosplitError
+from autosplit.files import user_path
+from autosplit.hardware.catalogue import describe_cards
+from autosplit.hardware.host import parse_platform, this_platform
+from autosplit.hardware.machine import Machine
+
+
+def find_machine(gpus: str | os.PathLike[str] | None = None, platform: str | None = None) -> Machine:
+    """`gpus` is a description, a machine file, or None for this machine."""
+    wanted = parse_platform(platform) if platform else None
+    if gpus is None:
+        if wanted not in (None, this_platform()):
+            raise AutosplitError(
+                f"--platform {wanted} is for described cards, and this machine runs {this_platform()}. "
+                "Add --gpus, or leave --platform out."
+            )
+        from autosplit.hardware.nvml import read_machine
+
+        return read_machine()
+    path = user_path(gpus)
+    if isinstance(gpus, str) and not (os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1):  # noqa: PTH113 - never raises
+        return Machine(describe_cards(gpus), wanted or this_platform())
+    from autosplit.hardware.machine_file import read_machine_file
+
+    machine = read_machine_file(path)
+    return replace(machine, platform=wanted or machine.platform)

@@ -1,0 +1,65 @@
+"""Which cards CUDA shows, and in what order. NVML knows neither."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Sequence
+
+TIMEOUT_SECONDS = 20
+
+# Run in a child: the driver reads its variables once, and the loader may be about to change them.
+# None of these calls creates a context.
+_ASK_THE_DRIVER = """
+import ctypes, itertools, sys
+cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+device, value = ctypes.c_int(), ctypes.c_int()
+if hasattr(cuda, "cuInit") and cuda.cuInit(0):
+    sys.exit(1)
+for index in itertools.count():
+    for attribute in (50, 33, 34):  # CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, _BUS_ID and _DEVICE_ID
+        if cuda.cuDeviceGet(ctypes.byref(device), index):
+            sys.exit()
+        if cuda.cuDeviceGetAttribute(ctypes.byref(value), attribute, device):
+            sys.exit()
+        print(value.value, end=" ")
+    print()
+"""
+
+
+def ask_driver(addresses: Sequence[tuple[int, ...] | None]) -> list[int] | None:
+    """Positions of CUDA's devices among these PCI addresses, or None if the driver gives no usable answer."""
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TIMEOUT_SECONDS,
+            check=True,
+        )
+        order = [addresses.index(tuple(map(int, line.split()))) for line in done.stdout.splitlines()]
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return None
+    return order if len(set(order)) == len(order) else None
+
+
+def apply_visible_devices(value: str | None, uuids: Sequence[str]) -> list[int]:
+    """Positions in `uuids` that CUDA_VISIBLE_DEVICES leaves. The first entry that CUDA cannot use ends the list."""
+    if value is None:
+        return list(range(len(uuids)))
+    visible: list[int] = []
+    by_uuid = value.startswith("GPU-")  # the first entry sets the kind of all
+    for entry in value.split(","):
+        if by_uuid:
+            found = [i for i, uuid in enumerate(uuids) if entry.startswith("GPU-") and uuid.startswith(entry)]
+        else:
+            digits = re.match(r"\s*\+?(\d{1,9})", entry, re.ASCII)
+            found = [int(digits[1])] if digits and int(digits[1]) < len(uuids) else []
+        if len(found) != 1:
+            break
+        if found[0] in visible:
+            return []
+        visible += found
+    return visible

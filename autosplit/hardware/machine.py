@@ -1,0 +1,60 @@
+"""Cards as the loader will see them, and what CUDA takes from each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from autosplit.units import MIB
+
+Platform = Literal["linux", "windows", "wsl2"]
+Capability = tuple[int, int]
+MOST_CARDS = 64
+
+# The sources of these figures are in docs/hardware.md.
+CUDA_CONTEXT = 512 * MIB  # Linux reports on otherwise empty cards run from 152 to 472 MiB
+NEWER_DRIVER = 184 * MIB  # drivers hide from 317 to 501 MiB of a card; the catalogue subtracts the least
+WINDOWS_BUDGET = 1615 * MIB  # the most that CUDA reported as not free on an empty Windows card
+WSL2_LOSS = 512 * MIB  # usable memory under WSL2, against Linux
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    used_bytes: int | None  # Windows does not say
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    total_bytes: int
+    free_bytes: int
+    uuid: str | None = None  # None for a card that was described rather than read
+    capability: Capability | None = None
+    bandwidth: int | None = None  # GB/s, which decides the speed of generation
+    used_bytes: int = 0  # by other programs
+    processes: tuple[Process, ...] = ()
+    smi_index: int | None = None
+
+
+@dataclass(frozen=True)
+class Machine:
+    cards: tuple[Card, ...]  # in CUDA's order
+    platform: Platform
+    driver: str | None = None
+    live: bool = False  # read from this machine just now
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def cards_differ(self) -> bool:
+        return len({(card.name, card.total_bytes) for card in self.cards}) > 1
+
+    def default_overhead(self, card: Card) -> int:
+        """What a process loses on `card`, beyond what is already missing from its free memory."""
+        overhead = CUDA_CONTEXT + (0 if card.uuid else NEWER_DRIVER)
+        if self.platform == "wsl2":
+            overhead += WSL2_LOSS
+        if self.platform != "linux":
+            overhead = max(overhead, WINDOWS_BUDGET - (card.total_bytes - card.free_bytes))
+        return overhead

@@ -1,0 +1,113 @@
+"""Machine files: what `autosplit gpus --json` prints, or a shorter one written by hand."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from autosplit.documents import Document, validate
+from autosplit.errors import AutosplitError
+from autosplit.files import check_version, read_json
+from autosplit.hardware.catalogue import bandwidth_of, describe_card, hidden_bytes
+from autosplit.hardware.host import parse_platform, this_platform
+from autosplit.hardware.machine import MOST_CARDS, Card, Machine, Process
+from autosplit.units import GIB, parse_size
+
+VERSION = 1
+_FIX = "`autosplit gpus --json` prints a valid machine file."
+
+
+def _in_bytes(value: Any) -> Any:
+    try:
+        return parse_size(value, "size") if isinstance(value, str) and not value.strip().isdecimal() else value
+    except AutosplitError:
+        raise ValueError(f"{value!r} is not a size like 23.5GB") from None
+
+
+Bytes = Annotated[int, BeforeValidator(_in_bytes), Field(ge=0, le=1024 * GIB)]
+
+
+class _Process(Document):
+    pid: int
+    name: str
+    used_bytes: Bytes | None = None
+
+
+class _Gpu(Document):
+    index: int | None = None
+    smi_index: int | None = None
+    uuid: Annotated[str, Field(pattern=r"^GPU-[0-9a-fA-F-]+$")] | None = None
+    name: str
+    total_bytes: Bytes | None = None
+    free_bytes: Bytes | None = None
+    used_bytes: Bytes | None = None
+    compute_capability: tuple[int, int] | None = None
+    bandwidth_gb_s: int | None = None
+    processes: tuple[_Process, ...] = ()
+
+
+class _MachineFile(Document):
+    schema_version: int
+    platform: str | None = None
+    driver: str | None = None
+    gpus: Annotated[list[_Gpu], Field(min_length=1, max_length=MOST_CARDS)]
+
+
+def read_machine_file(path: Path) -> Machine:
+    content = read_json(path, _FIX)
+    check_version(content, VERSION, path)
+    file = validate(_MachineFile, content, path, _FIX)
+    try:
+        cards = tuple(_card(index, gpu) for index, gpu in enumerate(file.gpus))
+        return Machine(cards, parse_platform(file.platform) if file.platform else this_platform(), file.driver)
+    except AutosplitError as error:
+        raise AutosplitError(f"{path}: {error}") from None
+
+
+def machine_document(machine: Machine) -> dict[str, Any]:
+    gpus = [
+        _Gpu(
+            index=index,
+            smi_index=card.smi_index,
+            uuid=card.uuid,
+            name=card.name,
+            total_bytes=card.total_bytes,
+            free_bytes=card.free_bytes,
+            used_bytes=card.used_bytes,
+            compute_capability=card.capability,
+            bandwidth_gb_s=card.bandwidth,
+            processes=tuple(_Process(**vars(process)) for process in card.processes),
+        )
+        for index, card in enumerate(machine.cards)
+    ]
+    file = _MachineFile(schema_version=VERSION, platform=machine.platform, driver=machine.driver, gpus=gpus)
+    return file.model_dump(mode="json")
+
+
+def _card(index: int, gpu: _Gpu) -> Card:
+    if gpu.index not in (None, index):
+        raise AutosplitError(f"card {index} in the list has index {gpu.index}. List cards in CUDA's order, from 0.")
+    for key in ("total_bytes", "free_bytes", "used_bytes"):
+        if 0 < (size := getattr(gpu, key) or 0) < 2**17:
+            raise AutosplitError(f'{key} of GPU {index} is only {size} bytes. Give it a unit: "24GB" or "24576MB".')
+    if gpu.total_bytes is None:
+        card = describe_card(gpu.name)
+    else:
+        free = max(0, gpu.total_bytes - hidden_bytes(gpu.total_bytes))
+        card = Card(gpu.name, gpu.total_bytes, free, bandwidth=bandwidth_of(gpu.name, gpu.total_bytes))
+    free = max(0, card.free_bytes - (gpu.used_bytes or 0)) if gpu.free_bytes is None else gpu.free_bytes
+    if free > card.total_bytes:
+        raise AutosplitError(f"GPU {index} has more memory free than in total. Correct free_bytes.")
+    return replace(
+        card,
+        free_bytes=free,
+        uuid=gpu.uuid,
+        capability=gpu.compute_capability or card.capability,
+        bandwidth=gpu.bandwidth_gb_s or card.bandwidth,
+        used_bytes=max(0, card.free_bytes - free) if gpu.used_bytes is None else gpu.used_bytes,
+        processes=tuple(Process(process.pid, process.name, process.used_bytes) for process in gpu.processes),
+        smi_index=gpu.smi_index,
+    )

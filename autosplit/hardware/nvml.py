@@ -1,0 +1,122 @@
+"""This machine's cards, through NVML. The driver's quirks end here."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from autosplit.errors import AutosplitError
+from autosplit.hardware import cuda_order
+from autosplit.hardware.catalogue import bandwidth_of, hidden_bytes, short_name
+from autosplit.hardware.host import process_name, this_platform
+from autosplit.hardware.machine import Card, Machine, Process
+
+_DESCRIBE = "describe the cards instead, for example with --gpus 2x3090 or --gpus 24GB,12GB."
+
+
+def read_machine() -> Machine:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise AutosplitError(f"No working NVIDIA driver was found ({error}). Install one, or {_DESCRIBE}") from None
+    try:
+        cards = [_read_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        addresses = [_pci_address(index) for index in range(len(cards))]
+        driver = _optional(pynvml.nvmlSystemGetDriverVersion)
+    except pynvml.NVMLError as error:
+        raise AutosplitError(
+            f"The NVIDIA driver failed while reading the cards ({error}). See what nvidia-smi says, or {_DESCRIBE}"
+        ) from None
+    finally:
+        _optional(pynvml.nvmlShutdown)
+    if not cards:
+        raise AutosplitError(f"The NVIDIA driver shows no cards. See what nvidia-smi says, or {_DESCRIBE}")
+    return _in_cuda_order(Machine(tuple(cards), this_platform(), driver and _text(driver), live=True), addresses)
+
+
+def _in_cuda_order(machine: Machine, addresses: list[tuple[int, ...] | None]) -> Machine:
+    uuids = [card.uuid or "" for card in machine.cards]
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if mask and mask.startswith("MIG-"):
+        raise AutosplitError(f"autosplit cannot read MIG slices. Unset CUDA_VISIBLE_DEVICES, or {_DESCRIBE}")
+    order = cuda_order.apply_visible_devices(mask, uuids)
+    warnings = []
+    # CUDA puts the fastest card first by a rule that it doesn't publish. Among equal cards it keeps NVML's order.
+    settled = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or (mask or "").startswith("GPU-")
+    if order and machine.cards_differ and not settled:
+        if answer := cuda_order.ask_driver(addresses):
+            order = answer
+        else:
+            warnings.append(
+                "CUDA did not tell its order of the cards, so nvidia-smi's is used. "
+                "Set CUDA_DEVICE_ORDER=PCI_BUS_ID for the loader to make the two agree."
+            )
+    if not order:
+        raise AutosplitError(
+            f"CUDA_VISIBLE_DEVICES={mask!r} hides every card from CUDA. "
+            f"Unset it, or list distinct numbers from 0 to {len(uuids) - 1}."
+        )
+    if mask and len(order) < len([entry for entry in mask.split(",") if entry.strip()]):
+        warnings.append(f"CUDA stops reading CUDA_VISIBLE_DEVICES={mask} at entry {len(order) + 1}, which is no card.")
+    return replace(machine, cards=tuple(machine.cards[index] for index in order), warnings=tuple(warnings))
+
+
+def _read_card(index: int) -> Card:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    name = short_name(_text(pynvml.nvmlDeviceGetName(handle)))
+    # Both versions define `free` alike. Only the second leaves the driver's own share out of `used`.
+    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        used = memory.used
+    else:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        used = max(0, memory.used - hidden_bytes(memory.total))
+    capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    return Card(
+        name=name,
+        total_bytes=memory.total,
+        free_bytes=memory.free,
+        uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
+        capability=(capability[0], capability[1]) if capability else None,
+        bandwidth=bandwidth_of(name, memory.total) or _bandwidth(handle),
+        used_bytes=used,
+        processes=_processes(handle),
+        smi_index=index,
+    )
+
+
+def _pci_address(index: int) -> tuple[int, ...] | None:
+    info = _optional(pynvml.nvmlDeviceGetPciInfo, pynvml.nvmlDeviceGetHandleByIndex(index))
+    return (info.domain, info.bus, info.device) if info else None
+
+
+def _bandwidth(handle: Any) -> int | None:
+    bits = _optional(pynvml.nvmlDeviceGetMemoryBusWidth, handle)
+    megahertz = _optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_MEM)
+    return 2 * megahertz * bits // 8000 if bits and megahertz else None  # two transfers a cycle
+
+
+def _processes(handle: Any) -> tuple[Process, ...]:
+    found = {}
+    for query in (pynvml.nvmlDeviceGetGraphicsRunningProcesses, pynvml.nvmlDeviceGetComputeRunningProcesses):
+        for process in _optional(query, handle) or []:
+            command = _text(_optional(pynvml.nvmlSystemGetProcessName, process.pid) or "")
+            name = process_name(process.pid) or re.split(r"[\\/]", command)[-1] or "unknown program"
+            found[process.pid] = Process(process.pid, name, process.usedGpuMemory)
+    return tuple(sorted(found.values(), key=lambda process: -(process.used_bytes or 0)))
+
+
+def _optional(query: Callable[..., Any], *args: Any) -> Any:
+    """Many queries are unsupported under WSL2, on Windows, or by older drivers."""
+    try:
+        return query(*args)
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return None
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

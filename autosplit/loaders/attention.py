@@ -1,0 +1,170 @@
+"""A long prompt as the ExLlama loaders cut it up, and what PyTorch's attention kernels allocate for each piece."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autosplit.hardware.machine import Capability
+from autosplit.loaders.allocator import Trace
+from autosplit.loaders.base import Settings
+from autosplit.profiler.checkpoint import Dimensions
+from autosplit.units import KIB, MIB, round_up
+
+USUAL_CAPABILITY = (8, 6)  # for cards described by size
+# Multiprocessors on the largest chip of each generation.
+_MULTIPROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 142, (9, 0): 132}
+_MOST_MULTIPROCESSORS = 188
+_FLASH_TILE = 64  # query rows per thread block when flash attention splits the keys
+
+
+class Chunk(NamedTuple):
+    past: int
+    length: int
+
+
+def longest_chunk(past: int, chunk: int) -> int:
+    """Both loaders' `forward`: keep length * (past + length) within max_attention_size, which is chunk squared."""
+    return max(1, math.floor((math.sqrt(past**2 + 4 * chunk**2) - past) / 2))
+
+
+def sample_chunks(context: int, length_at: Callable[[int], int], window: int = 0) -> list[Chunk]:
+    """The pieces of a full prompt that decide its memory: the first, the last, and a few between.
+
+    The thousands that are skipped repeat their neighbours with slightly different sizes.
+    """
+    chunks: list[Chunk] = []
+    past = 0
+    while len(chunks) < 3 and past < context - 1:
+        chunks.append(Chunk(past, min(length_at(past), context - 1 - past)))
+        past += chunks[-1].length
+
+    def ending_at(end: int) -> Chunk:
+        length = min(end, length_at(end))
+        while length < end and length_at(end - length - 1) > length:
+            length += 1
+        return Chunk(end - length, length)
+
+    ends = {context // 2, context * 3 // 4, context - 1}
+    ends |= {window + 1} if past > window or window < context - 1 else set()
+    chunks += [ending_at(end) for end in sorted(ends) if (end > past or end == window + 1 > 1) and end < context]
+    # A prompt can end in a piece of any length, and the short ones make flash attention split its keys.
+    chunks += [Chunk(context - 1 - n, n) for n in (2 * _FLASH_TILE,) if n < min(context, length_at(context - 1 - n))]
+    return [*chunks, Chunk(context - 1, 1)]
+
+
+def blas_workspace(capability: Capability) -> int:
+    """parseChosenWorkspaceSize in ATen's CublasHandlePool.cpp. Taken at the first matmul, and kept."""
+    return 32 * MIB if capability >= (9, 0) else 8 * MIB + 128 * KIB
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The tensors of one chunk's attention, in FP16."""
+
+    dimensions: Dimensions
+    settings: Settings
+    chunk: Chunk
+
+    @property
+    def keys(self) -> int:
+        """Over all sequences, which together cannot hold more than the cache."""
+        return min(self.settings.batch * sum(self.chunk), self.settings.tokens_cached)
+
+    @property
+    def rows(self) -> int:
+        return min(self.settings.batch * self.chunk.length, self.settings.tokens_cached)
+
+    @property
+    def hidden(self) -> int:
+        return 2 * self.rows * self.dimensions.hidden
+
+    @property
+    def queries(self) -> int:
+        return 2 * self.rows * self.dimensions.heads * self.dimensions.head_dim
+
+    @property
+    def new_keys(self) -> int:
+        return 2 * self.rows * self.dimensions.kv_heads * self.dimensions.head_dim
+
+    @property
+    def all_keys(self) -> int:
+        """With a copy for every query head."""
+        return 2 * self.keys * self.dimensions.heads * self.dimensions.head_dim
+
+    @property
+    def repeated_keys(self) -> int:
+        """`repeat_kv`, which copies nothing unless heads are grouped."""
+        return self.all_keys if self.dimensions.kv_heads != self.dimensions.heads else 0
+
+    @property
+    def mask(self) -> int:
+        return 2 * self.chunk.length * self.keys
+
+    @property
+    def scores(self) -> int:
+        return self.dimensions.heads * self.mask
+
+
+def build_mask(trace: Trace, sizes: Sizes) -> int | None:
+    """Both loaders fill in the causal triangle from a temporary."""
+    if sizes.chunk.length == 1:
+        return None
+    mask = trace.take(sizes.mask)
+    trace.give(trace.take(2 * (sizes.chunk.length - 1) ** 2))
+    return mask
+
+
+def flash_attention(trace: Trace, sizes: Sizes, capability: Capability) -> int | None:
+    """mha_fwd in FlashAttention 2, which PyTorch also carries. Returns the output."""
+    head_dim = sizes.dimensions.head_dim
+    padded_queries, padded_keys = (n // head_dim * round_up(head_dim, 8) for n in (sizes.queries, sizes.all_keys))
+    padding = [trace.take(size) for size in (padded_queries, padded_keys, padded_keys)] if head_dim % 8 else []
+    output = trace.take(padded_queries)
+    log_sums = trace.take(2 * sizes.queries // head_dim)
+    # num_splits_heuristic: too few tiles to fill the card are split along the keys, into at most four waves.
+    wave = 2 * _MULTIPROCESSORS.get(capability, _MOST_MULTIPROCESSORS)
+    tiles = sizes.settings.batch * sizes.dimensions.heads * math.ceil(sizes.chunk.length / _FLASH_TILE)
+    splits = min(4 * wave // tiles, sum(sizes.chunk) // _FLASH_TILE) if tiles < 0.8 * wave else 0
+    trace.give(trace.take(splits * 2 * padded_queries), log_sums, *padding)
+    return trace.replace(output, sizes.queries) if padding else output
+
+
+def sdpa(trace: Trace, sizes: Sizes, capability: Capability, *, masked: bool) -> int | None:
+    """scaled_dot_product_attention from torch 2.1 on, by the backend that it selects. Returns the output."""
+    if not masked and capability >= (8, 0) and sizes.dimensions.head_dim <= 256:
+        return flash_attention(trace, sizes, capability)
+    if sizes.dimensions.head_dim % 8:
+        return _float32_math(trace, sizes)
+    # The memory-efficient kernel copies the mask to align its rows.
+    aligned = trace.take(2 * sizes.rows * round_up(sum(sizes.chunk), 8) if masked else 0)
+    return trace.replace(aligned, sizes.queries)
+
+
+def unfused_sdpa(trace: Trace, sizes: Sizes) -> int | None:
+    """_scaled_dot_product_attention_math in torch 2.0, whose fused kernels take no mask. Returns the output."""
+    queries, keys = trace.take(sizes.queries), trace.take(sizes.all_keys)  # each is scaled into a copy
+    scores = trace.replace(trace.replace(keys, sizes.scores), sizes.scores)  # the product, then its softmax
+    output = trace.replace(scores, sizes.queries)
+    trace.give(queries)
+    return trace.replace(output, sizes.queries)  # the caller's reshape
+
+
+def _float32_math(trace: Trace, sizes: Sizes) -> int | None:
+    """The same function from torch 2.5 on, where it works in FP32. Only odd head sizes end up here."""
+    copies = [trace.take(2 * size) for size in (sizes.mask, sizes.queries, sizes.all_keys, sizes.all_keys)]
+    copies.append(trace.take(2 * sizes.queries))
+    product = trace.replace(trace.take(2 * sizes.all_keys), 2 * sizes.scores)
+    softmax = trace.take(2 * sizes.scores)
+    trace.give(trace.take(sizes.scores // 2), product)  # _safe_softmax looks for fully masked rows
+    weights = trace.take(sizes.scores)
+    output = trace.replace(trace.take(2 * sizes.queries), sizes.queries)
+    trace.give(softmax, weights, *copies)
+    return trace.replace(output, sizes.queries)
+
+
+def rotary_tables(context: int, head_dim: int) -> tuple[int, int, int]:
+    """The positions, a half table and a whole one, all in FP32. Sine and cosine are kept as FP16, half a whole each."""
+    return 4 * context, 2 * context * head_dim, 4 * context * head_dim

@@ -1,0 +1,57 @@
+"""A model on this machine."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from autosplit.errors import AutosplitError
+from autosplit.files import unreadable
+from autosplit.profiler.checkpoint import Headers
+from autosplit.profiler.source import read_config, read_weights, weight_sets
+from autosplit.text import listed
+
+
+class Folder:
+    readers = 1
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.label = path, str(path)
+        try:
+            entries = list(path.iterdir())
+            self.sizes = {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
+        except OSError as error:
+            raise unreadable(path, error) from None
+        self._folders = [entry for entry in entries if entry.name not in self.sizes]
+        if broken := [e.name for e in self._folders if e.suffix == ".safetensors" and not e.exists()]:
+            raise AutosplitError(f"{listed(broken)} in {path}: the link leads nowhere. Download the model again.")
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        try:
+            with (self.path / name).open("rb") as file:
+                file.seek(offset)
+                return file.read(length)
+        except OSError as error:
+            raise unreadable(self.path / name, error) from None
+
+    def where_else(self) -> str:
+        configs = [*self.path.glob("*/config.json"), *self.path.glob("snapshots/*/config.json")]
+        models = sorted(str(config.parent) for config in configs)
+        return f" Did you mean {listed(models, last='or', most=5)}?" if models else ""
+
+
+def read_folder(path: Path, only: str | None = None) -> Headers:
+    """The model in `path`, or the one that its file `only` belongs to."""
+    folder = Folder(path)
+    sets = weight_sets(folder)
+    chosen = [next((shards for shards in sets if only in shards), [only])] if only else sets
+    rivals = tuple(shards[0] for shards in sets if shards not in chosen)
+    files = read_weights(folder, chosen, None)
+    absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
+    return Headers(_model_name(absolute), read_config(folder), files, absolute, rivals)
+
+
+def _model_name(path: Path) -> str:
+    if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):  # the hub's cache
+        return path.parent.parent.name.rpartition("--")[2]
+    return path.name

@@ -1,0 +1,142 @@
+"""A model on the Hugging Face Hub, read by range requests."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from huggingface_hub import constants, get_token
+
+from autosplit.errors import AutosplitError
+from autosplit.files import LARGEST_JSON
+from autosplit.profiler.checkpoint import Headers
+from autosplit.profiler.source import Progress, read_config, read_weights, weight_sets
+from autosplit.text import listed
+
+TIMEOUT_SECONDS = 20
+RETRY_PAUSES = (0.5, 2.0)
+_OFFLINE_FIX = "To plan offline, give a downloaded folder or a snapshot from `autosplit inspect --save`."
+
+
+class _KeepTokenAtHome(urllib.request.HTTPRedirectHandler):
+    """Weights are served from a CDN, which must not see the user's token."""
+
+    def redirect_request(self, req: urllib.request.Request, *args: Any, **kwargs: Any) -> urllib.request.Request | None:
+        redirected = super().redirect_request(req, *args, **kwargs)
+        if redirected and urlsplit(redirected.full_url)[:2] != urlsplit(req.full_url)[:2]:
+            redirected.remove_header("Authorization")
+        return redirected
+
+
+class Repository:
+    """Requests go through urllib: huggingface_hub changes its HTTP client and exceptions between releases."""
+
+    readers = 8
+
+    def __init__(self, repo: str, revision: str | None) -> None:
+        self.repo, self.revision = repo, revision or "main"
+        self.label = f"{repo} ({self.revision})"
+        if constants.HF_HUB_OFFLINE:
+            raise AutosplitError(f"{repo} is not a local path, and HF_HUB_OFFLINE forbids the hub. {_OFFLINE_FIX}")
+        self._opener = urllib.request.build_opener(_KeepTokenAtHome)
+        self._token = get_token()
+        self._ref = quote(self.revision, safe="")
+        try:
+            entries = self._api(f"tree/{self._ref}")
+            self.sizes = {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
+        except (KeyError, TypeError, ValueError):
+            raise AutosplitError(f"The hub's file list for {repo} is not readable. Check HF_ENDPOINT.") from None
+
+    def read(self, name: str, offset: int, length: int) -> bytes:
+        if not length:
+            return b""
+        return self._get(f"{self.repo}/resolve/{self._ref}/{quote(name)}", (offset, length))
+
+    def where_else(self) -> str:
+        branches = [name for name in self._branches() if name != self.revision]
+        if not branches:
+            return ""
+        return (
+            f" Its other branches are {listed(branches, most=30)}. "
+            f"EXL2 repositories keep each bitrate on a branch: choose one, as in --revision {branches[0]}."
+        )
+
+    def _branches(self) -> list[str]:
+        try:
+            return sorted(str(branch["name"]) for branch in self._api("refs", explain=False)["branches"])
+        except (AutosplitError, KeyError, TypeError, ValueError):
+            return []
+
+    def _api(self, path: str, *, explain: bool = True) -> Any:
+        return json.loads(self._get(f"api/models/{self.repo}/{path}", None, explain=explain))
+
+    def _get(self, path: str, span: tuple[int, int] | None, *, explain: bool = True) -> bytes:
+        headers = {"User-Agent": "autosplit"} | ({"Authorization": f"Bearer {self._token}"} if self._token else {})
+        if span:
+            headers["Range"] = f"bytes={span[0]}-{sum(span) - 1}"
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            try:
+                request = urllib.request.Request(f"{constants.ENDPOINT}/{path}", headers=headers)
+                with self._opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+                    return _body(response, span)
+            except urllib.error.HTTPError as error:
+                error.close()
+                failure = self._refusal(error, explain)
+                passing = error.code == 429 or error.code >= 500
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                reason = getattr(error, "reason", error)
+                failure = AutosplitError(
+                    f"{self.repo} is not a local path, and the hub cannot be reached ({reason}). "
+                    f"Check the connection if you are not offline. {_OFFLINE_FIX}"
+                )
+                passing = isinstance(reason, ConnectionResetError | http.client.IncompleteRead)
+            if not passing or (pause := next(pauses, None)) is None:
+                raise failure
+            time.sleep(pause)
+
+    def _refusal(self, error: urllib.error.HTTPError, explain: bool) -> AutosplitError:
+        code = error.headers.get("X-Error-Code", "")
+        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        if code == "GatedRepo":
+            message = f"{self.repo} is gated. Accept its terms at https://huggingface.co/{self.repo}, then {log_in}."
+        elif code == "RevisionNotFound" or (error.code == 404 and not code and self.revision != "main"):
+            others = self.where_else() if explain else ""
+            message = f"{self.repo} has no branch, tag or commit {self.revision!r}.{others or ' Check --revision.'}"
+        elif error.code in (401, 404):
+            message = (
+                f"{self.repo} was not found, either as a local path or on the hub. "
+                f"Check the spelling; for a private repository, {log_in}."
+            )
+        elif error.code == 403:
+            message = f"The hub denies access to {self.repo} (HTTP 403). Check the name, then {log_in}."
+        elif error.code == 429:
+            message = f"The hub is limiting requests (HTTP 429). Wait a minute, or {log_in}."
+        else:
+            message = f"The hub answered HTTP {error.code} for {self.repo}. Try again later."
+        return AutosplitError(message)
+
+
+def _body(response: http.client.HTTPResponse, span: tuple[int, int] | None) -> bytes:
+    if span is None:
+        return response.read(LARGEST_JSON)
+    offset, length = span
+    # A server that ignores ranges sends the whole file. Headers come first, so we hang up after them.
+    skip = offset if response.status != 206 else 0
+    data = response.read(skip + length)[skip:]
+    if len(data) < length:
+        raise http.client.IncompleteRead(data, length - len(data))
+    return data
+
+
+def read_hub(repo: str, revision: str | None, progress: Progress | None) -> Headers:
+    source = Repository(repo, revision)
+    sets = weight_sets(source)
+    config = read_config(source)
+    name = repo.partition("/")[2] + (f" ({revision})" if revision and revision != "main" else "")
+    return Headers(name, config, read_weights(source, sets, progress))

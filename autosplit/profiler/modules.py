@@ -1,0 +1,115 @@
+"""Tensors grouped into modules, with each matrix's role and true dimensions read from its packing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from autosplit.errors import AutosplitError
+from autosplit.profiler.safetensors import Tensor
+from autosplit.text import listed
+
+# The tensor that marks each packing, and those that must come with it.
+_COMPANIONS = {
+    "q_weight": ("q_scale", "q_scale_max", "q_groups", "q_invperm"),
+    "qweight": ("qzeros", "scales"),
+    "trellis": (),
+}
+_ATTENTION = re.compile(r"(?:^|\.)(?:self_attn|self_attention|attn|attention|linear_attn)\.")
+_ATTENTION_ROLES = {
+    "q": "q_proj wq",
+    "k": "k_proj wk",
+    "v": "v_proj wv",
+    "o": "o_proj out_proj c_proj dense wo",
+    "qkv": "qkv_proj c_attn query_key_value Wqkv wqkv W_pack",
+}
+_MLP_ROLES = {
+    "gate": "gate_proj w1",
+    "up": "up_proj w3 v1 c_fc fc1 fc_in dense_h_to_4h",
+    "down": "down_proj w2 c_proj fc2 fc_out dense_4h_to_h",
+    "gate_up": "gate_up_proj",
+    "router": "gate router layer",
+}
+
+
+@dataclass(slots=True)
+class Module:
+    name: str
+    parts: dict[str, Tensor]  # by the last word of the tensor's name
+    nbytes: int = 0
+    in_attention: bool = False
+    role: str | None = None
+    format: str | None = None  # None for all but matrices in a packing that we know
+    inputs: int = 0
+    outputs: int = 0
+
+    @property
+    def quantized(self) -> bool:
+        return self.format not in (None, "unquantized")
+
+    @property
+    def packed_bits(self) -> int:
+        """GPTQ and AWQ only."""
+        return 32 * self.parts["qzeros"].shape[1] // self.parts["scales"].shape[1]
+
+    @property
+    def has_row_order(self) -> bool:
+        """Whether a GPTQ `g_idx` is in use. With one group it is all zeros; with more it cannot be."""
+        return "g_idx" in self.parts and self.parts["scales"].shape[0] > 1
+
+
+def group_modules(files: Iterable[Mapping[str, Tensor]]) -> dict[str, Module]:
+    modules: dict[str, Module] = {}
+    for tensors in files:
+        for key, tensor in tensors.items():
+            name, _, part = key.rpartition(".")
+            if (module := modules.get(name)) is None:
+                module = modules[name] = Module(name, {})
+            module.parts[part] = tensor
+            module.nbytes += tensor.nbytes
+    for module in modules.values():
+        try:
+            _read_packing(module)
+        except (ValueError, ZeroDivisionError):
+            raise AutosplitError(
+                f"The tensors of {module.name} have shapes that no GPTQ, AWQ, EXL2 or EXL3 matrix has. "
+                "Download the model again, or use another quantization of it."
+            ) from None
+    return modules
+
+
+@lru_cache(maxsize=8192)
+def role_of(name_in_layer: str) -> tuple[bool, str | None]:
+    """Whether a module belongs to the attention block, and which projection it is."""
+    in_attention = bool(_ATTENTION.search(name_in_layer))
+    word = name_in_layer.rpartition(".")[2]
+    roles = _ATTENTION_ROLES if in_attention else _MLP_ROLES
+    return in_attention, next((role for role, words in roles.items() if word in words.split()), None)
+
+
+def _read_packing(module: Module) -> None:
+    parts = module.parts
+    for marker, companions in _COMPANIONS.items():
+        if marker in parts:
+            missing = [part for part in companions if part not in parts]
+        else:
+            missing = [marker] if companions and companions[0] in parts else []
+        if missing:
+            names = listed(f"{module.name}.{part}" for part in missing)
+            raise AutosplitError(f"The weights are incomplete: no file holds {names}. Download the model again.")
+
+    if "q_weight" in parts:
+        module.format = "exl2"
+        (module.inputs,), (_, module.outputs) = parts["q_invperm"].shape, parts["q_weight"].shape
+    elif "trellis" in parts:
+        rows, columns, _ = parts["trellis"].shape
+        module.format, module.inputs, module.outputs = "exl3", 16 * rows, 16 * columns
+    elif "qweight" in parts:
+        (rows, columns), (_, module.outputs), (_, _) = (parts[part].shape for part in ("qweight", "scales", "qzeros"))
+        packed_by_rows = columns == module.outputs
+        module.format = "gptq" if packed_by_rows else "awq"
+        module.inputs = rows * 32 // module.packed_bits if packed_by_rows else rows
+    elif (weight := parts.get("weight")) and len(weight.shape) == 2 and weight.dtype in ("F16", "BF16", "F32"):
+        module.format, (module.outputs, module.inputs) = "unquantized", weight.shape

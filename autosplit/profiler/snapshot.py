@@ -1,0 +1,52 @@
+"""Header snapshots: a model's config and tensor list in one small file, for planning without the weights."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+from autosplit.errors import AutosplitError
+from autosplit.files import check_version, read_json, write_atomically
+from autosplit.profiler.checkpoint import Headers
+from autosplit.profiler.safetensors import TensorKinds
+
+KIND, VERSION = "autosplit-snapshot", 1
+_FIX = "Write a snapshot with `autosplit inspect MODEL --save FILE`."
+
+
+def read_snapshot(path: Path) -> Headers:
+    content = read_json(path, _FIX)
+    if content.get("kind") != KIND:
+        raise AutosplitError(f"{path} is not a model or a header snapshot. {_FIX}")
+    check_version(content, VERSION, path)
+    kinds = TensorKinds()
+    try:
+        files = {
+            name: {key: kinds.get(*entry) for key, entry in tensors.items()}
+            for name, tensors in content["files"].items()
+        }
+        return Headers(str(content["name"]), dict(content["config"]), files)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise AutosplitError(f"The snapshot {path} is damaged. {_FIX}") from None
+
+
+def write_snapshot(headers: Headers, path: Path) -> None:
+    if path.exists() and not _is_snapshot(path):
+        raise AutosplitError(f"{path} exists and is not a snapshot, so it was left alone. Choose another name.")
+    # Snapshots get shared, and this key often holds a path on someone's disk.
+    config = {key: value for key, value in headers.config.items() if key != "_name_or_path"}
+    top = {"kind": KIND, "schema_version": VERSION, "name": headers.name, "config": config}
+    files = ",\n".join(
+        f"{json.dumps(name)}: {{\n"
+        + ",\n".join(f"{json.dumps(key)}:{json.dumps(t, separators=(',', ':'))}" for key, t in tensors.items())
+        + "\n}"
+        for name, tensors in headers.files.items()
+    )  # one tensor to a line, so that snapshots can be compared
+    write_atomically(path, json.dumps(top, indent=2).removesuffix("\n}") + f',\n  "files": {{\n{files}\n}}}}\n')
+
+
+def _is_snapshot(path: Path) -> bool:
+    try:
+        return path.stat().st_size == 0 or read_json(path, _FIX).get("kind") == KIND
+    except AutosplitError:
+        return False

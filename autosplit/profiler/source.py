@@ -1,0 +1,155 @@
+"""Choosing and reading a model's files, wherever they are kept."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+from autosplit.errors import AutosplitError
+from autosplit.files import LARGEST_JSON, parse_json
+from autosplit.profiler.safetensors import Tensor, read_header
+from autosplit.text import listed
+
+Progress = Callable[[int, int], None]  # headers read, and how many there are
+
+_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors)", re.ASCII | re.IGNORECASE)
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+# Safetensors files that sit beside a model without being part of it.
+_BYSTANDERS = ("adapter_model", "cal_data", "hidden_states", "input_states", "consolidated", "._")
+
+
+class Source(Protocol):
+    label: str  # how messages name the place
+    sizes: dict[str, int]  # every file at its top level
+    readers: int  # how many files to read at once
+
+    def read(self, name: str, offset: int, length: int) -> bytes: ...
+
+    def where_else(self) -> str:
+        """Other places to look when there are no weights here, as a sentence or nothing."""
+        ...
+
+
+def read_config(source: Source) -> dict[str, Any]:
+    if "config.json" not in source.sizes:
+        raise AutosplitError(f"{source.label} has no config.json. Download it with the weights.{source.where_else()}")
+    return _read_json(source, "config.json")
+
+
+def weight_sets(source: Source) -> list[list[str]]:
+    """The safetensors files, with the shards of each set together."""
+    names = sorted(name for name in source.sizes if name.lower().endswith(".safetensors"))
+    sets: dict[str, list[str]] = {}
+    for name in [name for name in names if not name.startswith(_BYSTANDERS)] or names:
+        match = _SHARD.fullmatch(name)
+        sets.setdefault(f"{match[1]}/{match[4]}" if match else name, []).append(name)
+    if not sets:
+        raise explain_no_weights(source.label, source.sizes, source.where_else())
+    return list(sets.values())
+
+
+def read_weights(source: Source, sets: list[list[str]], progress: Progress | None) -> dict[str, dict[str, Tensor]]:
+    names = [name for shards in sets for name in shards]
+    missing = [name for shards in sets for name in _missing_shards(shards)]
+    if missing and len(sets) == 1:
+        raise _missing(source, missing)
+    files = _read_headers(source, names, progress)
+    _check_for_rivals(source, sets, files)
+    if missing := missing or (_missing_from_index(source, names) if len(sets) > 1 else []):
+        raise _missing(source, missing)
+    return files
+
+
+def explain_no_weights(label: str, names: Iterable[str], where_else: str = "") -> AutosplitError:
+    names = sorted(names)
+    if pickles := [name for name in names if name.lower().endswith(_PICKLES) and name != "training_args.bin"]:
+        return AutosplitError(
+            f"{label} has its weights only as pickles ({listed(pickles, most=4)}). Opening a pickle can run code, "
+            f"so autosplit never does. Download a .safetensors version of the model, or convert it.{where_else}"
+        )
+    if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
+        return AutosplitError(
+            f"{label} holds GGUF weights ({listed(ggufs, most=3)}), which are for llama.cpp. "
+            "autosplit reads .safetensors checkpoints: use an EXL2 or GPTQ version of the model."
+        )
+    if partial := [name for name in names if ".safetensors." in name and not name.endswith(".json")]:
+        return AutosplitError(f"{label} has only unfinished downloads ({listed(partial, most=4)}). Finish them first.")
+    return AutosplitError(f"{label} has no .safetensors files.{where_else or ' Point at the model with its weights.'}")
+
+
+def _read_json(source: Source, name: str) -> dict[str, Any]:
+    data = source.read(name, 0, min(source.sizes[name], LARGEST_JSON))
+    return parse_json(data, f"{name} in {source.label}", "Correct it, or download it again.")
+
+
+def _read_headers(source: Source, names: list[str], progress: Progress | None) -> dict[str, dict[str, Tensor]]:
+    def read(name: str) -> dict[str, Tensor] | AutosplitError:
+        try:
+            return read_header(name, source.sizes[name], lambda offset, length: source.read(name, offset, length))
+        except AutosplitError as error:
+            return error
+
+    def collect(results: Iterable[dict[str, Tensor] | AutosplitError]) -> dict[str, dict[str, Tensor]]:
+        files, problems = {}, []
+        for done, (name, result) in enumerate(zip(names, results, strict=True), 1):
+            if isinstance(result, AutosplitError):
+                problems.append(str(result))
+            else:
+                files[name] = result
+            if progress:
+                progress(done, len(names))
+        if problems := list(dict.fromkeys(problems)):
+            more = [f"{len(problems) - 5} more files have faults too."] if len(problems) > 6 else problems[5:]
+            raise AutosplitError("\n".join(problems[:5] + more))
+        return files
+
+    if source.readers == 1:
+        return collect(map(read, names))
+    from concurrent.futures import ThreadPoolExecutor
+
+    if progress:
+        progress(0, len(names))
+    pool = ThreadPoolExecutor(source.readers)
+    try:
+        return collect(pool.map(read, names))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _missing_shards(shards: list[str]) -> list[str]:
+    matches = [match for name in shards if (match := _SHARD.fullmatch(name))]
+    if not matches:
+        return []
+    stem, digits, of, count, suffix = matches[0].groups()
+    present = {int(match[2]) for match in matches}
+    expected = range(int(count)) if 0 in present else range(1, int(count) + 1)
+    return [f"{stem}{index:0{len(digits)}}{of}{count}{suffix}" for index in expected if index not in present]
+
+
+def _missing_from_index(source: Source, names: list[str]) -> list[str]:
+    """For shards with free-form names. EXL2 copies the source model's index, so one that names none of ours is moot."""
+    index = "model.safetensors.index.json"
+    weight_map = _read_json(source, index).get("weight_map") if index in source.sizes else None
+    wanted = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
+    return sorted(wanted - set(source.sizes)) if wanted & set(names) else []
+
+
+def _missing(source: Source, names: list[str]) -> AutosplitError:
+    them = "them" if len(names) > 1 else "it"
+    return AutosplitError(f"{source.label} is missing {listed(names)}. Download {them} into the same folder.")
+
+
+def _check_for_rivals(source: Source, sets: list[list[str]], files: Mapping[str, Mapping[str, Tensor]]) -> None:
+    owners: dict[str, int] = {}
+    rivals: set[int] = set()
+    for position, shards in enumerate(sets if len(sets) > 1 else []):
+        for key in (key for name in shards for key in files[name]):
+            if owners.setdefault(key, position) != position:
+                rivals |= {owners[key], position}
+    if rivals:
+        names = listed(sets[i][0] + (" (with its other shards)" if len(sets[i]) > 1 else "") for i in sorted(rivals))
+        raise AutosplitError(
+            f"{source.label} holds more than one quantization of the model: {names}. A loader would mix them. "
+            "Move all but one to another folder, or name the file that you mean."
+        )

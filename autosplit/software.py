@@ -1,0 +1,116 @@
+"""The releases in the environment that will run the model. Nothing there is imported."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autosplit.errors import AutosplitError
+from autosplit.files import user_path
+from autosplit.text import close_match, listed
+
+PACKAGES = ("torch", "flash-attn", "xformers", "exllama", "exllamav2")
+_ABSENT = ("none", "no", "false", "absent")
+_INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
+# Variables with which a user switches an installed library off (ExLlamaV2's attn.py).
+_SWITCHES = {"flash-attn": "EXLLAMA_NO_FLASH_ATTN", "xformers": "EXLLAMA_NO_XFORMERS"}
+
+
+@dataclass(frozen=True)
+class Software:
+    """Releases by package. None means known to be absent; a package that is not listed was not found."""
+
+    releases: Mapping[str, str | None] = field(default_factory=dict)
+    assumed: frozenset[str] = frozenset()
+
+    def release(self, package: str) -> str | None:
+        return self.releases.get(package)
+
+    def version(self, package: str) -> tuple[int, ...] | None:
+        match = re.match(r"\d+(\.\d+)*", self.release(package) or "")
+        return tuple(map(int, match[0].split("."))) if match else None
+
+    def has(self, package: str, *, beside: str) -> bool | None:
+        """None if we cannot tell: an environment without the loader `beside` is not the one that will run it."""
+        if package in self.releases:
+            return self.release(package) is not None
+        return False if self.release(beside) else None
+
+    def describe(self, package: str) -> str:
+        return f"{package} {self.release(package)} ({'assumed' if package in self.assumed else 'installed'})"
+
+
+def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[str, str] | None) -> Software:
+    releases: dict[str, str | None] = dict(_installed(sys.path if python is None else _search_path(python)))
+    releases |= {package: None for package, variable in _SWITCHES.items() if variable in os.environ}
+    assumed = _parse_assumptions(assume or {})
+    return Software(releases | assumed, frozenset(assumed))
+
+
+def _canonical(name: str) -> str:
+    name = re.sub(r"[-_.]+", "-", name.strip().lower())
+    return {"pytorch": "torch", "flash-attention": "flash-attn"}.get(name, name)
+
+
+def _installed(folders: Iterable[str]) -> dict[str, str]:
+    """Folder names carry the releases, which is many times quicker than importlib.metadata."""
+    found: dict[str, str] = {}
+    for folder in folders:
+        try:
+            names = [entry.name for entry in Path(folder).iterdir()]
+        except OSError:
+            continue
+        for match in filter(None, map(_INSTALLED.fullmatch, names)):
+            if (package := _canonical(match[1])) in PACKAGES:
+                found.setdefault(package, match[2])
+    return found
+
+
+def find_interpreter(python: str | os.PathLike[str]) -> str:
+    """An interpreter from its path, its name on PATH, or the folder of its environment."""
+    import shutil
+
+    path = user_path(python)
+    for candidate in (path, path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe"):
+        if found := shutil.which(str(candidate)):
+            return found
+    raise AutosplitError(f"--python: there is no interpreter at {path}. Give the Python that runs your loader.")
+
+
+def _search_path(python: str | os.PathLike[str]) -> list[str]:
+    import subprocess
+
+    # The current folder is dropped first: it could be a model's, with a json.py of its own.
+    script = "import sys; sys.path = [p for p in sys.path if p]; import json; print(); print(json.dumps(sys.path))"
+    try:
+        done = subprocess.run(
+            [find_interpreter(python), "-c", script], stdin=subprocess.DEVNULL, capture_output=True, timeout=30
+        )
+        return [str(folder) for folder in json.loads(done.stdout.splitlines()[-1])]
+    except (OSError, subprocess.SubprocessError, ValueError, TypeError, IndexError):
+        raise AutosplitError(
+            f"--python: {os.fspath(python)} did not answer as a Python interpreter. "
+            "Give the Python that runs your loader, or state its releases with --assume."
+        ) from None
+
+
+def _parse_assumptions(assume: str | Mapping[str, str]) -> dict[str, str | None]:
+    if isinstance(assume, str):
+        words = re.split(r"[,;\s]+", re.sub(r"\s*=+\s*", "=", assume.strip()))
+        assume = dict(word.partition("=")[::2] for word in words if word)
+    releases: dict[str, str | None] = {}
+    for name, given in assume.items():
+        package, release = _canonical(name), str(given).strip().lower().removeprefix("v")
+        if package not in PACKAGES:
+            raise AutosplitError(
+                f"--assume: no plan depends on {name!r}.{close_match(package, PACKAGES)} It takes {listed(PACKAGES)}."
+            )
+        if release not in _ABSENT and not re.fullmatch(r"\d{1,9}(\.\d{1,9})*([a-z+.][\w.+]*)?", release, re.ASCII):
+            raise AutosplitError(f"--assume: {name} needs a release or 'none', as in torch=2.4,flash-attn=none.")
+        releases[package] = None if release in _ABSENT else release
+    return releases

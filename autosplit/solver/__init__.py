@@ -1,0 +1,1 @@
+"""Exact placement, the longest context and remedies. Nothing here names a loader."""

@@ -1,0 +1,205 @@
+"""Cost, place, encode and replay: from settings to a split that holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate
+
+from autosplit.hardware.machine import Capability, Card
+from autosplit.loaders.base import Cost, Loader, Settings
+from autosplit.loaders.rule import Placement, runs
+from autosplit.solver.placement import Packer
+from autosplit.solver.search import last_true
+from autosplit.units import MOST_TOKENS
+
+STRATEGIES = ("balanced", "speed", "spread")
+_FINEST_STEP, _COARSEST_STEP = 16, 256  # tokens; the coarsest is the page of ExLlama's paged caches
+_STEPS_PER_DOUBLING = 64  # rounding costs at most a 64th of the context
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A card, and what must stay out of the loader's reach on it."""
+
+    card: Card
+    overhead: int
+    reserve: int
+
+    @property
+    def budget(self) -> int:
+        return self.card.free_bytes - self.overhead - self.reserve
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a split does with one attention kernel."""
+
+    settings: Settings
+    placement: Placement
+    costs: tuple[Cost | None, ...]  # None on a card that gets nothing
+    headroom: tuple[int | None, ...]
+    numbers_short: int  # bytes by which the loader finds the split itself too small
+
+    @property
+    def tightest(self) -> int:
+        return min(room for room in self.headroom if room is not None)
+
+    @property
+    def fits(self) -> bool:
+        return self.tightest >= 0 and not self.numbers_short
+
+
+@dataclass(frozen=True)
+class Verdict:
+    split: str
+    outcomes: tuple[Outcome, ...]  # one for each kernel that may run
+
+    @property
+    def fits(self) -> bool:
+        return all(outcome.fits for outcome in self.outcomes)
+
+    @property
+    def shown(self) -> Outcome:
+        """The likeliest outcome, or the worst if any fails."""
+        return self.outcomes[0] if self.fits else min(self.outcomes, key=lambda each: (each.fits, each.tightest))
+
+
+@dataclass
+class _Memo:
+    """Shared by all planners of one loader, so that remedies reuse what the plan worked out."""
+
+    costs: dict[tuple[Settings, int, int, Capability | None], Cost] = field(default_factory=dict)
+    correction: float = 1.0  # the latest exact cost over its estimate
+
+
+@dataclass(frozen=True)
+class Planner:
+    loader: Loader
+    slots: tuple[Slot, ...]
+    kernels: tuple[str, ...]
+    strategy: str = "balanced"
+    reserve_last: int = 0
+    fewer_bits: float = 0.0  # per weight, to ask about a smaller quantization
+    _memo: _Memo = field(default_factory=_Memo)
+
+    def plan(self, settings: Settings) -> Verdict:
+        """The strategy's split, or the one that comes closest if nothing fits."""
+        fallback = self._safe(settings, Packer.fill)
+        if fallback is None:
+            closest = self._packer(settings).closest([slot.budget for slot in self.slots])
+            return self._replayed(settings, closest)
+        return self._safe(settings, self._by_strategy) or fallback
+
+    def fits(self, settings: Settings) -> bool:
+        if settings.context > self.context_limit(settings):
+            return False
+        if len(self.kernels) == 1:
+            return self._packer(settings).fill([slot.budget for slot in self.slots]) is not None
+        return self._safe(settings, Packer.fill) is not None
+
+    def judge(self, settings: Settings, split: str) -> Verdict:
+        numbers = [float(number) for number in split.split(",")]
+        numbers += [0.0] * (len(self.slots) - len(numbers))
+        variants = [replace(settings, attention=kernel) for kernel in self.kernels]
+        return Verdict(split, tuple(self._outcome(each, *self.loader.rule(each).replay(numbers)) for each in variants))
+
+    def context_limit(self, settings: Settings) -> int:
+        limits = [self.loader.context_limit(replace(settings, attention=kernel)) for kernel in self.kernels]
+        return min(limit for limit in (*limits, settings.cache_tokens, MOST_TOKENS) if limit)
+
+    def longest_context(self, settings: Settings, up_to: int | None = None) -> int:
+        """0 if even the shortest doesn't fit."""
+        limit = min(self.context_limit(settings), up_to or MOST_TOKENS)
+        return self.longest(lambda tokens: replace(settings, context=tokens), limit)
+
+    def longest(self, settings_for: Callable[[int], Settings], limit: int) -> int:
+        """The most tokens, on a grid of round numbers or `limit` itself, whose settings fit."""
+        top = last_true(lambda step: _grid(step) < limit, 0, MOST_TOKENS) + 1
+        budgets = [slot.budget for slot in self.slots]
+
+        def at(step: int) -> Settings:
+            return settings_for(min(_grid(step), limit))
+
+        def guess() -> int:
+            return last_true(lambda step: self._packer(at(step), exact=False).fill(budgets) is not None, 0, top)
+
+        self._packer(at(max(1, guess()))).fill(budgets)  # one exact look corrects the estimates
+        return min(_grid(last_true(lambda step: self.fits(at(step)), 0, top, guess())), limit)
+
+    def _by_strategy(self, packer: Packer, budgets: Sequence[int]) -> Placement | None:
+        if self.strategy == "speed":
+            return packer.fastest_first(budgets, [slot.card.bandwidth or 0 for slot in self.slots])
+        if self.strategy == "spread":
+            cached = [index for index, block in enumerate(self.loader.blocks) if block.has_cache]
+            return packer.spread(budgets, lambda start: next((i for i in cached if i >= start), packer.blocks) + 1)
+        return packer.balanced(budgets)
+
+    def _safe(self, settings: Settings, place: Callable[[Packer, Sequence[int]], Placement | None]) -> Verdict | None:
+        """Another kernel moves the boundaries of the same split. Hold back on each card that it would overfill."""
+        packer, budgets = self._packer(settings), [slot.budget for slot in self.slots]
+        while placement := place(packer, budgets):
+            verdict = self._replayed(settings, placement)
+            if verdict.fits:
+                return verdict
+            before = list(budgets)
+            for card, (start, stop) in enumerate(runs(placement)):
+                short = -min(outcome.headroom[card] or 0 for outcome in verdict.outcomes)
+                if short > 0 and start < stop:
+                    budgets[card] = packer.need(card, start, stop) - max(1, short // 2)
+            if budgets == before:
+                break
+        return None
+
+    def _replayed(self, settings: Settings, placement: Placement) -> Verdict:
+        rule = self.loader.rule(replace(settings, attention=self.kernels[0]))
+        return self.judge(settings, rule.encode(placement, [slot.card.total_bytes for slot in self.slots]))
+
+    def _outcome(self, settings: Settings, placement: Placement, numbers_short: float) -> Outcome:
+        costs = tuple(
+            self._cost(settings, card, start, stop) if start < stop else None
+            for card, (start, stop) in enumerate(runs(placement))
+        )
+        headroom = tuple(
+            cost and slot.budget - cost.total - self._adjustment(*run)
+            for slot, cost, run in zip(self.slots, costs, runs(placement), strict=True)
+        )
+        return Outcome(settings, placement, costs, headroom, max(1, round(numbers_short)) if numbers_short else 0)
+
+    def _packer(self, settings: Settings, *, exact: bool = True) -> Packer:
+        settings = replace(settings, attention=self.kernels[0])
+
+        def need(card: int, start: int, stop: int) -> int:
+            return self._cost(settings, card, start, stop).total + self._adjustment(start, stop)
+
+        def estimate(card: int, start: int, stop: int) -> int:
+            corrected = self.loader.estimate(settings, start, stop) * self._memo.correction
+            return int(corrected) + self._adjustment(start, stop)
+
+        blocks = len(self.loader.blocks)
+        return Packer(blocks, need, estimate) if exact else Packer(blocks, estimate)
+
+    def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
+        key = (settings, start, stop, self.slots[card].card.capability)
+        if (cost := self._memo.costs.get(key)) is None:
+            cost = self._memo.costs[key] = self.loader.cost(*key)
+            if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical
+                self._memo.correction = cost.total / max(1, self.loader.estimate(settings, start, stop))
+        return cost
+
+    def _adjustment(self, start: int, stop: int) -> int:
+        saved = int(self.fewer_bits * (self._quantized_weights[stop] - self._quantized_weights[start]) / 8)
+        return self.reserve_last * (stop == len(self.loader.blocks)) - saved
+
+    @cached_property
+    def _quantized_weights(self) -> list[int]:
+        return [0, *accumulate(block.quantized_weights for block in self.loader.blocks)]
+
+
+def _grid(step: int) -> int:
+    """The step-th round context: 16, 32, ... 2048, 2080, ... 16384, 16640, ..."""
+    size = _FINEST_STEP
+    while step > 2 * _STEPS_PER_DOUBLING and size < _COARSEST_STEP:
+        step, size = step - _STEPS_PER_DOUBLING, 2 * size
+    return step * size

@@ -1,0 +1,130 @@
+"""What would fit instead. Each change of settings is planned before it is offered."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from autosplit.loaders.base import Settings
+from autosplit.solver.planner import Planner
+from autosplit.solver.search import last_true
+from autosplit.text import listed
+from autosplit.units import format_size
+
+SHORTEST_USEFUL_CONTEXT = 256
+_SMALLER_CHUNKS = (1024, 512, 256)
+_BITRATE_STEP = 0.05
+_LOWEST_BITRATE = 2.2  # about where the EXL2 converter's cheapest settings end
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """`flags` are options that make the same command fit. Advice has none."""
+
+    description: str
+    flags: tuple[str, ...] = ()
+
+
+def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> list[Remedy]:
+    """In order of what they cost the user: speed, other programs, precision, context, then another download."""
+
+    def offer(description: str, changed: Settings, changed_planner: Planner = planner, *more: str) -> Remedy:
+        flags = [*_flags(settings, changed), *more]
+        return Remedy(description, (*flags, *(["--gpu-split", changed_planner.plan(changed).split] * with_split)))
+
+    if planner.fits(settings):
+        return [offer("Use a split that fits", settings)]
+    remedies = []
+    chunks = [replace(settings, chunk=chunk) for chunk in _SMALLER_CHUNKS if chunk < settings.chunk]
+    if smaller := next(filter(planner.fits, chunks), None):
+        remedies.append(offer(f"Read prompts {smaller.chunk} tokens at a time, which is slower", smaller))
+    if planner.reserve_last or any(slot.reserve for slot in planner.slots):
+        free = replace(planner, reserve_last=0, slots=tuple(replace(slot, reserve=0) for slot in planner.slots))
+        if free.fits(settings):
+            remedies.append(
+                offer("Leave no memory in reserve", settings, free, "--reserve", "0", "--reserve-last", "0")
+            )
+    remedies += _freeing(planner, settings)
+
+    caches = [replace(settings, cache=cache) for cache in planner.loader.smaller_caches(settings.cache)]
+    fitting = [changed for changed in caches if planner.fits(changed)]
+    remedies += [offer(f"Use the {c.cache.upper()} cache, and keep {c.context:,} tokens", c) for c in fitting]
+    if settings.batch > 1:
+        batch = last_true(lambda size: planner.fits(replace(settings, batch=size)), 0, settings.batch - 1)
+        if batch:
+            remedies.append(offer(f"Run a batch of {batch}", replace(settings, batch=batch)))
+
+    # Shorten as it stands; then with the smallest cache, if that was no cure; with small chunks as a last resort.
+    starts = [settings, *(caches[-1:] if not fitting else [])]
+    longest = 0
+    for start in [*starts, *(replace(starts[-1], chunk=changed.chunk) for changed in chunks[-1:])]:
+        if start.chunk != settings.chunk and longest:
+            break
+        shorter = _shortened(planner, start)
+        if shorter and shorter.tokens_cached > longest:
+            longest = shorter.tokens_cached
+            remedies.append(offer(_describe_shortening(settings, shorter), shorter))
+    return [*remedies, *_smaller_quantization(planner, settings)] or [Remedy("Add a card, or use a smaller model")]
+
+
+def _flags(before: Settings, after: Settings) -> Iterator[str]:
+    for name in ("context", "cache_tokens", "cache", "batch", "chunk"):
+        if getattr(before, name) != getattr(after, name):
+            yield from (f"--{name.replace('_', '-')}", str(getattr(after, name)))
+
+
+def _shortened(planner: Planner, settings: Settings) -> Settings | None:
+    def at(tokens: int) -> Settings:
+        return replace(settings, context=min(tokens, settings.context), cache_tokens=settings.cache_tokens and tokens)
+
+    tokens = planner.longest(at, settings.cache_tokens or min(settings.context, planner.context_limit(settings)))
+    return at(tokens) if tokens >= SHORTEST_USEFUL_CONTEXT else None
+
+
+def _describe_shortening(before: Settings, after: Settings) -> str:
+    changes = [f"the {after.cache.upper()} cache"] * (after.cache != before.cache)
+    changes += [f"chunks of {after.chunk}"] * (after.chunk != before.chunk)
+    if after.context < before.context:
+        main = f"Shorten the context to {after.context:,} tokens"
+    else:
+        main = f"Keep {after.tokens_cached:,} tokens in the cache"
+    return f"{main}, with {listed(changes)}" if changes else main
+
+
+def _freeing(planner: Planner, settings: Settings) -> Iterator[Remedy]:
+    def fits_with(freed: list[int]) -> bool:
+        cards = (replace(s.card, free_bytes=s.card.free_bytes + n) for s, n in zip(planner.slots, freed, strict=True))
+        slots = tuple(replace(slot, card=card) for slot, card in zip(planner.slots, cards, strict=True))
+        return replace(planner, slots=slots).fits(settings)
+
+    held: dict[str, list[int]] = {}
+    for index, slot in enumerate(planner.slots):
+        for process in slot.card.processes:
+            sizes = held.setdefault(f"{process.name} (PID {process.pid})", [0] * len(planner.slots))
+            sizes[index] += process.used_bytes or 0
+    names = sorted(held, key=lambda name: -sum(held[name]))
+    used = [max(slot.card.used_bytes, sum(n[i] for n in held.values())) for i, slot in enumerate(planner.slots)]
+    if not any(used) or not fits_with(used):
+        return
+    for count in range(1, len(names) + 1):
+        freed = [sum(sizes) for sizes in zip(*(held[name] for name in names[:count]), strict=True)]
+        if fits_with(freed):
+            yield Remedy(f"Close {listed(names[:count])} to free {format_size(sum(freed))}")
+            return
+    where = listed(f"{format_size(size)} on GPU {index}" for index, size in enumerate(used) if size)
+    yield Remedy(f"Close the other programs that hold {where}" + (f": {listed(names, most=4)}" if names else ""))
+
+
+def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Remedy]:
+    bits = planner.loader.checkpoint.bits_per_weight
+    if bits is None:
+        return
+
+    def fits(steps: int) -> bool:
+        return replace(planner, fewer_bits=bits - steps * _BITRATE_STEP).fits(settings)
+
+    lowest, highest = round(_LOWEST_BITRATE / _BITRATE_STEP), math.ceil(min(bits, 8.01) / _BITRATE_STEP) - 1
+    if lowest <= highest and fits(lowest):
+        best = last_true(fits, lowest, highest) * _BITRATE_STEP
+        yield Remedy(f"Download an EXL2 quantization of at most about {best:.2f} bits per weight")

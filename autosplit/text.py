@@ -1,0 +1,27 @@
+"""Small helpers for the wording of messages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name from a file cannot steer the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def listed(items: Iterable[object], *, last: str = "and", most: int = 8) -> str:
+    """'a, b and c', cut short after `most` items."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1} more"]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def close_match(word: str, choices: Iterable[str]) -> str:
+    """' Did you mean X?', or nothing when no choice is near."""
+    from difflib import get_close_matches
+
+    spellings = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.lower(), spellings, n=1)
+    return f" Did you mean {spellings[matches[0]]}?" if matches else ""

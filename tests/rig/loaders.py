@@ -1,0 +1,169 @@
+"""Drive each loader through its public interface, as a user's script would.
+
+A driver is a generator. It yields the name of each phase before starting it, and "done"
+at the end, while the model is still alive. It also sets `run.placement`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import standins
+
+CHAT_PROMPT, CHAT_ANSWER = 100, 300  # tokens
+
+
+@dataclass
+class Run:
+    model: Path
+    split: list[float] | None  # GiB per card; None lets the loader decide
+    context: int
+    chunk: int | None
+    cache: str
+    flash_attn: bool
+    options: dict[str, Any]  # handed to the loader unchanged
+    batch: int = 1
+    cache_tokens: int | None = None
+    turns: int = 1  # how many prompts share the context
+    placement: Callable[[], dict[str, Any]] = field(default=dict)
+
+
+def _tokens(count: int, batch: int = 1) -> torch.Tensor:
+    return torch.full((batch, count), 100, dtype=torch.long)
+
+
+def _configure(config: Any, run: Run) -> None:
+    config.max_seq_len = run.context
+    if run.chunk:
+        config.max_input_len, config.max_attention_size = run.chunk, run.chunk**2
+    for name, value in run.options.items():
+        getattr(config, name)  # a misspelt option must not pass silently
+        setattr(config, name, value)
+
+
+def _fill_context(model: Any, cache: Any, run: Run) -> Iterator[str]:
+    """Read a prompt that all but fills the context, then produce the last token.
+
+    With several turns, the end of the context is a chat: short prompts, each with a long answer.
+    """
+    chat = [(CHAT_PROMPT, CHAT_ANSWER)] * (run.turns - 1)
+    yield "prefill"
+    model.forward(_tokens(run.context - 1 - sum(map(sum, chat)), run.batch), cache, preprocess_only=True)
+    for prompt, answer in chat:
+        for _ in range(answer):
+            model.forward(_tokens(1, run.batch), cache)
+        model.forward(_tokens(prompt, run.batch), cache, preprocess_only=True)
+    yield "decode"
+    model.forward(_tokens(1, run.batch), cache)
+    yield "done"
+
+
+def exllama(run: Run) -> Iterator[str]:
+    standins.exllama()
+    from exllama.model import ExLlama, ExLlamaCache, ExLlamaConfig
+
+    if run.cache != "fp16":
+        raise ValueError("ExLlama v1 has only the fp16 cache")
+    config = ExLlamaConfig(str(run.model / "config.json"))
+    (config.model_path,) = map(str, run.model.glob("*.safetensors"))
+    config.auto_map, config.use_flash_attn_2 = run.split, run.flash_attn
+    _configure(config, run)
+    where = config.device_map
+    run.placement = lambda: {
+        "model.embed_tokens": where.embed_tokens,
+        **{f"model.layers.{index}": device for index, device in enumerate(where.layers)},
+        "model.norm": where.norm,
+        "lm_head": where.lm_head,
+    }
+    yield "load"
+    model = ExLlama(config)
+    yield "cache"
+    yield from _fill_context(model, ExLlamaCache(model, run.batch, run.cache_tokens or -1), run)
+
+
+def exllamav2(run: Run) -> Iterator[str]:
+    standins.exllamav2()
+    import exllamav2 as v2
+
+    suffix = {"fp16": "", "fp8": "_8bit", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}[run.cache]
+    make_cache = getattr(v2, f"ExLlamaV2Cache{suffix}")
+    config = v2.ExLlamaV2Config(str(run.model))
+    config.max_batch_size = run.batch
+    _configure(config, run)
+    model = v2.ExLlamaV2(config)
+    parts = {"Attention": ".self_attn", "MLP": ".mlp", "MoE MLP": ".mlp"}
+    modules: list[Any] = model.modules
+    run.placement = lambda: {each.key + parts.get(each.name, ""): getattr(each, "device_idx", None) for each in modules}
+    yield "load"
+    if run.split is None:
+        cache = make_cache(model, run.batch, run.cache_tokens or -1, lazy=True)
+        model.load_autosplit(cache)
+    else:
+        model.load(run.split)
+        yield "cache"
+        cache = make_cache(model, run.batch, run.cache_tokens or -1)
+    yield from _fill_context(model, cache, run)
+
+
+def exllamav3(run: Run) -> Iterator[str]:
+    standins.exllamav3()
+    import exllamav3 as v3
+
+    model = v3.Model.from_config(v3.Config.from_directory(str(run.model)))
+    bits = {"fp16": None, "q8": 8, "q6": 6, "q4": 4}[run.cache]
+    kind: dict[str, Any] = {"layer_type": v3.CacheLayer_quant, "k_bits": bits, "v_bits": bits} if bits else {}
+    cache = v3.Cache(model, run.context, **kind)
+    chunk = run.chunk or 2048
+    run.placement = lambda: {module.key: module.device for module in model.modules}
+    yield "load"
+    model.load(use_per_device=run.split, max_chunk_size=chunk, **run.options)
+
+    def after(past: int) -> dict[str, Any]:
+        return {"attn_mode": "flash_attn", "cache": cache, "past_len": past, "batch_shape": (1, run.context)}
+
+    yield "prefill"
+    for past in range(0, run.context - 1, chunk):
+        model.prefill(_tokens(min(chunk, run.context - 1 - past)), after(past))
+    yield "decode"
+    model.forward(_tokens(1), after(run.context - 1))
+    yield "done"
+
+
+def _accelerate_options(run: Run) -> dict[str, Any]:
+    if run.cache != "fp16" or run.chunk or run.flash_attn:
+        raise ValueError("this loader takes --option, not --cache, --chunk or --flash-attn")
+    options: dict[str, Any] = {"device_map": "auto"}
+    if run.split is not None:
+        limits = {index: int(size * 2**30) for index, size in enumerate(run.split)}
+        options = {"device_map": "sequential", "max_memory": limits}
+    return options | run.options
+
+
+def _generate(model: Any, run: Run) -> Iterator[str]:
+    run.placement = lambda: getattr(model, "hf_device_map", {"": model.device})
+    yield "generate"
+    prompt = _tokens(run.context - 2).to(model.device)
+    model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2, do_sample=False)
+    yield "done"
+
+
+def transformers(run: Run) -> Iterator[str]:
+    from transformers import AutoModelForCausalLM
+
+    options = {"dtype": "auto"} | _accelerate_options(run)
+    yield "load"
+    yield from _generate(AutoModelForCausalLM.from_pretrained(run.model, **options), run)
+
+
+def autogptq(run: Run) -> Iterator[str]:
+    standins.autogptq()
+    from auto_gptq import AutoGPTQForCausalLM
+
+    options = _accelerate_options(run)
+    yield "load"
+    yield from _generate(AutoGPTQForCausalLM.from_quantized(str(run.model), **options).model, run)

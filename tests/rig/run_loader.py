@@ -1,0 +1,161 @@
+#!/usr/bin/env python3
+"""Run a real loader on virtual GPUs and print what happened as one JSON object.
+
+Exit status: 0 it ran, 1 it did not fit, 2 anything else went wrong.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ctypes
+import json
+import os
+import resource
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+HOME = Path(sys.prefix, "vgpu")
+LOADERS = ("exllama", "exllamav2", "exllamav3", "autogptq", "transformers")
+CARD_OPTIONS = {
+    "gpus": ("VGPU_TOTAL_MIB", "MiB on each card, as nvidia-smi shows it: 24576,24576"),
+    "driver_mib": ("VGPU_DRIVER_MIB", "MiB that the driver keeps from CUDA (317)"),
+    "context_mib": ("VGPU_CONTEXT_MIB", "MiB that a CUDA context costs (300)"),
+    "other_mib": ("VGPU_OTHER_MIB", "MiB held by other programs (0)"),
+    "capability": ("VGPU_CAPABILITY", "compute capability (8.6)"),
+    "pinned_mib": ("VGPU_PINNED_MIB", "cap on pinned host memory (none)"),
+    "peer": ("VGPU_PEER", "direct copies between cards: none, ok or corrupt (none)"),
+}
+SETTINGS = {
+    "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "NO",  # transformers would download kernels
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # one loading thread, so that runs repeat exactly
+    "TORCH_DISABLE_NATIVE_JIT": "1",  # PyTorch would compile some operations with Triton
+}
+# How the loaders say that a split is too small for the model, with no allocation failing.
+REFUSALS = ("Insufficient space in device allocation", "Insufficient VRAM", "Model too large for device")
+
+
+def split_argument(text: str) -> list[float] | None:
+    return None if text == "auto" else [float(size) for size in text.split(",")]
+
+
+def option_argument(text: str) -> tuple[str, Any]:
+    name, value = text.split("=", 1)
+    with contextlib.suppress(json.JSONDecodeError):
+        return name, json.loads(value)
+    return name, value
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--loader", required=True, choices=LOADERS)
+    add("--model", required=True, type=Path, help="checkpoint directory")
+    add("--split", type=split_argument, help="GiB per card, or 'auto' for the loader's own choice")
+    add("--context", type=int, default=2048, help="tokens")
+    add("--chunk", type=int, help="tokens per forward pass (the loader's default)")
+    add("--cache", default="fp16", choices=("fp16", "fp8", "q8", "q6", "q4"))
+    add("--flash-attn", action="store_true", help="behave as if flash-attn were installed")
+    add("--xformers", action="store_true", help="behave as if xformers were installed")
+    add("--batch", type=int, default=1, help="sequences, each of which fills the context (ExLlama v1 and V2)")
+    add("--cache-tokens", type=int, help="the cache's length, if longer than the context (ExLlama v1 and V2)")
+    add("--turns", type=int, default=1, help="end the context with this many turns of chat (ExLlama v1 and V2)")
+    add("--option", type=option_argument, action="append", default=[], help="NAME=JSON, for the loader")
+    for name, (_, text) in CARD_OPTIONS.items():
+        add("--" + name.replace("_", "-"), required=name == "gpus", help=text)
+    return parser.parse_args()
+
+
+def restart(settings: dict[str, str]) -> NoReturn:
+    """Start this script again on virtual cards. The library must be there from the outset."""
+    library = HOME / "libvgpu.so"
+    if not library.exists():
+        print("Run this with the Python that setup.sh installed.", file=sys.stderr)
+        sys.exit(2)
+    preload = {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": str(HOME), "VGPU_INSIDE": "1"}
+    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | SETTINGS | settings | preload)
+
+
+def card_usage() -> list[dict[str, int]]:
+    import torch
+
+    cards = []
+    for index in range(torch.cuda.device_count()):
+        numbers = (ctypes.c_size_t * 4)()
+        ctypes.CDLL(None).vgpu_usage(index, numbers)
+        card = dict(zip(("total", "process", "peak_process", "free"), numbers, strict=True))
+        stats = torch.cuda.memory_stats(index)
+        for name in ("allocated", "reserved"):
+            card[name] = stats.get(f"{name}_bytes.all.current", 0)
+            card[f"peak_{name}"] = stats.get(f"{name}_bytes.all.peak", 0)
+        cards.append(card | {"retries": stats.get("num_alloc_retries", 0)})
+    return cards
+
+
+def device_name(device: Any) -> str | None:
+    if isinstance(device, int):
+        return "cpu" if device < 0 else f"cuda:{device}"
+    return None if device is None else str(device)
+
+
+def classify(error: Exception) -> str:
+    if "out of memory" in str(error):
+        return "oom"
+    return "refused" if any(words in str(error) for words in REFUSALS) else "error"
+
+
+def simulate(args: argparse.Namespace) -> dict[str, Any]:
+    import torch
+
+    import loaders
+    import standins
+    from values import SmallValues
+
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN is not simulated
+    if args.flash_attn:
+        standins.flash_attn()
+    if args.xformers:
+        standins.xformers()
+    run = loaders.Run(args.model, args.split, args.context, args.chunk, args.cache, args.flash_attn, dict(args.option))
+    run.batch, run.cache_tokens, run.turns = args.batch, args.cache_tokens, args.turns
+    report: dict[str, Any] = {"status": "ok", "phase": "import", "message": None, "phases": {}}
+    try:
+        with SmallValues(), torch.no_grad():
+            for phase in getattr(loaders, args.loader)(run):
+                if report["phase"] != "import":
+                    report["phases"][report["phase"]] = card_usage()
+                report["phase"] = phase
+    except Exception as error:
+        report.update(status=classify(error), message=f"{type(error).__name__}: {error}")
+        report["phases"][report["phase"]] = card_usage()  # the traceback keeps the model alive
+        if report["status"] == "error":
+            traceback.print_exc()
+    report["devices"] = list(report["phases"].values())[-1]
+    report["placement"] = {name: device_name(device) for name, device in run.placement().items()}
+    return report
+
+
+def main() -> int:
+    args = parse()
+    if "VGPU_INSIDE" not in os.environ:
+        settings = {variable: vars(args)[name] for name, (variable, _) in CARD_OPTIONS.items() if vars(args)[name]}
+        restart(settings | ({"PYTHONPATH": str(HOME / "autogptq")} if args.loader == "autogptq" else {}))
+    started = time.monotonic()
+    with contextlib.redirect_stdout(sys.stderr):
+        report = simulate(args)
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    report["cost"] = {
+        "seconds": round(time.monotonic() - started, 1),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+        "peak_rss_mib": usage.ru_maxrss // 1024,
+    }
+    print(json.dumps(report))
+    return {"ok": 0, "oom": 1, "refused": 1, "error": 2}[report["status"]]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

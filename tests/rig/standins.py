@@ -1,0 +1,236 @@
+"""Stand-ins for the loaders' compiled extensions.
+
+They compute nothing. They repeat what the real functions do to device memory: direct
+cudaMalloc calls, and asking PyTorch for a cuBLAS handle, which allocates a workspace.
+Only listed names exist, so a function that nobody has checked fails loudly.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.machinery
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.cpp_extension
+
+from values import is_small, on_host
+
+Tensor = torch.Tensor
+_runtime = ctypes.CDLL(None)
+
+
+def register(name: str, inert: str = "", /, **members: Any) -> types.ModuleType:
+    """Make `name` importable. `inert` lists its functions that allocate nothing."""
+    module = types.ModuleType(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    vars(module).update(dict.fromkeys(inert.split(), _nothing), **members)
+    sys.modules[name] = module
+    return module
+
+
+def _nothing(*args: Any, **kwargs: Any) -> int:
+    return 1  # serves as a handle where one is expected
+
+
+def raw_alloc(device: torch.device, size: int) -> ctypes.c_void_p:
+    """Allocate behind PyTorch's back, so its cache is not emptied to make room."""
+    pointer = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        if _runtime.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size)):
+            _runtime.cudaGetLastError()
+            raise RuntimeError(f"CUDA out of memory in an extension: {size} bytes on GPU {device.index}")
+    return pointer
+
+
+def _uses_blas(position: int, min_rows: int = 0) -> Callable[..., None]:
+    def call(*args: Any) -> None:
+        if args[position].shape[0] >= min_rows:
+            with torch.cuda.device(args[position].device):
+                torch.cuda.current_blas_handle()
+
+    return call
+
+
+def _make_q4(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor, device: int) -> int:
+    """Act-order costs a short-lived copy of the matrix and a row map that stays."""
+    if not g_idx.is_meta:
+        copy = raw_alloc(qweight.device, qweight.nbytes)
+        raw_alloc(qweight.device, g_idx.numel() * 4)
+        _runtime.cudaFree(copy)
+    return 1
+
+
+def _make_q_matrix(*args: Any, g_idx_position: int) -> int:
+    """GPTQ act-order costs a short-lived copy of the matrix."""
+    qweight, g_idx = args[0], args[g_idx_position]
+    if not g_idx.is_meta:
+        _runtime.cudaFree(raw_alloc(qweight.device, qweight.nbytes))
+    return 1
+
+
+def read_small(path: str, offset: int, size: int, target: Tensor) -> None:
+    if size and is_small(target):
+        with open(path, "rb") as file:
+            file.seek(offset)
+            ctypes.memmove(target.data_ptr(), file.read(size), size)
+
+
+def _make_group_map(q_groups: Tensor, packed_rows: int) -> Tensor:
+    """Two int16 for every unpacked row. Only the length matters here."""
+    table = [value & 0xFFFF for value in on_host(q_groups).tolist()]
+    widths, starts = table[0::2], table[1::2]
+    if not all(widths):
+        raise ValueError("q_groups is blank: an EXL2 checkpoint needs its true values")
+    ends = [*starts[1:], packed_rows]
+    rows = sum((end - start) * 32 // bits for bits, start, end in zip(widths, starts, ends, strict=True))
+    return torch.zeros(2 * rows, dtype=torch.int16)
+
+
+def exllama() -> None:
+    extension = register(
+        "exllama_ext",
+        "set_tuning_params prepare_buffers cleanup half_matmul rms_norm rope_ rep_penalty apply_rep_penalty",
+        make_q4=_make_q4,
+        q4_matmul=_uses_blas(0, min_rows=8),
+        **dict.fromkeys(["q4_matmul_lora", "half_matmul_cublas", "q4_attn", "q4_attn_2", "q4_mlp"], _uses_blas(0)),
+    )
+    # ExLlama v1 never looks for a built extension. It always asks PyTorch to compile one.
+    torch.utils.cpp_extension.load = lambda *args, **kwargs: extension
+
+
+def exllamav2() -> None:
+    register(
+        "exllamav2_ext",
+        "make_q_attn make_q_mlp make_q_moe_mlp free_q_attn free_q_mlp free_q_moe_mlp free_q_matrix "
+        "tensor_remap tensor_remap_4bit reconstruct rms_norm layer_norm head_norm rope_ softcap_ "
+        "fp16_to_fp8 fp8_to_fp16 fp16_to_q_kv q_to_fp16_kv",
+        stloader_read=read_small,
+        make_group_map=_make_group_map,
+        make_q_matrix=functools.partial(_make_q_matrix, g_idx_position=9),
+        gemm_half_q_half=_uses_blas(0),
+        **dict.fromkeys(
+            ["q_attn_forward_1", "q_attn_forward_2", "q_mlp_forward_", "q_moe_mlp_forward_"], _uses_blas(1)
+        ),
+    )
+
+
+@functools.cache
+def _exl3_buffer(device: torch.device, purpose: str) -> None:
+    """Taken once per card, on first use, and never returned."""
+    raw_alloc(device, {"locks": 4 * (2**20 + 2114), "blas": 16 << 20, "gemv": 16 << 20}[purpose])
+
+
+def _exl3_hgemm(x: Tensor, *args: Any) -> None:
+    _exl3_buffer(x.device, "blas")
+
+
+def _exl3_gemm(x: Tensor, *args: Any) -> None:
+    _exl3_buffer(x.device, "locks")
+    if x.numel() == x.shape[-1]:
+        _exl3_buffer(x.device, "gemv")
+
+
+class _Exl3Module:
+    """Serves for each of the extension's classes. Like them, it keeps the tensors it is given alive."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.held: list[Any] = [args, kwargs]
+
+    def configure_slot(self, *args: Any, **kwargs: Any) -> None:
+        self.held += [args, kwargs]
+
+    def run(self, *args: Any) -> None:
+        _exl3_gemm(next(arg for arg in args if isinstance(arg, Tensor)))
+
+    run_bsz1 = run_bszN = run_single_expert = run_single_expert_dq = run
+
+    def run_alloc(self, x: Tensor, columns: int, as_float: bool) -> Tensor:
+        output = x.new_empty((*x.shape[:-1], columns), dtype=torch.float32 if as_float else torch.float16)
+        scratch = torch.empty_like(x) if x.numel() > x.shape[-1] else x
+        _exl3_gemm(scratch)
+        return output
+
+
+def _exl3_route(x: Tensor, gate: Tensor, logits: Tensor, chosen: Tensor, *args: Any) -> None:
+    """Deal the tokens evenly among the experts."""
+    torch.empty((2, *x.shape), dtype=torch.int8, device=x.device)  # the input, as two int8 halves
+    on_host(chosen).copy_(torch.arange(chosen.numel()).view(chosen.shape) % logits.shape[-1])
+
+
+def _triton() -> None:
+    """Triton kernels get their memory from their callers, so skip compiling and launching."""
+    import triton
+
+    facts = types.SimpleNamespace(name="kernel", num_warps=4, shared=0)
+    compiled = types.SimpleNamespace(metadata=facts, asm={"cubin": b""})
+    triton.compile = triton.JITFunction.run = lambda *args, **kwargs: compiled
+
+
+def exllamav3() -> None:
+    _triton()
+    classes = [f"BC_{kind}" for kind in ("LinearEXL3", "LinearFP16", "MLP", "GatedMLP", "BlockSparseMLP", "Attention")]
+    extension = register(
+        "exllamav3_ext",
+        "stloader_close_file stloader_deferred_batch reconstruct reconstruct_slice reconstruct_had_slice had_r_128 "
+        "rms_norm rms_norm_res_in rope softcap silu_mul silu_oai_mul gelu_mul relu_mul relu2_mul "
+        "paged_kv_cache_update quant_cache_paged dequant_cache_paged dequant_cache_paged_window "
+        "det_quant_weight exl3_moe_gather had_r_128_batch reconstruct_batch reconstruct_had_batch",
+        HAS_DET_GEMM=True,
+        routing_std=_exl3_route,
+        exl3_moe_max_concurrency=lambda device: torch.cuda.get_device_properties(device).multi_processor_count // 8,
+        exl3_moe=_exl3_gemm,
+        hgemm_batched=_exl3_hgemm,
+        stloader_open_file=lambda path: path,
+        stloader_read=read_small,
+        exl3_gemv_int8_max_k=lambda device: 6 if torch.cuda.get_device_capability(device)[0] >= 9 else 5,
+        exl3_mgemm=_exl3_gemm,
+        hgemm=_exl3_hgemm,
+        hgemm_recon=_exl3_hgemm,
+        TritonKernel=_Exl3Module,
+        **dict.fromkeys(classes, _Exl3Module),
+    )
+    torch.utils.cpp_extension.load = lambda *args, **kwargs: extension
+
+
+def autogptq() -> None:
+    register(
+        "exllama_kernels",
+        "set_tuning_params prepare_buffers cleanup_buffers_cuda",
+        make_q4=_make_q4,
+        q4_matmul=_uses_blas(0, min_rows=8),
+    )
+    make_q_matrix = functools.partial(_make_q_matrix, g_idx_position=8)
+    register("exllamav2_kernels", make_q_matrix=make_q_matrix, gemm_half_q_half=_uses_blas(0))
+    kernels = [f"vecquant{bits}matmul{kind}" for bits in "2348" for kind in ("", "_old", "_faster_old")]
+    for name in ("autogptq_cuda_64", "autogptq_cuda_256"):
+        register(name, " ".join(kernels))
+    # Imported at start-up, but never used to load a model on a GPU.
+    register("datasets", "DatasetDict IterableDatasetDict load_dataset")
+    register("gekko", "GEKKO")
+
+
+def flash_attn() -> None:
+    """FlashAttention 2 at inference: the output and one float per head and token."""
+
+    def attend(q: Tensor, *args: Any, window_size: Any = None, softcap: float = 0, **kwargs: Any) -> Tensor:
+        output = torch.empty_like(q)
+        torch.empty(q.shape[:-1], dtype=torch.float32, device=q.device)
+        return output
+
+    register("flash_attn_2_cuda")
+    names = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+    register("flash_attn", __version__="2.8.3", **dict.fromkeys(names, attend))
+
+
+def xformers() -> None:
+    """memory_efficient_attention at inference: the output alone."""
+    register("xformers")
+    register("xformers.ops.fmha")
+    register("xformers.ops.fmha.attn_bias", LowerTriangularFromBottomRightMask=object)
+    operations = register("xformers.ops", memory_efficient_attention=lambda q, *args, **kwargs: torch.empty_like(q))
+    vars(sys.modules["xformers"])["ops"] = operations
