@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable
+from copy import copy
 
 from autosplit.units import MIB, round_up
 
@@ -17,6 +18,8 @@ SMALL_SEGMENT = 2 * MIB  # kSmallBuffer
 SHARED_LIMIT = 10 * MIB  # kMinLargeAlloc: requests below this share a segment
 SHARED_SEGMENT = 20 * MIB  # kLargeBuffer
 GRANULE = 2 * MIB  # kRoundLarge, and the unit in which the driver hands out memory
+
+NOTHING = -1  # the handle of no tensor
 
 # A block is one integer, its size above its address, so that a sorted list gives best fit.
 _SHIFT = 56
@@ -34,7 +37,7 @@ class Allocator:
 
     def __init__(self, capacity: int | None = None) -> None:
         self.capacity = capacity  # idle segments are released to stay below this
-        self.reserved = 0
+        self.reserved = self.peak = 0
         self.idle = 0  # in segments that hold nothing, which PyTorch returns before it gives up
         self.needed = 0  # the most that could not have been returned
         self._free: tuple[list[int], list[int]] = ([], [])  # large, small
@@ -83,6 +86,13 @@ class Allocator:
                 self.give(source)
             source = block if size < 0 else 0
 
+    def emptied(self) -> Allocator:
+        """A copy that has given up its idle segments."""
+        twin = copy(self)
+        twin._free, twin._segments = (list(self._free[0]), list(self._free[1])), set(self._segments)
+        twin.empty_cache()
+        return twin
+
     def empty_cache(self) -> None:
         for free in self._free:
             free[:] = [block for block in free if block not in self._segments]
@@ -97,6 +107,7 @@ class Allocator:
         self._next_address += size + GRANULE  # the gap keeps blocks of different segments apart
         self._segments.add(block)
         self.reserved += size
+        self.peak = max(self.peak, self.reserved)
         self.needed = max(self.needed, self.held)
         return block
 
@@ -128,41 +139,52 @@ class Trace:
         self.largest = 0
         self._live = self.peak_live = 0
 
-    def take(self, size: int) -> int | None:
-        """Returns a handle for `give`; None when `size` is zero, which stands for a view."""
+    def take(self, size: int) -> int:
+        """Returns a handle for `give`. A size of zero stands for a view, and gives NOTHING."""
         if not size:
-            return None
+            return NOTHING
         self.steps.append(size)
         self._live += size
         self.peak_live = max(self.peak_live, self._live)
         self.largest = max(self.largest, size)
         return len(self.steps) - 1
 
-    def give(self, *handles: int | None) -> None:
+    def give(self, *handles: int) -> None:
         for handle in handles:
-            if handle is not None:
+            if handle != NOTHING:
                 self._live -= self.steps[handle]
                 self.steps.append(~handle)
 
-    def replace(self, handle: int | None, size: int) -> int | None:
+    def replace(self, handle: int, size: int) -> int:
         """`x = f(x)`: the new tensor exists before the old one goes."""
         new = self.take(size)
         self.give(handle)
         return new
 
     def replay(self, capacity: int) -> int:
-        """`capacity` if the pass runs within it, or else what it had to grow to."""
+        """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
         allocator = Allocator(capacity)
         blocks = []
         for step in self.steps:
             blocks.append(allocator.take(step) if step > 0 else 0)
             if step < 0:
                 allocator.give(blocks[~step])
-        return allocator.capacity or 0
+        return allocator.peak
 
-    def need(self) -> int:
-        """The least capacity that the pass runs in. More room changes what gets released, so each is tried afresh."""
-        capacity = round_up(self.peak_live, GRANULE)
-        while (grown := self.replay(capacity)) > capacity:
-            capacity = grown
+    def need(self, room: int = 0) -> int:
+        """The least capacity from which the pass always runs, as far as `room` above the first that works.
+
+        A little more room can be worse: an idle segment survives, and a small tensor then pins it down.
+        """
+        safe = self._first_that_works(round_up(self.peak_live, GRANULE))
+        if room:
+            safe = self._first_that_works(safe + room)
+            # Every capacity from a run's peak up to its limit behaves alike, so the next to try is below the peak.
+            while (peak := self.replay(safe - GRANULE)) < safe:
+                safe = peak
+        return safe
+
+    def _first_that_works(self, capacity: int) -> int:
+        while (peak := self.replay(capacity)) > capacity:
+            capacity = peak
         return capacity

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import Trace
+from autosplit.loaders.allocator import NOTHING, SHARED_SEGMENT, SMALL_SEGMENT, Trace, segment_for
 from autosplit.loaders.base import Settings
 from autosplit.profiler.checkpoint import Dimensions
 from autosplit.units import KIB, MIB, round_up
@@ -17,6 +16,7 @@ USUAL_CAPABILITY = (8, 6)  # for cards described by size
 # Multiprocessors on the largest chip of each generation.
 _MULTIPROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 142, (9, 0): 132}
 _MOST_MULTIPROCESSORS = 188
+_MOST_CHUNKS, _FIRST_CHUNKS = 16, 4  # traced one by one; and kept from the start of a longer prompt
 _FLASH_TILE = 64  # query rows per thread block when flash attention splits the keys
 
 
@@ -30,29 +30,48 @@ def longest_chunk(past: int, chunk: int) -> int:
     return max(1, math.floor((math.sqrt(past**2 + 4 * chunk**2) - past) / 2))
 
 
-def sample_chunks(context: int, length_at: Callable[[int], int], window: int = 0) -> list[Chunk]:
-    """The pieces of a full prompt that decide its memory: the first, the last, and a few between.
+class Prompt(NamedTuple):
+    """A prompt that fills the context, and the token after it."""
 
-    The thousands that are skipped repeat their neighbours with slightly different sizes.
-    """
-    chunks: list[Chunk] = []
-    past = 0
-    while len(chunks) < 3 and past < context - 1:
-        chunks.append(Chunk(past, min(length_at(past), context - 1 - past)))
-        past += chunks[-1].length
+    chunks: list[Chunk]
+    abridged: bool  # chunks of slightly different sizes were skipped
+
+
+def full_prompt(context: int, chunk: int, *, shrinking: bool, window: int = 0) -> Prompt:
+    """With `shrinking`, chunks get shorter as the past grows, and a long prompt has thousands."""
+
+    def length_at(past: int) -> int:
+        return longest_chunk(past, chunk) if shrinking else chunk
 
     def ending_at(end: int) -> Chunk:
-        length = min(end, length_at(end))
-        while length < end and length_at(end - length - 1) > length:
-            length += 1
+        length = min(end, chunk**2 // end, chunk)
         return Chunk(end - length, length)
 
-    ends = {context // 2, context * 3 // 4, context - 1}
-    ends |= {window + 1} if past > window or window < context - 1 else set()
-    chunks += [ending_at(end) for end in sorted(ends) if (end > past or end == window + 1 > 1) and end < context]
-    # A prompt can end in a piece of any length, and the short ones make flash attention split its keys.
-    chunks += [Chunk(context - 1 - n, n) for n in (2 * _FLASH_TILE,) if n < min(context, length_at(context - 1 - n))]
-    return [*chunks, Chunk(context - 1, 1)]
+    chunks: list[Chunk] = []
+    past, last = 0, context - 1
+    while past < last and len(chunks) < (_MOST_CHUNKS if shrinking else 2):
+        chunks.append(Chunk(past, min(length_at(past), last - past)))
+        past += chunks[-1].length
+    abridged = shrinking and past < last
+    if abridged:
+        chunks = chunks[:_FIRST_CHUNKS]
+        ends = sorted({window + 1, last // 2, last * 3 // 4, last})  # the window's edge has a peak of its own
+        chunks += [ending_at(end) for end in ends if sum(chunks[-1]) < end <= last]
+    elif past < last:  # the chunks between are all alike
+        chunks.append(Chunk(last - (rest := last % chunk or chunk), rest))
+    # Another prompt may end in a short piece, which makes flash attention split its keys.
+    short = min(2 * _FLASH_TILE, last, ending_at(context).length)
+    return Prompt([*chunks, *[Chunk(last - short, short)] * bool(short), Chunk(last, 1)], abridged)
+
+
+def prompt_need(trace: Trace, prompt: Prompt, *, restless: bool = False) -> int:
+    """The memory for a trace of `prompt`.
+
+    In a chunk that was skipped, one tensor can end up alone in a segment: a shared one of each pool. In a `restless`
+    pass, whose long-lived tensors are made among large passing ones, it can be the largest.
+    """
+    largest = segment_for(trace.largest) * restless
+    return trace.need(room=largest) + prompt.abridged * (max(SHARED_SEGMENT, largest) + SMALL_SEGMENT)
 
 
 def blas_workspace(capability: Capability) -> int:
@@ -108,16 +127,16 @@ class Sizes:
         return self.dimensions.heads * self.mask
 
 
-def build_mask(trace: Trace, sizes: Sizes) -> int | None:
-    """Both loaders fill in the causal triangle from a temporary."""
+def build_mask(trace: Trace, sizes: Sizes, *, copied: bool = False) -> int:
+    """Both loaders fill in the causal triangle from a temporary, on the first card."""
     if sizes.chunk.length == 1:
-        return None
+        return NOTHING
     mask = trace.take(sizes.mask)
-    trace.give(trace.take(2 * (sizes.chunk.length - 1) ** 2))
+    trace.give(trace.take(0 if copied else 2 * (sizes.chunk.length - 1) ** 2))
     return mask
 
 
-def flash_attention(trace: Trace, sizes: Sizes, capability: Capability) -> int | None:
+def flash_attention(trace: Trace, sizes: Sizes, capability: Capability) -> int:
     """mha_fwd in FlashAttention 2, which PyTorch also carries. Returns the output."""
     head_dim = sizes.dimensions.head_dim
     padded_queries, padded_keys = (n // head_dim * round_up(head_dim, 8) for n in (sizes.queries, sizes.all_keys))
@@ -132,7 +151,7 @@ def flash_attention(trace: Trace, sizes: Sizes, capability: Capability) -> int |
     return trace.replace(output, sizes.queries) if padding else output
 
 
-def sdpa(trace: Trace, sizes: Sizes, capability: Capability, *, masked: bool) -> int | None:
+def sdpa(trace: Trace, sizes: Sizes, capability: Capability, *, masked: bool) -> int:
     """scaled_dot_product_attention from torch 2.1 on, by the backend that it selects. Returns the output."""
     if not masked and capability >= (8, 0) and sizes.dimensions.head_dim <= 256:
         return flash_attention(trace, sizes, capability)
@@ -143,7 +162,7 @@ def sdpa(trace: Trace, sizes: Sizes, capability: Capability, *, masked: bool) ->
     return trace.replace(aligned, sizes.queries)
 
 
-def unfused_sdpa(trace: Trace, sizes: Sizes) -> int | None:
+def unfused_sdpa(trace: Trace, sizes: Sizes) -> int:
     """_scaled_dot_product_attention_math in torch 2.0, whose fused kernels take no mask. Returns the output."""
     queries, keys = trace.take(sizes.queries), trace.take(sizes.all_keys)  # each is scaled into a copy
     scores = trace.replace(trace.replace(keys, sizes.scores), sizes.scores)  # the product, then its softmax
@@ -152,7 +171,7 @@ def unfused_sdpa(trace: Trace, sizes: Sizes) -> int | None:
     return trace.replace(output, sizes.queries)  # the caller's reshape
 
 
-def _float32_math(trace: Trace, sizes: Sizes) -> int | None:
+def _float32_math(trace: Trace, sizes: Sizes) -> int:
     """The same function from torch 2.5 on, where it works in FP32. Only odd head sizes end up here."""
     copies = [trace.take(2 * size) for size in (sizes.mask, sizes.queries, sizes.all_keys, sizes.all_keys)]
     copies.append(trace.take(2 * sizes.queries))

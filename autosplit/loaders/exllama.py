@@ -203,8 +203,9 @@ def _tensors(modules: Sequence[Module]) -> Tensors:
 def _forward_need(
     dimensions: Dimensions, intermediate: int, settings: Settings, capability: Capability, layers: bool, head: bool
 ) -> int:
-    chunks = attention.sample_chunks(settings.context, lambda past: attention.longest_chunk(past, settings.chunk))
-    return forward_trace(dimensions, intermediate, settings, capability, layers, head, chunks).need()
+    prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=True)
+    trace = forward_trace(dimensions, intermediate, settings, capability, layers, head, prompt.chunks)
+    return attention.prompt_need(trace, prompt) if layers else trace.need()
 
 
 def forward_trace(

@@ -11,7 +11,7 @@ from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator
 from autosplit.loaders.attention import USUAL_CAPABILITY, Chunk, Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings
 from autosplit.loaders.exllamav2.architectures import architecture_for, is_recognised
-from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, forward_need, rotary_buffers
+from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, Run, forward_need, prepare_device
 from autosplit.loaders.exllamav2.modules import BUFFER_PADDING, Part, Shape, build_parts
 from autosplit.loaders.rule import GreedyRule, Item
 from autosplit.loaders.weights import Stream
@@ -94,38 +94,37 @@ class ExLlamaV2(Loader):
 
     def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None) -> Cost:
         parts = self._parts[start:stop]
-        buffers = (
-            *rotary_buffers(self._model, settings),
-            max(self._scratch(settings.chunk * settings.batch)[start:stop]),
-        )
-        main, loading = Allocator(), 0
-        for part in parts:
-            if buffers and part.first_matrix_end is not None:  # DeviceContext.prepare
-                main.keep(part.main.large[: part.first_matrix_end])
-                taken = [(size, main.take(abs(size))) for size in buffers[:-1]]
-                for block in (block for size, block in taken if size < 0):
-                    main.give(block)
-                main.keep([buffers[-1], *part.main.large[part.first_matrix_end :]])
-                buffers = ()
-            else:
-                main.keep(part.main.large)
-            loading = max(loading, main.reserved + part.reorder_copy if part.reorder_copy else 0)
-        cache = self._cache_tensors(settings, start, stop)
-        main.keep(cache)
+        scratch = max(self._scratch(settings.chunk * settings.batch)[start:stop])
+        first = next((part for part in parts if part.first_matrix_end is not None), None)  # it prepares the card
+        run = Run(_pattern(parts), None, start == 0 and settings.attention == "unfused")
+        if first is None and any(shape.kind == "attention" for shape in run.shapes):
+            run = run._replace(late_scratch=0)  # unquantized attention asks for the rotary tables alone
+        elif first is None and stop == len(self._parts):
+            run = run._replace(late_scratch=scratch)
+        forward = forward_need(self._model, settings, capability or USUAL_CAPABILITY, run)
 
-        shapes = [shape for part in parts[:_PATTERN_LENGTH] for shape in part.shapes]
-        shapes += dict.fromkeys(s for part in parts[_PATTERN_LENGTH:] for s in part.shapes if s not in shapes)
-        if buffers and any(shape.kind == "attention" for shape in shapes):
-            buffers = buffers[:-1]  # unquantized attention asks for the tables alone
-        elif stop < len(self._parts):
-            buffers = ()
-        forward = forward_need(self._model, settings, capability or USUAL_CAPABILITY, tuple(shapes), buffers)
+        def load(memory: Allocator, part: Part) -> int:
+            """Returns the peak of GPTQ's reordering, for which PyTorch does not give up idle segments."""
+            split = part.first_matrix_end if part is first else 0
+            if part is first:
+                memory.keep(part.main.large[:split])
+                prepare_device(memory, self._model, settings.context, scratch)
+            memory.keep(part.main.large[split:])
+            return part.reorder_copy and memory.reserved + part.reorder_copy
 
-        total = max(loading, main.needed, main.held + forward) + self._side_pool(start, stop)
+        roomy, cache = Allocator(), self._cache_tensors(settings, start, stop)
+        peak = max([load(roomy, part) for part in parts[:-1]], default=0)
+        # On a full card the idle segments go early, and the cache may settle in a worse one, such as the head's
+        # BF16 original. How full the card really is depends on the overhead, so both ways have to fit.
+        for main in [roomy.emptied(), roomy] if roomy.idle > SMALL_SEGMENT else [roomy]:
+            peak = max(peak, load(main, parts[-1]))
+            main.keep(cache)
+            peak = max(peak, main.needed, main.held + forward)
+
         # One more small segment holds the temporaries of loading, such as argsort's.
-        total += self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
+        small = self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
         weights = self._main.nbytes(start, stop) + self._side.nbytes(start, stop)
-        return Cost(weights, sum(cache), total - weights - sum(cache))
+        return Cost(weights, sum(cache), peak + small + self._side_pool(start, stop) - weights - sum(cache))
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         layers = self._caches[stop] - self._caches[start]
@@ -222,3 +221,10 @@ class ExLlamaV2(Loader):
         if tensors and settings.cache != "fp16":
             tensors += _CACHE_TENSORS["fp16"]
         return [elements * sixteenths // 16 for sixteenths in tensors]
+
+
+def _pattern(parts: Sequence[Part]) -> tuple[Shape, ...]:
+    shapes = [shape for part in parts[:_PATTERN_LENGTH] for shape in part.shapes]
+    shapes += dict.fromkeys(s for part in parts[_PATTERN_LENGTH:] for s in part.shapes if s not in shapes)
+    # A quantized MLP works within the scratch buffer. Leaving it out lets more runs share one trace.
+    return tuple(shape for shape in shapes if not (shape.kind == "mlp" and shape.quantized)) or tuple(shapes)
