@@ -25,6 +25,7 @@ _SKIPPED = re.compile(r"_proj\.bias$|\.rotary_emb\.inv_freq$")  # `_skip_key`
 _COUNTED_WIDTHS = {"weight": 2, "qweight": 4, "qzeros": 4, "scales": 2, "g_idx": 0}  # `_layer_dtype_size`
 _FUSED_MLP_ROWS = 2  # `fused_mlp_thd`
 _SDPA_ROWS = 8  # `sdp_thd`
+_ANSWER_TOKENS = 200  # what the web UI of 2023 keeps free after a prompt (its default max_new_tokens)
 _ZEROS_BUFFER = 4 * 65536  # `temp_zeros_float`
 
 
@@ -204,7 +205,12 @@ def _forward_need(
     dimensions: Dimensions, intermediate: int, settings: Settings, capability: Capability, layers: bool, head: bool
 ) -> int:
     prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=True)
-    trace = forward_trace(dimensions, intermediate, settings, capability, layers, head, prompt.chunks)
+    chunks = prompt.chunks
+    if settings.attention == "unfused" and not dimensions.head_dim % 8 and settings.context > _ANSWER_TOKENS + 1:
+        # A first prompt begins without a mask, which torch 2.0 can fuse. One that reuses cached tokens has a mask.
+        length = min(attention.longest_chunk(1, settings.chunk), settings.context - _ANSWER_TOKENS - 1)
+        chunks = [attention.Chunk(1, length), *chunks]
+    trace = forward_trace(dimensions, intermediate, settings, capability, layers, head, chunks)
     return attention.prompt_need(trace, prompt) if layers else trace.need()
 
 
@@ -222,6 +228,7 @@ def forward_trace(
     workspace = attention.blas_workspace(capability)
     for chunk in chunks if layers else chunks[-1:]:
         sizes = Sizes(dimensions, settings, chunk)
+        masked = chunk.past > 0 or settings.batch > 1
         mask = attention.build_mask(trace, sizes)
         hidden = trace.take(sizes.hidden)
         for _ in range(3 * layers):
@@ -232,10 +239,10 @@ def forward_trace(
             keys, values = trace.take(sizes.repeated_keys), trace.take(sizes.repeated_keys)
             if chunk.length < _SDPA_ROWS:
                 output = trace.replace(trace.replace(trace.take(sizes.scores), sizes.scores), sizes.queries)
-            elif settings.attention == "unfused":
+            elif settings.attention == "unfused" and (masked or dimensions.head_dim % 8):
                 output = attention.unfused_sdpa(trace, sizes)
             else:
-                output = attention.sdpa(trace, sizes, capability, masked=chunk.past > 0 or settings.batch > 1)
+                output = attention.sdpa(trace, sizes, capability, masked=masked)
             projected = trace.replace(output, sizes.hidden)
             trace.give(queries, keys, values, norm)
             residual = trace.replace(projected, sizes.hidden)

@@ -13,6 +13,7 @@ import importlib.machinery
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ def _make_q_matrix(*args: Any, g_idx_position: int) -> int:
 
 def read_small(path: str, offset: int, size: int, target: Tensor) -> None:
     if size and is_small(target):
-        with open(path, "rb") as file:
+        with Path(path).open("rb") as file:
             file.seek(offset)
             ctypes.memmove(target.data_ptr(), file.read(size), size)
 

@@ -1,0 +1,43 @@
+"""Checkpoints for tests: sparse folders, or snapshots where a full-size file would be too much (Windows)."""
+
+import json
+from pathlib import Path
+
+from autosplit.profiler.checkpoint import Headers
+from autosplit.profiler.safetensors import Tensor
+from autosplit.profiler.snapshot import write_snapshot
+from tests.checkpoints import families, make_checkpoint
+
+GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"
+
+
+def description(name):
+    """A model of `models/` or a function of `families`."""
+    file = Path(__file__).parent / "models" / f"{name}.json"
+    return json.loads(file.read_text()) if file.exists() else getattr(families, name)()
+
+
+def _arguments(recipe, out):
+    name, format, *flags = recipe.split()
+    return description(name), make_checkpoint.parse([name, str(out), "--format", format, *flags])
+
+
+def write_folder(recipe, out, **config):
+    """`recipe` is a model, a format and the generator's flags, as in 'llama-7b gptq --act-order'."""
+    model, args = _arguments(recipe, out)
+    model["config"] |= config
+    make_checkpoint.write(model, args)
+    return out
+
+
+def headers_of(recipe, **config):
+    model, args = _arguments(recipe, ".")
+    tensors = make_checkpoint.tensors_of(model, args)
+    settings = make_checkpoint.config_files(model, tensors, args)["config.json"] | config
+    listed = {tensor.name: Tensor(tensor.dtype, tensor.shape, tensor.size) for tensor in tensors}
+    return Headers(args.name, settings, {"model.safetensors": listed})
+
+
+def write_snapshot_of(recipe, path, **config):
+    write_snapshot(headers_of(recipe, **config), path)
+    return path

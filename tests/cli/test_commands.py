@@ -1,0 +1,123 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from autosplit.api.options import Options
+from autosplit.cli.options import SHARED
+from tests.checkpoints import GUANACO, write_folder
+
+LLAMA_70B = "llama-3.3-70b exl2 --bits 4.0"
+KEYS = """schema_version fits loader context cache host_bytes split flags env draft_split max_context
+    model_max_context memory_max_context gpus remedies assumptions warnings"""
+PARTS = ("weights_bytes", "cache_bytes", "working_bytes", "overhead_bytes")
+
+
+def test_the_library_and_the_command_have_the_same_options():
+    assert set(SHARED) == set(Options.__annotations__) - {"progress"}
+
+
+@pytest.mark.parametrize(
+    ("args", "fits"),
+    [(["plan"], True), (["plan", "--context", "128k"], False), (["check", "--gpu-split", "24,24"], False)],
+)
+def test_json(args, fits, cli, snapshot):
+    result = cli(*args, snapshot(LLAMA_70B), "--gpus", "2x3090", "--json")
+    plan = result.json
+    assert set(KEYS.split()) <= set(plan) and result.err == ""
+    assert (plan["fits"], result.status, plan["split"] is None) == (fits, 1 - fits, "128k" in args)
+    assert sum(gpu["layers"] for gpu in plan["gpus"]) == 80
+    for gpu in plan["gpus"]:
+        assert gpu["peak_bytes"] == sum(gpu[part] for part in PARTS)
+        assert gpu["headroom_bytes"] == gpu["available_bytes"] - gpu["peak_bytes"] - gpu["reserve_bytes"]
+    assert (min(gpu["headroom_bytes"] for gpu in plan["gpus"]) >= 0) == fits
+
+
+@pytest.mark.parametrize(
+    ("command", "offered"),
+    [
+        ("plan --gpus 2x3090 --context 64k", {"--context", "--cache"}),
+        ("plan --gpus 2x3090 --context 128k --no-flash-attn", {"--context", "--cache"}),
+        ("plan --gpus 2x3090 --context 16k --batch 4 --flash-attn", {"--batch"}),
+        ("plan --gpus 2x3090 --context 8k --cache-tokens 256k --flash-attn", {"--cache-tokens"}),
+        ("plan --gpus 2x3090 --context 8k --reserve 6GB", {"--reserve"}),
+        ("plan --gpus 24GB,13GB --flash-attn", {"--context"}),
+        ("plan --gpus 24GB,15GB --context 5376 --flash-attn", {"--chunk"}),
+        ("check --gpus 2x3090 --gpu-split 24,24", {"--gpu-split", "--context"}),
+        ("check --gpus 2x3090 --gpu-split 5,5 --context 4k", {"--gpu-split"}),
+    ],
+)
+def test_every_remedy_makes_the_same_command_fit(command, offered, cli, snapshot):
+    args = [*command.split(), snapshot(LLAMA_70B), "--platform", "linux", "--json"]
+    remedies = [remedy["flags"] for remedy in cli(*args).json["remedies"] if remedy["flags"]]
+    assert offered <= {word for flags in remedies for word in flags}
+    for flags in remedies:
+        assert cli(*args, *flags).status == 0, flags
+
+
+def test_print_split_assumes_the_loaders_own_context(cli, snapshot):
+    args = ["plan", snapshot(LLAMA_70B), "--gpus", "2x3090", "--flash-attn"]
+    miss = cli(*args, "--print", "split")
+    assert (miss.status, miss.out) == (1, "") and "--context" in miss.err
+    args += ["--context", "8k", "--cache", "Q4", "--chunk", "512"]
+    split = cli(*args, "--json").json["split"]
+    assert cli(*args, "--print", "split").out == f"{split}\n"
+    assert cli(*args, "--print", "flags").out == f"--gpu_split {split} --length 8192 --chunk_size 512 --cache_q4\n"
+
+
+def test_an_unquoted_split_with_a_space(cli, snapshot):
+    result = cli("check", snapshot(GUANACO), "--gpu-split", "17.2", "24", "--gpus", "2x3090", "--loader", "exllama")
+    assert result.status == 0 and "17.2,24 fits" in result.out and "would fail on the spelling" in result.err
+
+
+@pytest.mark.parametrize("args", [["plan"], ["plan", "--context", "128k"], ["inspect"]])
+def test_reports_fit_80_columns(args, cli, snapshot):
+    gpus = ["--gpus", "rtx pro 6000,4070 ti super", "--reserve", "50,1"] * (args[0] == "plan")
+    lines = cli(*args, snapshot(LLAMA_70B), *gpus).out.splitlines()
+    assert len(lines) > 8 and max(map(len, lines)) <= 80
+
+
+def test_the_answer_comes_first_with_a_lowered_context_beside_it(cli, snapshot):
+    args = ["plan", snapshot(LLAMA_70B), "--gpus", "2x3090"]
+    plan = cli(*args, "--json").json
+    assert cli(*args).out.splitlines()[2] == f"  --gpu-split {plan['split']} --max_seq_len {plan['context']}"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ("--context lots", "--context"),
+        ("--cache q5", "fp16, q8, fp8, q6 or q4"),
+        ("--overhead 300", "Did you mean 300MB?"),
+        ("--reserve 1,2,3", "3 sizes for 2 card"),
+        ("--reserve 1,5GB --gpus 3090", "1.5GB"),
+        ("--strategy fast", "balanced, speed or spread"),
+        ("--platform mac", "linux, windows or wsl2"),
+        ("--context 8k --cache-tokens 4k", "--cache-tokens"),
+        ("--context 128k --chunk 256 --no-flash-attn", "raise --chunk"),
+        ("--print split --json", "--print"),
+        ("--revision main", "hub ids"),
+    ],
+)
+def test_bad_input_gets_one_line(args, words, cli, snapshot):
+    result = cli("plan", snapshot("tiny gptq"), "--gpus", "2x3090", *args.split())
+    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and words in result.err
+
+
+def test_text_from_files_cannot_steer_the_terminal(tmp_path, cli):
+    model = write_folder("tiny gptq", tmp_path / "m", architectures=["\x1b[2J[red]Evil"])
+    assert "\\x1b[2J[red]Evil" in cli("inspect", model).out
+    assert "\x1b" not in cli("plan", model, "--gpus", "3090").err
+
+
+def test_a_legacy_console_and_no_heavy_imports(tmp_path):
+    model = write_folder("tiny gptq", tmp_path / "模型")
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "autosplit", "plan", model, "--gpus", "3090"],
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "cp1252"},
+    )
+    assert done.returncode == 0 and done.stdout.isascii() and b"--gpu-split 24" in done.stdout
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.decode().splitlines()}
+    assert "typer" in imported and not imported & {"torch", "numpy", "huggingface_hub"}

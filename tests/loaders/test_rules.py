@@ -1,0 +1,85 @@
+"""Placement rules, against results that the loaders' own code gave for a 65B at group size 128."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import autosplit
+from autosplit.loaders import LOADERS
+from autosplit.loaders.base import Settings
+from autosplit.profiler.structure import build_checkpoint
+from tests.checkpoints import headers_of
+
+
+@cache
+def loader(name, recipe="llama-65b gptq --act-order"):
+    return LOADERS[name](build_checkpoint(headers_of(recipe)))
+
+
+@pytest.mark.parametrize(("first", "layers"), [(17.2, 43), (13.31, 33), (13.32, 34), (18.8, 47), (18.81, 48)])
+def test_exllama(first, layers):
+    assert loader("exllama").rule(Settings(2048)).replay([first, 24]) == ((layers, 81), 0)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "first", "settings", "blocks"),
+    [
+        ("llama-65b", 17.2, Settings(2048, attention="flash"), 42 + 42),
+        ("llama-65b", 17.2, Settings(2048), 40 + 39),
+        ("llama-65b", 17.2, Settings(2048, batch=4, attention="flash"), 41 + 40),
+        ("llama-2-70b", 20, Settings(2048, attention="flash"), 47 + 46),
+        ("llama-2-70b", 20, Settings(32768, attention="flash"), 45 + 45),
+        ("llama-2-70b", 20, Settings(131072, attention="flash"), 38 + 37),
+    ],
+)
+def test_exllamav2(recipe, first, settings, blocks):
+    rule = loader("exllamav2", f"{recipe} gptq --act-order").rule(settings)
+    assert rule.replay([first, 30]) == ((blocks, 161), 0)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+@given(data=st.data(), context=st.integers(16, 200_000), kernel=st.sampled_from(["flash", "sdpa"]))
+def test_every_placement_survives_being_printed(name, data, context, kernel):
+    end = len(loader(name).blocks)
+    placement = (*sorted(data.draw(st.lists(st.integers(0, end), max_size=5))), end)
+    rule = loader(name).rule(Settings(context, attention=kernel))
+    split = rule.encode(placement, [24 * 2**30] * len(placement))
+    assert rule.replay([float(number) for number in split.split(",")]) == (placement, 0)
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_the_contract(name):
+    each, settings = loader(name), Settings(4096)
+    end = len(each.blocks)
+    assert [block.layer for block in each.blocks if block.has_cache] == list(range(80))
+    assert each.blocks[-1].kind == "head" and "17.2,24" in each.flags(settings, "17.2,24")
+    whole, first, second = (each.cost(settings, *run, None) for run in ((0, end), (0, 30), (30, end)))
+    assert (whole.weights, whole.cache) == (first.weights + second.weights, 4096 * 2560 * 1024)
+    assert whole.working < first.working + second.working
+    assert each.estimate(settings, 0, end) == pytest.approx(whole.total, rel=0.05)
+    sizes = [each.cost(replace(settings, cache=cache), 0, end, None).cache for cache in each.caches]
+    assert sizes == sorted(sizes, reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "name", "words"),
+    [
+        ("tiny exl2", "exllama", "reads only GPTQ weights. Use --loader exllamav2"),
+        ("mixtral-11bx2 gptq", "exllama", "built like Llama"),
+        ("tiny_tied gptq", "exllama", "lm_head"),
+        ("tiny awq", None, "AWQ 4-bit"),
+        ("tiny exl3", None, "EXL3"),
+        ("tiny gptq --bits 3", None, "only at 4 bits"),
+        ("opt-6.7b gptq", None, "OPTForCausalLM"),
+        ("phi3 gptq", None, "fused matrix"),
+        ("tiny gptq", "exllamav2_hf", "_HF variants"),
+        ("tiny gptq", "exlama", "Did you mean exllama?"),
+    ],
+)
+def test_what_a_loader_cannot_load_is_refused(recipe, name, words, snapshot):
+    with pytest.raises(autosplit.AutosplitError) as error:
+        autosplit.plan(snapshot(recipe), gpus="3090", loader=name)
+    assert words in str(error.value)

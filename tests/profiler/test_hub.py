@@ -1,0 +1,135 @@
+"""Hub reads, against a small server on loopback that answers as the hub does."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import pytest
+from huggingface_hub import constants, snapshot_download
+
+from autosplit import AutosplitError
+from autosplit.profiler import hub, read_checkpoint
+
+
+class Hub(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def reply(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.server.sent += len(body)
+        self.wfile.write(body)
+
+    def do_GET(self):
+        server = self.server
+        repo, action, branch, name = re.fullmatch(
+            r"/(?:api/models/)?(\w+/\w+)/(\w+)/?([^/]*)/?(.*)", self.path
+        ).groups()
+        folder = server.branches.get(unquote(branch))
+        server.tokens[action].add(self.headers["Authorization"])
+        if server.failures:
+            return self.reply(server.failures.pop())
+        if repo == "some/gated" and action == "resolve":
+            return self.reply(401, X_Error_Code="GatedRepo")
+        if repo not in ("some/model", "some/gated"):
+            return self.reply(401, X_Error_Code="RepoNotFound")
+        if action == "refs":
+            return self.reply(200, json.dumps({"branches": [{"name": name} for name in server.branches]}).encode())
+        if folder is None:
+            return self.reply(404, X_Error_Code="RevisionNotFound")
+        if action == "tree":
+            files = [{"type": "file", "path": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
+            return self.reply(200, json.dumps(files).encode())
+        if action == "resolve":  # files live on another host
+            return self.reply(302, Location=f"http://localhost:{server.server_port}/{repo}/cdn/{branch}/{name}")
+        if server.meeting and name.endswith(".safetensors") and self.headers["Range"].startswith("bytes=0-"):
+            server.meeting.wait(timeout=10)
+        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        data = (folder / name).read_bytes()
+        return self.reply(206, data[first : last + 1]) if server.ranges else self.reply(200, data)
+
+
+@pytest.fixture
+def server(folder, tmp_path, monkeypatch):
+    (tmp_path / "README.md").write_text("Bitrates are on branches.")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.handle_error = lambda *args: None  # the client hangs up on purpose
+    server.branches = {"main": tmp_path, "4.0bpw": folder("tiny exl2 --stale-index --shard-gb 0.0005")}
+    server.sent, server.ranges, server.failures, server.meeting = 0, True, [], None
+    server.tokens = {action: set() for action in ("tree", "refs", "resolve", "cdn")}
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hub, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setenv("HF_TOKEN", "hf_test")
+    monkeypatch.setenv("no_proxy", "*")
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def message(*args):
+    with pytest.raises(AutosplitError) as error:
+        read_checkpoint(*args)
+    return str(error.value)
+
+
+def test_headers_are_read_in_parallel_and_nothing_more(server):
+    local, steps = read_checkpoint(server.branches["4.0bpw"]), []
+    count = len(local.headers.files)
+    server.meeting = threading.Barrier(count)
+    remote = read_checkpoint("some/model", "4.0bpw", lambda *step: steps.append(step))
+    assert remote.headers.files == local.headers.files and count > 2
+    assert server.sent < local.nbytes / 50
+    assert steps == [(done, count) for done in range(count + 1)]
+
+
+def test_the_token_goes_to_the_hub_alone(server):
+    read_checkpoint("some/model", "4.0bpw")
+    assert (server.tokens["resolve"], server.tokens["cdn"]) == ({"Bearer hf_test"}, {None})
+
+
+@pytest.mark.parametrize("model", ["some/model:4.0bpw", "https://huggingface.co/some/model/tree/4.0bpw"])
+def test_a_branch_in_the_name(server, model):
+    assert read_checkpoint(model).name == "model (4.0bpw)"
+
+
+def test_ignored_ranges_and_passing_failures(server):
+    server.ranges, server.failures = False, [429, 503]
+    assert read_checkpoint("some/model", "4.0bpw").nbytes == read_checkpoint(server.branches["4.0bpw"]).nbytes
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["some/model"], "--revision 4.0bpw"),
+        (["some/model", "5.0bpw"], "no branch, tag or commit '5.0bpw'. Its other branches are 4.0bpw and main"),
+        (["some/gated", "4.0bpw"], "is gated"),
+        (["some/typo"], "was not found"),
+    ],
+)
+def test_each_refusal_has_its_own_message(server, args, words):
+    assert words in message(*args)
+
+
+def test_offline(server, monkeypatch):
+    server.shutdown()
+    server.server_close()
+    assert "cannot be reached" in message("some/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in message("some/model")
+
+
+@pytest.mark.network
+def test_the_real_hub_gives_the_sizes_of_the_download(cli, tmp_path):
+    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    download = snapshot_download(repo, local_dir=tmp_path / repo, allow_patterns=["config.json", "model.safetensors"])
+    for command in (["inspect"], ["plan", "--gpus", "2x3090"]):
+        remote, local = (cli(*command, model, "--json") for model in (repo, download))
+        assert remote.status == 0 and remote.json == local.json
+    assert remote.json["gpus"][0]["layers"] == 30

@@ -1,0 +1,71 @@
+"""Running the rig from tests and benchmarks, which live in another environment."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+HOME = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
+PYTHON = HOME / "bin" / "python"
+MIB = 2**20
+DRIVER_MIB, CONTEXT_MIB = 317, 300  # the rig's defaults
+
+
+def commas(values):
+    return ",".join(map(str, values))
+
+
+def run_loader(model, cards, **options):
+    """The report of run_loader.py. `cards` are totals in MiB; `options` are its own, with True for a switch."""
+    command = [PYTHON, HERE / "run_loader.py", "--model", model, "--gpus", commas(cards)]
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if value:
+            command += [flag] if value is True else [flag, commas(value) if isinstance(value, list) else str(value)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    if done.returncode not in (0, 1) or not done.stdout:
+        raise RuntimeError(f"The rig failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout)
+
+
+def run_plan(plan, model, cards, **options):
+    """Load with the plan's split and settings, and fill its context."""
+    settings = {name: getattr(plan, name) for name in ("loader", "split", "context", "cache", "chunk", "batch")}
+    return run_loader(model, cards, **settings | options)
+
+
+def no_room(plan):
+    """Other programs that take each card's headroom, so that an estimate too low by 2 MiB fails."""
+    return [gpu.headroom_bytes // MIB * bool(gpu.contents) for gpu in plan.gpus]
+
+
+def layers_placed(report, cards):
+    """Attention blocks on each card. A module is named after its layer, with a suffix if it is only half of it."""
+    blocks = [device for name, device in report["placement"].items() if ".layers." in name and name[-4:] != ".mlp"]
+    return [blocks.count(f"cuda:{index}") for index in range(len(cards))]
+
+
+def machine_options(cards, *, exact=True):
+    """Options of autosplit.plan for these virtual cards. With `exact`, the overhead is the rig's own."""
+    options = {"gpus": commas(f"{size}MB" for size in cards), "platform": "linux", "python": PYTHON}
+    return options | ({"overhead": f"{CONTEXT_MIB}MB"} if exact else {})
+
+
+def hidden_mib(plan, cards):
+    """What the plan expects the driver to keep, which is more than the rig's default on large cards."""
+    return [size - gpu.available_bytes // MIB for size, gpu in zip(cards, plan.gpus, strict=True)]
+
+
+def card_environment(cards, **variables):
+    """Virtual cards for any program. `variables` are the rig's, in lower case and without VGPU_."""
+    settings = {f"VGPU_{name.upper()}": commas(v) if isinstance(v, list) else str(v) for name, v in variables.items()}
+    return os.environ | {"LD_LIBRARY_PATH": str(HOME / "vgpu"), "VGPU_TOTAL_MIB": commas(cards)} | settings
+
+
+def run_command(environment, *args):
+    """The autosplit command, in this environment's Python."""
+    command = [sys.executable, "-m", "autosplit", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)

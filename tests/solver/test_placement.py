@@ -1,0 +1,82 @@
+"""The solver against brute force."""
+
+from itertools import combinations_with_replacement
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autosplit.loaders.rule import runs
+from autosplit.solver.placement import Packer
+from autosplit.solver.search import last_true
+
+
+class Problem:
+    """Weights add up, scratch is a maximum, and each card has a fixed cost of its own."""
+
+    def __init__(self, blocks, cards, skew):
+        self.blocks, self.budgets, self.speeds = blocks, [card[0] for card in cards], [card[2] for card in cards]
+        self.fixed = [card[1] for card in cards]
+        misleading = skew and (lambda card, start, stop: (stop - start) * skew)
+        self.packer = Packer(len(blocks), self.need, misleading)
+        stops = combinations_with_replacement(range(len(blocks) + 1), len(cards) - 1)
+        self.placements = [(*each, len(blocks)) for each in stops]
+        self.fitting = [placement for placement in self.placements if self.room(placement) >= 0]
+
+    def need(self, card, start, stop):
+        run = self.blocks[start:stop]
+        return self.fixed[card] + sum(weights for weights, _ in run) + max(scratch for _, scratch in run)
+
+    def needs(self, placement):
+        return {card: self.need(card, *run) for card, run in enumerate(runs(placement)) if run[0] < run[1]}
+
+    def room(self, placement):
+        return min(self.budgets[card] - need for card, need in self.needs(placement).items())
+
+    def assert_best(self, found, candidates, score):
+        assert (found is None) == (not candidates)
+        if candidates:
+            assert found in candidates and score(found) == max(map(score, candidates))
+
+
+problems = st.builds(
+    Problem,
+    st.lists(st.tuples(st.integers(1, 20), st.integers(0, 15)), min_size=1, max_size=9),
+    st.lists(st.tuples(st.integers(-5, 90), st.integers(0, 5), st.integers(0, 3)), min_size=1, max_size=5),
+    st.none() | st.integers(1, 30),
+)
+thorough = settings(max_examples=400)
+
+
+@thorough
+@given(problems)
+def test_balanced_takes_the_fewest_cards_and_then_the_most_room(problem):
+    found = problem.packer.balanced(problem.budgets)
+    problem.assert_best(found, problem.fitting, lambda each: (-len(problem.needs(each)), problem.room(each)))
+
+
+@thorough
+@given(problems)
+def test_spread_takes_every_card_that_it_can(problem):
+    found = problem.packer.spread(problem.budgets, lambda start: start + 1)
+    everywhere = [each for each in problem.fitting if len(problem.needs(each)) == len(problem.budgets)]
+    problem.assert_best(found, everywhere or problem.fitting, problem.room)
+
+
+@thorough
+@given(problems)
+def test_speed_puts_the_least_on_the_slowest(problem):
+    slowest_first = sorted(range(len(problem.speeds)), key=lambda card: (problem.speeds[card], -card))
+    found = problem.packer.fastest_first(problem.budgets, problem.speeds)
+    problem.assert_best(found, problem.fitting, lambda each: [-problem.needs(each).get(c, 0) for c in slowest_first])
+
+
+@thorough
+@given(problems)
+def test_closest_misses_by_the_least(problem):
+    problem.assert_best(problem.packer.closest(problem.budgets), problem.placements, problem.room)
+    assert (problem.packer.fill(problem.budgets) is not None) == bool(problem.fitting)
+
+
+@given(st.integers(0, 200), st.integers(0, 200), st.none() | st.integers(-50, 250))
+def test_a_guess_never_changes_a_search(edge, high, guess):
+    assert last_true(lambda value: value <= edge, 0, high, guess) == min(edge, high)
