@@ -114,7 +114,7 @@ def _optional(query: Callable[..., Any], *args: Any) -> Any:
     """Many queries are unsupported under WSL2, on Windows, or by older drivers."""
     try:
         return query(*args)
-    except (pynvml.NVMLError, UnicodeDecodeError):
+    except Exception:  # not only NVMLError: pynvml has a class apart for a driver older than itself
         return None
 
 

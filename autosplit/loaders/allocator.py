@@ -7,7 +7,7 @@ rules are few and deterministic, which makes a replay far more exact than any al
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from copy import copy
 
 from autosplit.units import MIB, round_up
@@ -19,6 +19,7 @@ SHARED_LIMIT = 10 * MIB  # kMinLargeAlloc: requests below this share a segment
 SHARED_SEGMENT = 20 * MIB  # kLargeBuffer
 GRANULE = 2 * MIB  # kRoundLarge, and the unit in which the driver hands out memory
 
+_MOST_HOLES = 12
 NOTHING = -1  # the handle of no tensor
 
 # A block is one integer, its size above its address, so that a sorted list gives best fit.
@@ -35,7 +36,8 @@ def segment_for(size: int) -> int:
 class Allocator:
     """The two pools of one stream on one card."""
 
-    def __init__(self, capacity: int | None = None) -> None:
+    def __init__(self, capacity: int | None = None, holes: Iterable[int] = ()) -> None:
+        """`holes` are gaps in segments that were reserved, and counted, elsewhere."""
         self.capacity = capacity  # idle segments are released to stay below this
         self.reserved = self.peak = 0
         self.idle = 0  # in segments that hold nothing, which PyTorch returns before it gives up
@@ -43,6 +45,8 @@ class Allocator:
         self._free: tuple[list[int], list[int]] = ([], [])  # large, small
         self._segments: set[int] = set()
         self._next_address = 0
+        for size in holes:
+            insort(self._free[0], self._new_block(size))
 
     @property
     def held(self) -> int:
@@ -99,12 +103,20 @@ class Allocator:
         self.reserved -= self.idle
         self.idle = 0
 
+    def holes(self) -> tuple[int, ...]:
+        """The largest gaps between long-lived tensors, more than a forward pass has tensors to put in."""
+        return tuple(block >> _SHIFT for block in self._free[0] if block not in self._segments)[-_MOST_HOLES:]
+
+    def _new_block(self, size: int) -> int:
+        block = size << _SHIFT | self._next_address
+        self._next_address += size + GRANULE  # the gap keeps blocks of different segments apart
+        return block
+
     def _new_segment(self, size: int) -> int:
         if self.capacity is not None and self.reserved + size > self.capacity:
             self.empty_cache()
             self.capacity = max(self.capacity, self.reserved + size)
-        block = size << _SHIFT | self._next_address
-        self._next_address += size + GRANULE  # the gap keeps blocks of different segments apart
+        block = self._new_block(size)
         self._segments.add(block)
         self.reserved += size
         self.peak = max(self.peak, self.reserved)
@@ -161,9 +173,9 @@ class Trace:
         self.give(handle)
         return new
 
-    def replay(self, capacity: int) -> int:
+    def replay(self, capacity: int, holes: Sequence[int] = ()) -> int:
         """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
-        allocator = Allocator(capacity)
+        allocator = Allocator(capacity, holes)
         blocks = []
         for step in self.steps:
             blocks.append(allocator.take(step) if step > 0 else 0)
@@ -171,20 +183,20 @@ class Trace:
                 allocator.give(blocks[~step])
         return allocator.peak
 
-    def need(self, room: int = 0) -> int:
+    def need(self, holes: Sequence[int] = (), room: int = 0) -> int:
         """The least capacity from which the pass always runs, as far as `room` above the first that works.
 
         A little more room can be worse: an idle segment survives, and a small tensor then pins it down.
         """
-        safe = self._first_that_works(round_up(self.peak_live, GRANULE))
+        safe = self._first_that_works(round_up(max(0, self.peak_live - sum(holes)), GRANULE), holes)
         if room:
-            safe = self._first_that_works(safe + room)
+            safe = self._first_that_works(safe + room, holes)
             # Every capacity from a run's peak up to its limit behaves alike, so the next to try is below the peak.
-            while (peak := self.replay(safe - GRANULE)) < safe:
+            while (peak := self.replay(safe - GRANULE, holes)) < safe:
                 safe = peak
         return safe
 
-    def _first_that_works(self, capacity: int) -> int:
-        while (peak := self.replay(capacity)) > capacity:
+    def _first_that_works(self, capacity: int, holes: Sequence[int]) -> int:
+        while (peak := self.replay(capacity, holes)) > capacity:
             capacity = peak
         return capacity

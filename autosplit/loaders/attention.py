@@ -16,7 +16,9 @@ USUAL_CAPABILITY = (8, 6)  # for cards described by size
 # Multiprocessors on the largest chip of each generation.
 _MULTIPROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 142, (9, 0): 132}
 _MOST_MULTIPROCESSORS = 188
-_MOST_CHUNKS, _FIRST_CHUNKS = 16, 4  # traced one by one; and kept from the start of a longer prompt
+# Chunks that are traced one by one. More would be tighter by a segment or so, and slower.
+MOST_CHUNKS, MOST_RESTLESS_CHUNKS = 48, 16
+_FIRST_CHUNKS = 4
 _FLASH_TILE = 64  # query rows per thread block when flash attention splits the keys
 
 
@@ -37,41 +39,46 @@ class Prompt(NamedTuple):
     abridged: bool  # chunks of slightly different sizes were skipped
 
 
-def full_prompt(context: int, chunk: int, *, shrinking: bool, window: int = 0) -> Prompt:
-    """With `shrinking`, chunks get shorter as the past grows, and a long prompt has thousands."""
+def full_prompt(context: int, chunk: int, *, shrinking: bool, most: int, window: int = 0) -> Prompt:
+    """With `shrinking`, chunks get shorter as the past grows, and a long prompt has thousands.
 
-    def length_at(past: int) -> int:
-        return longest_chunk(past, chunk) if shrinking else chunk
+    Up to `most` chunks are all listed. Of more, the first, the last and a few between stand for the rest.
+    """
 
     def ending_at(end: int) -> Chunk:
-        length = min(end, chunk**2 // end, chunk)
+        length = min(end, chunk, chunk**2 // end) if shrinking else end % chunk or chunk
         return Chunk(end - length, length)
 
     chunks: list[Chunk] = []
     past, last = 0, context - 1
-    while past < last and len(chunks) < (_MOST_CHUNKS if shrinking else 2):
-        chunks.append(Chunk(past, min(length_at(past), last - past)))
+    while past < last and len(chunks) < most:
+        chunks.append(Chunk(past, min(longest_chunk(past, chunk) if shrinking else chunk, last - past)))
         past += chunks[-1].length
-    abridged = shrinking and past < last
-    if abridged:
+    if abridged := past < last:
         chunks = chunks[:_FIRST_CHUNKS]
-        ends = sorted({window + 1, last // 2, last * 3 // 4, last})  # the window's edge has a peak of its own
-        chunks += [ending_at(end) for end in ends if sum(chunks[-1]) < end <= last]
-    elif past < last:  # the chunks between are all alike
-        chunks.append(Chunk(last - (rest := last % chunk or chunk), rest))
+        between = {window + 1, last // 2, last * 3 // 4} if shrinking else {last // chunk * chunk}
+        chunks += [ending_at(end) for end in sorted({*between, last}) if sum(chunks[-1]) < end <= last]
     # Another prompt may end in a short piece, which makes flash attention split its keys.
-    short = min(2 * _FLASH_TILE, last, ending_at(context).length)
+    short = min(2 * _FLASH_TILE, last, longest_chunk(last, chunk) if shrinking else chunk)
     return Prompt([*chunks, *[Chunk(last - short, short)] * bool(short), Chunk(last, 1)], abridged)
 
 
-def prompt_need(trace: Trace, prompt: Prompt, *, restless: bool = False) -> int:
-    """The memory for a trace of `prompt`.
+class Workload:
+    """The traced forward passes of a prompt on one card."""
 
-    In a chunk that was skipped, one tensor can end up alone in a segment: a shared one of each pool. In a `restless`
-    pass, whose long-lived tensors are made among large passing ones, it can be the largest.
-    """
-    largest = segment_for(trace.largest) * restless
-    return trace.need(room=largest) + prompt.abridged * (max(SHARED_SEGMENT, largest) + SMALL_SEGMENT)
+    def __init__(self, trace: Trace, *, abridged: bool, restless: bool = False) -> None:
+        """In a `restless` pass, long-lived tensors are made among large passing ones, and can pin their segments."""
+        self._trace, self._room = trace, segment_for(trace.largest) * restless
+        # In a chunk that was skipped, a tensor can end up alone in a segment of either pool.
+        self._stranded = abridged * (max(SHARED_SEGMENT, self._room) + SMALL_SEGMENT)
+        self._needs: dict[tuple[int, ...], int] = {}
+
+    def need(self, holes: tuple[int, ...]) -> int:
+        """What it reserves, given the gaps that the weights and the cache left on its stream."""
+        holes = () if self._room else holes  # the search of a restless pass is too slow to repeat for each run
+        if holes not in self._needs:
+            self._needs[holes] = self._trace.need(holes, self._room) + self._stranded
+        return self._needs[holes]
 
 
 def blas_workspace(capability: Capability) -> int:
@@ -115,8 +122,8 @@ class Sizes:
 
     @property
     def repeated_keys(self) -> int:
-        """`repeat_kv`, which copies nothing unless heads are grouped."""
-        return self.all_keys if self.dimensions.kv_heads != self.dimensions.heads else 0
+        """`repeat_kv`, which gives a view where there is one key head, or one for every query head."""
+        return self.all_keys if 1 < self.dimensions.kv_heads < self.dimensions.heads else 0
 
     @property
     def mask(self) -> int:
@@ -173,8 +180,7 @@ def unfused_sdpa(trace: Trace, sizes: Sizes) -> int:
 
 def _float32_math(trace: Trace, sizes: Sizes) -> int:
     """The same function from torch 2.5 on, where it works in FP32. Only odd head sizes end up here."""
-    copies = [trace.take(2 * size) for size in (sizes.mask, sizes.queries, sizes.all_keys, sizes.all_keys)]
-    copies.append(trace.take(2 * sizes.queries))
+    copies = [trace.take(2 * size) for size in (sizes.queries, sizes.all_keys, sizes.all_keys, sizes.queries)]
     product = trace.replace(trace.take(2 * sizes.all_keys), 2 * sizes.scores)
     softmax = trace.take(2 * sizes.scores)
     trace.give(trace.take(sizes.scores // 2), product)  # _safe_softmax looks for fully masked rows

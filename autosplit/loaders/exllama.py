@@ -102,7 +102,7 @@ class ExLlama(Loader):
                 allocator.give(block_taken)
             allocator.empty_cache()
             allocator.keep([self._cache(settings) // 2] * 2 * layers)  # `ExLlamaCache`
-        forward = _forward_need(
+        workload = _workload(
             self.checkpoint.dimensions,
             self._intermediate,
             settings,
@@ -110,7 +110,7 @@ class ExLlama(Loader):
             bool(layers),
             has_head,
         )
-        total = max(loading, allocator.held + forward) + self._weights.small_pool(start, stop)
+        total = max(loading, allocator.held + workload.need(allocator.holes())) + self._weights.small_pool(start, stop)
         total += round_up(layers * self._row_maps, GRANULE)
         weights, cache = self._weights.nbytes(start, stop), layers * self._cache(settings)
         return Cost(weights, cache, total - weights - cache)
@@ -201,17 +201,19 @@ def _tensors(modules: Sequence[Module]) -> Tensors:
 
 
 @lru_cache(maxsize=256)
-def _forward_need(
+def _workload(
     dimensions: Dimensions, intermediate: int, settings: Settings, capability: Capability, layers: bool, head: bool
-) -> int:
-    prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=True)
+) -> attention.Workload:
+    restless = bool(dimensions.head_dim % 8) and settings.attention == "sdpa"  # in FP32, with many large temporaries
+    most = attention.MOST_RESTLESS_CHUNKS if restless else attention.MOST_CHUNKS
+    prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=True, most=most)
     chunks = prompt.chunks
     if settings.attention == "unfused" and not dimensions.head_dim % 8 and settings.context > _ANSWER_TOKENS + 1:
         # A first prompt begins without a mask, which torch 2.0 can fuse. One that reuses cached tokens has a mask.
         length = min(attention.longest_chunk(1, settings.chunk), settings.context - _ANSWER_TOKENS - 1)
         chunks = [attention.Chunk(1, length), *chunks]
     trace = forward_trace(dimensions, intermediate, settings, capability, layers, head, chunks)
-    return attention.prompt_need(trace, prompt) if layers else trace.need()
+    return attention.Workload(trace, abridged=prompt.abridged and layers, restless=restless)
 
 
 def forward_trace(

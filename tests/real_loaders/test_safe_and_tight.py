@@ -1,6 +1,8 @@
 """At its longest context a plan runs with nothing to spare, and no other split runs much longer."""
 
+import bisect
 import math
+import re
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -50,7 +52,7 @@ TIGHT = [
     Case("gemma-2-27b exl2 --bits 4.0", [12288, 8192]),
     Case("mixtral-11bx2 exl2 --bits 3.0", [10240], FLASH),
     Case("mixtral-8x7b exl2 --bits 3.5", [16384, 8192], {"cache": "fp8", **FLASH}),
-    Case("mixtral-8x7b gptq --act-order", [12288, 6144, 8192]),
+    Case("mixtral-8x7b gptq --act-order", [12288, 8192, 10240]),
     Case("qwen3-30b-a3b exl2 --bits 4.0", [6144, 4096, 5120, 6144], FLASH),
 ]
 # Every other architecture, format and setting that changes what a loader allocates.
@@ -189,19 +191,17 @@ def test_a_cache_larger_than_the_context(folder):
 @pytest.mark.parametrize("recipe", ["llama-2-70b gptq --act-order", "cohere exl2"])
 def test_check_knows_when_the_loader_refuses_the_numbers(recipe, folder):
     model, options = folder(recipe), {"gpus": "2x48GB", "python": PYTHON, "context": 2048, "loader": "exllamav2"}
-    enough = next(n / 10 for n in range(1, 480) if autosplit.check(model, [1.5, n / 10], **options).fits)
+    enough = bisect.bisect(range(480), False, key=lambda n: autosplit.check(model, [1.5, n / 10], **options).fits) / 10
     for number, status in ((enough, "ok"), (round(enough - 0.1, 1), "refused")):
         assert run_loader(model, [49152] * 2, loader="exllamav2", split=f"1.5,{number}")["status"] == status
 
 
 def test_a_long_chat_without_flash_attn_needs_what_the_warning_says(folder, monkeypatch):
-    case = Case("llama-3.1-8b exl2 --bits 5", [9216])
+    case = TIGHT[2]
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))
-    assert any("A long chat" in warning for warning in plan.warnings)
-    assert case.run(plan, model, turns=3, other_mib=no_room(plan))["status"] == "oom"
-
-    stranded = plan.context * 4096 * 2 // 2**20  # the keys of one layer, repeated for every head
-    assert case.run(plan, model, turns=3, cards=[case.cards[0] + stranded])["status"] == "ok"
+    stranded = int(re.search(r"A long chat.*another (\d+) MiB", " ".join(plan.warnings))[1])
+    assert case.run(plan, model, chat=1)["status"] == "oom"
+    assert case.run(plan, model, chat=1, cards=[size + stranded for size in case.cards])["status"] == "ok"
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    assert case.run(plan, model, turns=3)["status"] == "ok"
+    assert case.run(plan, model, chat=1)["status"] == "ok"

@@ -6,6 +6,7 @@ at the end, while the model is still alive. It also sets `run.placement`.
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +15,6 @@ from typing import Any
 import torch
 
 import standins
-
-CHAT_PROMPT, CHAT_ANSWER = 100, 300  # tokens
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Run:
     options: dict[str, Any]  # handed to the loader unchanged
     batch: int = 1
     cache_tokens: int | None = None
-    turns: int = 1  # how many prompts share the context
+    chat: int | None = None  # the seed of a chat that takes the place of the one long prompt
     placement: Callable[[], dict[str, Any]] = field(default=dict)
 
 
@@ -46,18 +45,24 @@ def _configure(config: Any, run: Run) -> None:
         setattr(config, name, value)
 
 
-def _fill_context(model: Any, cache: Any, run: Run) -> Iterator[str]:
-    """Read a prompt that all but fills the context, then produce the last token.
+def _chat(model: Any, cache: Any, run: Run) -> None:
+    """Prompts of 16 to 4,096 tokens, each with an answer of which every hundredth token is really run."""
+    lengths = random.Random(run.chat)
+    while (left := run.context - 1 - cache.current_seq_len) > 0:
+        model.forward(_tokens(min(left, int(2 ** lengths.uniform(4, 12))), run.batch), cache, preprocess_only=True)
+        for _ in range(lengths.randint(1, 5)):
+            if cache.current_seq_len + 100 < run.context:
+                model.forward(_tokens(1, run.batch), cache)
+                cache.current_seq_len += 99
 
-    With several turns, the end of the context is a chat: short prompts, each with a long answer.
-    """
-    chat = [(CHAT_PROMPT, CHAT_ANSWER)] * (run.turns - 1)
+
+def _fill_context(model: Any, cache: Any, run: Run) -> Iterator[str]:
+    """Read a prompt that all but fills the context, then produce the last token."""
     yield "prefill"
-    model.forward(_tokens(run.context - 1 - sum(map(sum, chat)), run.batch), cache, preprocess_only=True)
-    for prompt, answer in chat:
-        for _ in range(answer):
-            model.forward(_tokens(1, run.batch), cache)
-        model.forward(_tokens(prompt, run.batch), cache, preprocess_only=True)
+    if run.chat:
+        _chat(model, cache, run)
+    else:
+        model.forward(_tokens(run.context - 1, run.batch), cache, preprocess_only=True)
     yield "decode"
     model.forward(_tokens(1, run.batch), cache)
     yield "done"

@@ -63,7 +63,7 @@ def parse() -> argparse.Namespace:
     add("--xformers", action="store_true", help="behave as if xformers were installed")
     add("--batch", type=int, default=1, help="sequences, each of which fills the context (ExLlama v1 and V2)")
     add("--cache-tokens", type=int, help="the cache's length, if longer than the context (ExLlama v1 and V2)")
-    add("--turns", type=int, default=1, help="end the context with this many turns of chat (ExLlama v1 and V2)")
+    add("--chat", type=int, metavar="SEED", help="fill the context with a chat instead (ExLlama v1 and V2)")
     add("--option", type=option_argument, action="append", default=[], help="NAME=JSON, for the loader")
     for name, (_, text) in CARD_OPTIONS.items():
         add("--" + name.replace("_", "-"), required=name == "gpus", help=text)
@@ -121,7 +121,7 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
     if args.xformers:
         standins.xformers()
     run = loaders.Run(args.model, args.split, args.context, args.chunk, args.cache, args.flash_attn, dict(args.option))
-    run.batch, run.cache_tokens, run.turns = args.batch, args.cache_tokens, args.turns
+    run.batch, run.cache_tokens, run.chat = args.batch, args.cache_tokens, args.chat
     report: dict[str, Any] = {"status": "ok", "phase": "import", "message": None, "phases": {}}
     try:
         with SmallValues(), torch.no_grad():

@@ -11,7 +11,7 @@ from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator
 from autosplit.loaders.attention import USUAL_CAPABILITY, Chunk, Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings
 from autosplit.loaders.exllamav2.architectures import architecture_for, is_recognised
-from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, Run, forward_need, prepare_device
+from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, Run, prepare_device, workload
 from autosplit.loaders.exllamav2.modules import BUFFER_PADDING, Part, Shape, build_parts
 from autosplit.loaders.rule import GreedyRule, Item
 from autosplit.loaders.weights import Stream
@@ -101,7 +101,8 @@ class ExLlamaV2(Loader):
             run = run._replace(late_scratch=0)  # unquantized attention asks for the rotary tables alone
         elif first is None and stop == len(self._parts):
             run = run._replace(late_scratch=scratch)
-        forward = forward_need(self._model, settings, capability or USUAL_CAPABILITY, run)
+        side, holes = self._side_pool(start, stop)  # the forward pass runs on that stream too
+        forward = workload(self._model, settings, capability or USUAL_CAPABILITY, run).need(holes)
 
         def load(memory: Allocator, part: Part) -> int:
             """Returns the peak of GPTQ's reordering, for which PyTorch does not give up idle segments."""
@@ -124,7 +125,7 @@ class ExLlamaV2(Loader):
         # One more small segment holds the temporaries of loading, such as argsort's.
         small = self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
         weights = self._main.nbytes(start, stop) + self._side.nbytes(start, stop)
-        return Cost(weights, sum(cache), peak + small + self._side_pool(start, stop) - weights - sum(cache))
+        return Cost(weights, sum(cache), peak + small + side - weights - sum(cache))
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         layers = self._caches[stop] - self._caches[start]
@@ -208,11 +209,11 @@ class ExLlamaV2(Loader):
 
         return [largest(part) for part in self._parts]
 
-    def _pack_side_stream(self, start: int, stop: int) -> int:
+    def _pack_side_stream(self, start: int, stop: int) -> tuple[int, tuple[int, ...]]:
         allocator = Allocator()
         for part in self._parts[start:stop]:
             allocator.keep(part.side.large)
-        return allocator.reserved
+        return allocator.reserved, allocator.holes()
 
     def _cache_tensors(self, settings: Settings, start: int, stop: int) -> list[int]:
         """A quantized cache also keeps one layer in FP16 on each card (touch_device)."""
@@ -227,4 +228,7 @@ def _pattern(parts: Sequence[Part]) -> tuple[Shape, ...]:
     shapes = [shape for part in parts[:_PATTERN_LENGTH] for shape in part.shapes]
     shapes += dict.fromkeys(s for part in parts[_PATTERN_LENGTH:] for s in part.shapes if s not in shapes)
     # A quantized MLP works within the scratch buffer. Leaving it out lets more runs share one trace.
-    return tuple(shape for shape in shapes if not (shape.kind == "mlp" and shape.quantized)) or tuple(shapes)
+    shapes = [shape for shape in shapes if not (shape.kind == "mlp" and shape.quantized)] or shapes
+    if all(shape.kind in ("attention", "head") and shape.quantized for shape in shapes[:-1]):
+        del shapes[2:-1]  # working in place, the pass settles sooner
+    return tuple(shapes)

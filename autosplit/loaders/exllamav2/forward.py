@@ -36,14 +36,16 @@ class Run(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def forward_need(model: Model, settings: Settings, capability: Capability, run: Run) -> int:
+def workload(model: Model, settings: Settings, capability: Capability, run: Run) -> attention.Workload:
     window = model.window if settings.attention == "unfused" else 0
-    shrinking = settings.attention not in FULL_CHUNK_KERNELS
-    prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=shrinking, window=window)
-    trace = ForwardPass(model, settings, capability, run).over(prompt.chunks)
     body = [shape for shape in run.shapes if shape.kind != "head"]
     restless = bool(window) or not all(shape.quantized for shape in body)
-    return attention.prompt_need(trace, prompt, restless=restless) if body else trace.need()
+    alike = settings.attention == "flash"  # nothing grows with the past, so skipping chunks loses nothing
+    most = 2 if alike else attention.MOST_RESTLESS_CHUNKS if restless else attention.MOST_CHUNKS
+    shrinking = settings.attention not in FULL_CHUNK_KERNELS
+    prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=shrinking, most=most, window=window)
+    trace = ForwardPass(model, settings, capability, run).over(prompt.chunks)
+    return attention.Workload(trace, abridged=prompt.abridged and bool(body) and not alike, restless=restless)
 
 
 class ForwardPass:
@@ -92,12 +94,11 @@ class ForwardPass:
         """Like the other steps, returns the new hidden state, or NOTHING where it is updated in place."""
         trace = self.trace
         if shape.quantized:  # a lone sequence's keys go straight into the cache
-            held = [
-                trace.take(sizes.queries),
-                *(trace.take(sizes.new_keys) for _ in range(2 * (self.settings.batch > 1))),
-            ]
+            queries = trace.take(sizes.queries)
+            new = [trace.take(sizes.new_keys * (self.settings.batch > 1)) for _ in "kv"]
             self._first_matmul()
-            trace.give(self._attend(shape, sizes), *held)
+            trace.give(*new)
+            trace.give(self._attend(shape, sizes), queries)
             return NOTHING
         held = [trace.take(sizes.hidden), trace.take(sizes.queries)]  # forward_torch
         self._first_matmul()
@@ -122,15 +123,19 @@ class ForwardPass:
         if kernel == "unfused":
             return self._matmul_attention(shape, sizes)
         keys, values = trace.take(sizes.repeated_keys), trace.take(sizes.repeated_keys)
-        output = attention.sdpa(trace, sizes, self.capability, masked=False)
+        if kernel == "xformers":
+            output = trace.take(sizes.queries)
+        else:
+            output = attention.sdpa(trace, sizes, self.capability, masked=False)
         trace.give(keys, values)
         return output
 
     def _matmul_attention(self, shape: Shape, sizes: Sizes) -> int:
         """The second branch of _attn_torch."""
         trace = self.trace
-        # matmul has to copy a batch of transposed tensors, which repeat_kv has done already for grouped heads.
-        copy = sizes.repeated_keys or sizes.all_keys * (self.settings.batch > 1)
+        # Either repeat_kv or matmul copies the keys, unless it is one sequence with a key head for each query head.
+        dimensions = self.model.dimensions
+        copy = sizes.all_keys * (self.settings.batch > 1 or dimensions.kv_heads < dimensions.heads)
         keys = trace.take(copy)
         scores = trace.replace(trace.take(sizes.queries * (self.settings.batch > 1)), sizes.scores)
         if self._mask == NOTHING:

@@ -1,0 +1,71 @@
+#!/usr/bin/env python3
+"""Run autosplit from a checkout with nothing but Python. The first run sets up .venv.
+
+python run.py plan MODEL ...   any autosplit command
+python run.py test             the quick tests
+python run.py lint             ruff and mypy
+python run.py test-rig         the real loaders on virtual cards (sets up .rig: Linux, gcc, Python 3.11, 6 GB)
+python run.py test-network     installing from a wheel and from git, and the Hugging Face Hub
+"""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+RIG = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
+
+
+def call(*command, **options):
+    if status := subprocess.call([str(word) for word in command], **options):
+        sys.exit(status)
+
+
+def set_up_once(stamp, sources, what, action):
+    """Again whenever one of `sources` changes."""
+    wanted = b"".join(source.read_bytes() for source in sources)
+    if not stamp.exists() or stamp.read_bytes() != wanted:
+        print(f"Setting up {what}...", file=sys.stderr, flush=True)
+        action()
+        stamp.write_bytes(wanted)
+
+
+def install(extra=None):
+    def action():
+        if not any(PYTHON.parent.glob("pip*")):
+            venv.create(VENV, with_pip=True)
+        target = f".[{extra}]" if extra else "."
+        call(PYTHON, "-m", "pip", "install", "-q", "--disable-pip-version-check", "-e", target, cwd=ROOT, stdout=2)
+
+    set_up_once(VENV / f"installed-{extra or 'core'}", [ROOT / "pyproject.toml"], VENV, action)
+
+
+def main(command="--help", *args):
+    if sys.version_info < (3, 10):  # noqa: UP036 - this script is what meets an older Python
+        sys.exit("autosplit needs Python 3.10 or later.")
+    if command == "lint":
+        install("dev")
+        for tool in (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy", "--strict", "autosplit"]):
+            call(PYTHON, "-m", *tool, cwd=ROOT)
+    elif command in ("test", "test-rig", "test-network"):
+        install("test")
+        if command == "test-rig":
+            script, source = ROOT / "tests/rig/setup.sh", ROOT / "tests/rig/vgpu.c"
+            environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}
+            set_up_once(RIG / "installed", [script, source], RIG, lambda: call("sh", script, RIG, env=environment))
+        selection = {"test": [], "test-rig": ["-m", "rig", "-n", "auto"], "test-network": ["-m", "network"]}[command]
+        call(PYTHON, "-m", "pytest", "-q", *selection, *args, cwd=ROOT)
+    else:
+        install()
+        call(PYTHON, "-m", "autosplit", command, *args)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:
+        sys.exit(130)
