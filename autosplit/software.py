@@ -17,8 +17,8 @@ from autosplit.text import close_match, listed
 PACKAGES = ("torch", "flash-attn", "xformers", "exllama", "exllamav2")
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
-# Variables with which a user switches an installed library off (ExLlamaV2's attn.py).
-_SWITCHES = {"flash-attn": "EXLLAMA_NO_FLASH_ATTN", "xformers": "EXLLAMA_NO_XFORMERS"}
+# Variables with which a user switches an attention kernel off (ExLlamaV2's attn.py).
+_SWITCHES = {"flash-attn": "EXLLAMA_NO_FLASH_ATTN", "xformers": "EXLLAMA_NO_XFORMERS", "sdpa": "EXLLAMA_NO_SDPA"}
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ def settings_from(options: Options, loader: Loader, context: int) -> Settings:
     chunk = count_of(options, "chunk") or loader.default_chunk
     if not _SMALLEST_CHUNK <= chunk <= _LARGEST_CHUNK:
         raise AutosplitError(f"--chunk takes {_SMALLEST_CHUNK} to {_LARGEST_CHUNK:,} tokens. 512 or 1024 is usual.")
+    if options.get("cache_tokens") and not loader.separate_cache:
+        raise AutosplitError(
+            f"{loader.title} sizes its cache by --context and --batch alone. Leave --cache-tokens out."
+        )
     return Settings(
         context=context,
         cache=_cache(options.get("cache") or "fp16", loader),

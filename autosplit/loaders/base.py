@@ -75,6 +75,7 @@ class Loader(ABC):
     checked_release: ClassVar[str]
     formats: ClassVar[tuple[str, ...]]
     caches: ClassVar[tuple[str, ...]]  # largest first
+    separate_cache: ClassVar[bool] = True  # whether the cache's size can be set apart from the context
     default_chunk: ClassVar[int] = 2048
 
     blocks: Sequence[Block]

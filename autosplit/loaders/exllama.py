@@ -35,6 +35,7 @@ class ExLlama(Loader):
     checked_release = "0.1.0"
     formats = ("gptq",)
     caches = ("fp16",)
+    separate_cache = False  # `fused` takes the cache's length from the config
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

@@ -1,5 +1,8 @@
 """Small models of the families that `models/` lacks, in the same form. The dimensions are made up."""
 
+import json
+from pathlib import Path
+
 FORMATS = ["fp16", "gptq", "awq", "exl2", "exl3"]
 
 
@@ -80,6 +83,13 @@ def openllama_3b():
 def odd_vocabulary():
     """A tied BF16 head that has to be converted and then padded."""
     return llama(4096, 32, 8, 14336, 8, 49153, tied=True, torch_dtype="bfloat16")
+
+
+def many_experts():
+    """A third of Qwen3-30B-A3B's layers. The whole takes half a minute to load on the rig."""
+    model = json.loads((Path(__file__).parent / "models" / "qwen3-30b-a3b.json").read_text())
+    model["config"]["num_hidden_layers"] = model["modules"][1]["repeat"] = 16
+    return model
 
 
 MEDIUM = {"hidden": 4096, "heads": 32, "kv_heads": 8, "width": 12288, "layers": 12, "vocabulary": 64000}

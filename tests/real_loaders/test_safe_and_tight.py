@@ -53,7 +53,7 @@ TIGHT = [
     Case("mixtral-11bx2 exl2 --bits 3.0", [10240], FLASH),
     Case("mixtral-8x7b exl2 --bits 3.5", [16384, 8192], {"cache": "fp8", **FLASH}),
     Case("mixtral-8x7b gptq --act-order", [12288, 8192, 10240]),
-    Case("qwen3-30b-a3b exl2 --bits 4.0", [6144, 4096, 5120, 6144], FLASH),
+    Case("many_experts exl2 --bits 4.0", [2560, 1792, 2304, 2816], FLASH),
 ]
 # Every other architecture, format and setting that changes what a loader allocates.
 SAFE = [
@@ -152,6 +152,14 @@ def test_unfused_attention_fits_where_torch_2_0_is_assumed(folder):
     plan = case.longest(model, **machine_options(case.cards), assume="torch=2.0")
     assert_runs_as_planned(case, plan, model, option="sdp_thd=0")
     assert case.run(case.longest(model, **machine_options(case.cards)), model, option="sdp_thd=0")["status"] == "oom"
+
+
+def test_sdpa_switched_off(folder, monkeypatch):
+    monkeypatch.setenv("EXLLAMA_NO_SDPA", "1")
+    case = Case("llama-3.1-8b exl2 --bits 5", [4096, 5120])
+    model = folder(case.recipe)
+    plan = case.longest(model, **machine_options(case.cards))
+    assert_runs_as_planned(case, plan, model, other_mib=no_room(plan))
 
 
 def test_xformers(folder):

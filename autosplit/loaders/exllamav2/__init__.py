@@ -61,7 +61,8 @@ class ExLlamaV2(Loader):
 
     def kernels(self, flash_attn: bool | None, software: Software, cards: Sequence[Card]) -> Kernels:
         # Without softcapping, attention goes to PyTorch's SDPA from torch 2.2 on, which ExLlamaV2 0.3 requires.
-        plain = "unfused" if self._model.softcap or (software.version("torch") or (2, 2)) < (2, 2) else "sdpa"
+        no_sdpa = "sdpa" in software.releases or (software.version("torch") or (2, 2)) < (2, 2)
+        plain = "unfused" if self._model.softcap or no_sdpa else "sdpa"
         others: tuple[str, ...] = (plain,)
         notes, warnings = [], []
         if software.has("xformers", beside=self.name):
