@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -63,17 +64,30 @@ def check_version(content: dict[str, Any], newest: int, source: object) -> None:
         )
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, make_folder: bool = False) -> None:
     """Readers see the old file or the new one, whatever happens in between."""
     draft = path.parent / f".{os.urandom(8).hex()}.tmp"
     try:
+        if make_folder:
+            path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("x", encoding="utf-8", newline="\n") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            _replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise AutosplitError(f"Cannot write {path}: {error.strerror or error}. Choose a place you can write.") from None
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows refuses for as long as another process, or a virus scanner, has the old file open."""
+    for _ in range(50 if os.name == "nt" else 0):
+        try:
+            draft.replace(path)
+            return
+        except PermissionError:
+            time.sleep(0.1)
+    draft.replace(path)

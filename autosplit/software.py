@@ -15,6 +15,7 @@ from autosplit.files import user_path
 from autosplit.text import close_match, listed
 
 PACKAGES = ("torch", "flash-attn", "xformers", "exllama", "exllamav2")
+_OTHER_LOADERS = ("exllamav3", "transformers", "accelerate", "auto-gptq", "gptqmodel")  # fine to list; no effect
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 # Variables with which a user switches an attention kernel off (ExLlamaV2's attn.py).
@@ -46,7 +47,7 @@ class Software:
 
 
 def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[str, str] | None) -> Software:
-    releases: dict[str, str | None] = dict(_installed(sys.path if python is None else _search_path(python)))
+    releases: dict[str, str | None] = dict(_installed([*(sys.path if python is None else _search_path(python)), "."]))
     releases |= {package: None for package, variable in _SWITCHES.items() if variable in os.environ}
     assumed = _parse_assumptions(assume or {})
     return Software(releases | assumed, frozenset(assumed))
@@ -55,6 +56,11 @@ def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[s
 def _canonical(name: str) -> str:
     name = re.sub(r"[-_.]+", "-", name.strip().lower())
     return {"pytorch": "torch", "flash-attention": "flash-attn"}.get(name, name)
+
+
+def is_exllama_checkout(folder: Path) -> bool:
+    """ExLlama's repository is no package: people run inside it, or put it on the path."""
+    return all((folder / name).exists() for name in ("model.py", "cuda_ext.py", "exllama_ext"))
 
 
 def _installed(folders: Iterable[str]) -> dict[str, str]:
@@ -68,6 +74,8 @@ def _installed(folders: Iterable[str]) -> dict[str, str]:
         for match in filter(None, map(_INSTALLED.fullmatch, names)):
             if (package := _canonical(match[1])) in PACKAGES:
                 found.setdefault(package, match[2])
+        if "cuda_ext.py" in names and is_exllama_checkout(Path(folder)):
+            found.setdefault("exllama", "repository")
     return found
 
 
@@ -106,7 +114,7 @@ def _parse_assumptions(assume: str | Mapping[str, str]) -> dict[str, str | None]
     releases: dict[str, str | None] = {}
     for name, given in assume.items():
         package, release = _canonical(name), str(given).strip().lower().removeprefix("v")
-        if package not in PACKAGES:
+        if package not in PACKAGES + _OTHER_LOADERS:
             raise AutosplitError(
                 f"--assume: no plan depends on {name!r}.{close_match(package, PACKAGES)} It takes {listed(PACKAGES)}."
             )

@@ -44,11 +44,11 @@ def parse_count(value: int | str, option: str) -> int:
     raise AutosplitError(f"{option}: {value!r} is not a whole number from 1 to {MOST_TOKENS:,}, such as 8192 or 32k.")
 
 
-def format_size(size: int) -> str:
-    """'240 KiB', '312 MiB' or '15.6 GiB'."""
-    if abs(size) >= GIB:
+def format_size(size: int, *, fine: bool = False) -> str:
+    """'240 KiB', '312 MiB' or '15.6 GiB'. With `fine`, never in GiB."""
+    if abs(size) >= GIB and not fine:
         return f"{size / GIB:.1f} GiB"
     for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
         if abs(size) >= unit:
-            return f"{size / unit:.{0 if abs(size) >= 100 * unit else 1}f}".removesuffix(".0") + f" {name}"
+            return f"{size / unit:,.{0 if abs(size) >= 100 * unit else 1}f}".removesuffix(".0") + f" {name}"
     return f"{size} bytes"

@@ -23,7 +23,8 @@ OUTSIDE_INFLUENCES = (
 
 
 @pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
+def clean_environment(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOSPLIT_HOME", str(tmp_path / "home"))
     for name in OUTSIDE_INFLUENCES:
         monkeypatch.delenv(name, raising=False)
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from autosplit.adapters.recipe import Recipe
+from autosplit.api.origin import known_peers
 from autosplit.api.result import GpuPlan
 from autosplit.hardware.machine import Machine
 from autosplit.loaders.base import Block, Cost, Settings
@@ -15,9 +17,10 @@ from autosplit.text import listed
 from autosplit.units import format_size
 
 if TYPE_CHECKING:
-    from autosplit.api.planning import Job
+    from autosplit.api.job import Job
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_PEER_FAULTS = ("corrupt", "hung")
 _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 
 
@@ -67,13 +70,12 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
     if short := sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes):
         misses = [f"GPU {gpu.index} ({gpu.name}) is short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
         gpu = short[0]
+        knobs = listed(
+            ["--cache-tokens" if settings.cache_tokens else "--context", *["--batch"] * (settings.batch > 1), "--cache"]
+        )
         size, item = max(
             (gpu.weights_bytes, f"weights ({gpu.layers} layers of {planner.loader.checkpoint.format_label})"),
-            (
-                gpu.cache_bytes,
-                f"cache ({settings.tokens_cached:,} tokens in {settings.cache.upper()}: "
-                f"{'--cache-tokens' if settings.cache_tokens else '--context'} and --cache)",
-            ),
+            (gpu.cache_bytes, f"cache ({settings.tokens_cached:,} tokens in {settings.cache.upper()}: {knobs})"),
             (gpu.working_bytes, f"working memory (--chunk {settings.chunk}, --batch {settings.batch})"),
             (gpu.overhead_bytes, "CUDA's own memory (--overhead)"),
             (gpu.reserve_bytes, "reserve (--reserve and --reserve-last)"),
@@ -111,13 +113,16 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
     if job.software.release(loader.name):
         yield f"{job.software.describe(loader.name)}."
     else:
-        yield f"{loader.title} was not found in this Python, so its release {loader.checked_release} is assumed."
+        where = "the --python given" if job.options.get("python") else "this Python (--python names another)"
+        yield f"{loader.title} is not in {where}, so its release {loader.checked_release} is assumed."
     yield from job.kernels.assumptions
     if job.options.get("context") is None and settings.context == job.default_context and judged:
         yield f"The context is {loader.title}'s default, {settings.context:,} tokens. --context sets it."
     if job.options.get("overhead") is None:
         sizes = listed(dict.fromkeys(format_size(slot.overhead) for slot in job.planner.slots), last="or")
-        yield f"CUDA takes {sizes} per card on {_PLATFORMS[machine.platform]}. --overhead sets it."
+        measured = any(slot.overhead != machine.default_overhead(slot.card) for slot in job.planner.slots)
+        source = "here, going by `autosplit verify`" if measured else f"on {_PLATFORMS[machine.platform]}"
+        yield f"CUDA takes {sizes} per card {source}. --overhead sets it."
     if not machine.live and not any(card.uuid or card.used_bytes for card in machine.cards):
         order = " and are listed in CUDA's order" * machine.cards_differ
         yield f"The described cards are empty{order}. --reserve leaves room for a desktop."
@@ -125,9 +130,10 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
 
 
-def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan]) -> Iterator[str]:
+def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe) -> Iterator[str]:
     loader, settings = job.planner.loader, verdict.shown.settings
     yield from job.machine.warnings
+    yield from job.measurements.warnings
     yield from job.kernels.warnings
     yield from loader.notes(settings)
     checked = tuple(map(int, loader.checked_release.split(".")))
@@ -138,8 +144,19 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan]) -> Iterator[st
         )
     if job.model_limit and settings.context > job.model_limit:
         yield f"The model was made for {job.model_limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
+    checkpoint = loader.checkpoint
+    if any(module.name.startswith(f"{checkpoint.layer_prefix}.") for module in checkpoint.others):
+        yield f"The weights have more layers than the {len(checkpoint.layers)} in config.json, which are all that load."
     if not verdict.fits:
         return
+    if settings.context == settings.chunk**2 == job.planner.context_limit(settings):
+        yield f"Chunks of {settings.chunk} limit the context to their square. A larger --chunk lifts that."
+    if job.planner.strategy == "spread" and (idle := [gpu.index for gpu in gpus if not gpu.layers]):
+        yield f"No split that fits gives every card a layer, so GPU {listed(idle)} has none."
+    peers = known_peers(job.measurements, job.machine, recipe.used_cards)
+    if faults := [f"{result} from GPU {a} to GPU {b}" for (a, b), result in peers.items() if result in _PEER_FAULTS]:
+        fix = " ".join(loader.peer_fix_flags) or "autosplit.load or the program from --print python"
+        yield f"Direct copies were {listed(faults)} when tested. Expect gibberish unless you use {fix}."
     if job.planner.strategy == "speed" and job.machine.cards_differ and not all(c.bandwidth for c in job.machine.cards):
         yield "The speed of some cards is unknown, so they count as the slowest. Name them, as in --gpus 4090,3060."
     if not gpus[0].contents and gpus[0].available_bytes < job.planner.slots[0].overhead:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import Machine
 from autosplit.loaders.base import Loader, Settings
-from autosplit.profiler.source import Progress
+from autosplit.progress import Progress
 from autosplit.solver.planner import STRATEGIES, Slot
 from autosplit.text import close_match, listed
 from autosplit.units import MIB, parse_count, parse_size
@@ -26,7 +26,7 @@ class Options(TypedDict, total=False):
     """Keyword arguments that mirror the command's options. None is the same as leaving one out."""
 
     loader: str | None
-    gpus: PathLike | None
+    gpus: PathLike | Sequence[str] | None
     platform: str | None
     python: PathLike | None
     assume: str | Mapping[str, str] | None
@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     reserve_last: Size | None
     overhead: Size | Sequence[Size] | None
     strategy: str | None
+    peer_fix: bool | Literal["auto"] | None
+    profile: PathLike | None
     progress: Progress | None
 
 
@@ -54,7 +56,7 @@ def count_of(options: Mapping[str, object], name: str) -> int | None:
     return None if value is None else parse_count(str(value), "--" + name.replace("_", "-"))
 
 
-def settings_from(options: Options, loader: Loader, context: int) -> Settings:
+def settings_from(options: Options, loader: Loader | type[Loader], context: int) -> Settings:
     chunk = count_of(options, "chunk") or loader.default_chunk
     if not _SMALLEST_CHUNK <= chunk <= _LARGEST_CHUNK:
         raise AutosplitError(f"--chunk takes {_SMALLEST_CHUNK} to {_LARGEST_CHUNK:,} tokens. 512 or 1024 is usual.")
@@ -64,7 +66,7 @@ def settings_from(options: Options, loader: Loader, context: int) -> Settings:
         )
     return Settings(
         context=context,
-        cache=_cache(options.get("cache") or "fp16", loader),
+        cache=_cache(str(options.get("cache") or "fp16"), loader),
         batch=count_of(options, "batch") or 1,
         cache_tokens=count_of(options, "cache_tokens"),
         chunk=chunk,
@@ -78,34 +80,51 @@ def strategy_from(options: Options) -> str:
     return strategy
 
 
-def slots_from(options: Options, machine: Machine) -> tuple[Slot, ...]:
+def peer_fix_from(options: Options) -> bool | None:
+    """None for 'auto'."""
+    value = options.get("peer_fix")
+    if value not in (None, "auto", True, False):
+        raise AutosplitError(f"peer_fix takes 'auto', True or False, not {value!r}.")
+    return None if value in (None, "auto") else bool(value)
+
+
+def reserve_last_from(options: Options) -> int:
+    return parse_size(_size_word(options.get("reserve_last") or 0), "--reserve-last")
+
+
+def slots_from(options: Options, machine: Machine, usual_overheads: Sequence[int]) -> tuple[Slot, ...]:
     cards = machine.cards
     overheads = _per_card(options.get("overhead"), "--overhead", len(cards))
     reserves = _per_card(options.get("reserve"), "--reserve", len(cards)) or [0] * len(cards)
-    return tuple(map(Slot, cards, overheads or map(machine.default_overhead, cards), reserves))
+    return tuple(map(Slot, cards, overheads or usual_overheads, reserves))
 
 
-def size_from(value: Size, option: str) -> int:
-    """A number means GiB, as on the command line. An integer too large for that is in bytes."""
-    if isinstance(value, int) and value >= MIB:
-        return value
-    return parse_size(value if isinstance(value, str) else f"{value:f}".rstrip("0").rstrip("."), option)
+def size_words(value: Size | Sequence[Size]) -> list[str]:
+    """One size or several, each as text."""
+    if isinstance(value, str):
+        return re.split(r"\s*[,;]\s*|\s+(?=[\d.])", value.strip("[]() "))
+    return [_size_word(each) for each in (value if isinstance(value, Sequence) else [value])]
+
+
+def _size_word(value: Size) -> str:
+    """A number means GiB, as on the command line. One too large for that is in bytes."""
+    if not isinstance(value, str) and MIB <= value < float("inf"):
+        return f"{round(value)}B"
+    return value if isinstance(value, str) else f"{value:f}".rstrip("0").rstrip(".")
 
 
 def _per_card(value: Size | Sequence[Size] | None, option: str, cards: int) -> list[int] | None:
     if value is None:
         return None
-    if isinstance(value, str):
-        if (match := re.fullmatch(r"\s*(\d+),(\d+\s*[a-zA-Z]+)\s*", value)) and cards != 2:
-            raise AutosplitError(f"{option}: did you mean {match[1]}.{match[2]}? Decimals take a point.")
-        value = re.split(r"\s*[,;]\s*|\s+(?=[\d.])", value.strip("[]() "))
-    sizes = [size_from(each, option) for each in (value if isinstance(value, Sequence) else [value])]
+    if isinstance(value, str) and cards != 2 and (match := re.fullmatch(r"\s*(\d+),(\d+\s*[a-zA-Z]+)\s*", value)):
+        raise AutosplitError(f"{option}: did you mean {match[1]}.{match[2]}? Decimals take a point.")
+    sizes = [parse_size(word, option) for word in size_words(value)]
     if len(sizes) not in (1, cards):
         raise AutosplitError(f"{option} has {len(sizes)} sizes for {cards} card(s). Give one, or one for each card.")
     return sizes * (cards // len(sizes))
 
 
-def _cache(text: str, loader: Loader) -> str:
+def _cache(text: str, loader: Loader | type[Loader]) -> str:
     key = re.sub(r"exllamav2|cache|[\s_-]", "", text.lower()) or "fp16"
     cache = _CACHE_SPELLINGS.get(key, key)
     if cache not in loader.caches:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from autosplit.adapters import adapter_for
+from autosplit.adapters.base import Adapter
+from autosplit.adapters.recipe import Recipe
+from autosplit.api.origin import Origin, log
 from autosplit.errors import AutosplitError
 from autosplit.solver.remedies import Remedy
 
@@ -46,6 +50,7 @@ class Plan:
     split: str | None
     flags: list[str]
     env: dict[str, str]
+    peer_fix: bool  # whether the flags and the snippet carry it
     max_context: int
     model_max_context: int | None
     memory_max_context: int | None
@@ -55,10 +60,50 @@ class Plan:
     remedies: list[Remedy]
     assumptions: list[str]
     warnings: list[str]
+    _origin: Origin = field(repr=False, compare=False)
+    _from_profile: bool = field(default=False, repr=False)  # the split is the saved one, unchanged
+    verified: bool = False
+
+    @property
+    def load_kwargs(self) -> dict[str, Any]:
+        """For the loader's `load` method. ExLlama v1 has none, and takes the split from its config."""
+        return adapter_for(self._recipe()).load_kwargs()
+
+    @property
+    def cache_kwargs(self) -> dict[str, Any]:
+        """For the loader's cache class. `make_cache` also picks the class."""
+        return adapter_for(self._recipe()).cache_kwargs()
+
+    def configure(self, config: Any) -> None:
+        """Set `env`, and everything on the loader's config that the split depends on. May test peer copies."""
+        self._adapter().configure(config)
+
+    def finish(self, model: Any) -> None:
+        """Check that the loaded model lies where it was planned, and see that it has the peer fix if it needs it."""
+        self._adapter().finish(model)
+
+    def make_cache(self, model: Any) -> Any:
+        return adapter_for(self._recipe()).make_cache(model)
+
+    def to_python(self) -> str:
+        """A program that loads the model with this plan, without autosplit."""
+        return adapter_for(self._recipe()).snippet()
+
+    def _recipe(self) -> Recipe:
+        if not self.fits:
+            raise DoesNotFit(self)
+        return self._origin.recipe
+
+    def _adapter(self) -> Adapter:
+        self._recipe()
+        if "adapter" not in vars(self._origin):  # only the first use
+            for warning in self.warnings:
+                log.warning(warning)
+        return self._origin.adapter
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if not each.name.startswith("_")}
         return {
             "schema_version": SCHEMA_VERSION,
             **values,

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 import autosplit
 from autosplit.api.inspection import describe_checkpoint
+from autosplit.api.job import Job
 from autosplit.api.options import Options
-from autosplit.api.planning import find_plan
+from autosplit.api.planning import plan_job
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.cli import reports
-from autosplit.cli.options import Json, Model, with_options
-from autosplit.cli.output import header_progress, note, show, show_json
+from autosplit.api.verification import not_attempted, run_verification
+from autosplit.cli import profile_commands, reports
+from autosplit.cli.options import SHARED, Json, Model, OptionalModel, Save, with_options
+from autosplit.cli.output import note, show, show_json
 from autosplit.errors import AutosplitError
 from autosplit.files import user_path
 from autosplit.hardware import find_machine
 from autosplit.profiler import read_checkpoint
 from autosplit.profiler.snapshot import write_snapshot
+from autosplit.progress import progress_bar
 from autosplit.text import listed
 
 app = typer.Typer(
@@ -27,7 +31,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_PRINTABLE = ("split", "flags")
+app.add_typer(profile_commands.app, name="profile")
+_PRINTABLE = ("split", "flags", "python")
+_READING = "Reading headers"
 
 
 def _show_version(wanted: bool) -> None:
@@ -48,8 +54,9 @@ def _root(
 @app.command()
 @with_options()
 def plan(
-    model: Model,
     options: Options,
+    model: OptionalModel = None,
+    save: Save = None,
     only: Annotated[
         str | None, typer.Option("--print", metavar="WHAT", help=f"Print only {listed(_PRINTABLE, last='or')}.")
     ] = None,
@@ -59,14 +66,17 @@ def plan(
     only = only if only is None else only.strip().lower()
     if only is not None and (only not in _PRINTABLE or as_json):
         raise AutosplitError(f"--print takes {listed(_PRINTABLE, last='or')}, and does not go with --json.")
-    with header_progress() as options["progress"]:
+    with progress_bar(_READING) as options["progress"]:
         # A bare split has nowhere to say which context it was made for.
-        result = find_plan(model, options, choose_context=only != "split")
+        result = plan_job(Job.prepare(model, options), choose_context=only != "split")
+    _save(save, result)
     if only is None:
         _answer(result, as_json, judged=False)
     if result.split:
-        show(result.split if only == "split" else " ".join(result.flags))
-        if only == "split" and "context" not in options:
+        show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
+        if only == "python" and not result._origin.recipe.folder:
+            note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
+        if only == "split" and not {"context", "profile"} & set(options):
             note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
         _notes(result)
     else:
@@ -78,18 +88,43 @@ def plan(
 @with_options()
 def check(
     invocation: typer.Context,
-    model: Model,
-    gpu_split: Annotated[
-        str, typer.Option("--gpu-split", "--gpu_split", "-gs", metavar="SPLIT", help="The split to judge: 17.2,24.")
-    ],
     options: Options,
+    model: OptionalModel = None,
+    gpu_split: Annotated[
+        str | None,
+        typer.Option("--gpu-split", "--gpu_split", "-gs", metavar="SPLIT", help="The split to judge: 17.2,24."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Judge a split, and offer the right one. With no --context: the loader's default."""
-    with header_progress() as options["progress"]:
+    with progress_bar(_READING) as options["progress"]:
         # Unquoted, "17 24" reaches us as two words.
-        result = autosplit.check(model, " ".join([gpu_split, *invocation.args]), **options)
+        result = autosplit.check(model, gpu_split and " ".join([gpu_split, *invocation.args]), **options)
     _answer(result, as_json, judged=True)
+
+
+@app.command()
+@with_options(*(name for name in SHARED if name not in ("gpus", "platform")))
+def verify(options: Options, model: OptionalModel = None, save: Save = None, as_json: Json = False) -> None:
+    """Load for real, fill the context, and compare with the plan. Later plans use what it measures."""
+    if save is not None:
+        from autosplit.profiles import path_for
+
+        path_for(save)  # a bad name should not cost a whole load
+    try:
+        result = run_verification(model, options, lambda phase: None if as_json else note("verify", f"{phase}..."))
+    except DoesNotFit as miss:
+        result = not_attempted(miss.plan)
+    if result.ok:
+        _save(save, result.plan)
+    elif save is not None:
+        note("warning", "The plan failed, so no profile was saved.")
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show((reports.verification_report(result) if result.plan.fits else reports.plan_report(result.plan)) + "\n")
+        _notes(replace(result.plan, warnings=[*result.warnings, *result.plan.warnings]))
+    raise typer.Exit(0 if result.ok else 1)
 
 
 @app.command()
@@ -101,7 +136,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a model's per-layer sizes."""
-    with header_progress() as progress:
+    with progress_bar(_READING) as progress:
         checkpoint = read_checkpoint(model, options.get("revision"), progress)
     if save is not None:
         write_snapshot(checkpoint.headers, user_path(save))
@@ -124,6 +159,13 @@ def gpus(options: Options, as_json: Json = False) -> None:
         show(reports.machine_report(machine))
     for warning in machine.warnings:
         note("warning", warning)
+
+
+def _save(name: str | None, result: Plan) -> None:
+    if name is not None and result.fits:
+        note("saved", str(autosplit.save_profile(name, result)))
+    elif name is not None:
+        note("warning", "Nothing fits, so no profile was saved.")
 
 
 def _answer(result: Plan, as_json: bool, *, judged: bool) -> None:

@@ -12,6 +12,13 @@ from typer import Argument, Option
 from autosplit.loaders import LOADERS
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a weights file, a hub id or a header snapshot.")]
+OptionalModel = Annotated[
+    str | None,
+    Argument(
+        metavar="MODEL", help="A folder, a weights file, a hub id or a header snapshot. By default, the profile's."
+    ),
+]
+Save = Annotated[str | None, Option(metavar="NAME", help="Save the plan as a profile, for --profile.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 _MACHINE, _SETTINGS, _MEMORY = "Machine and software", "Model settings", "Memory"
@@ -31,6 +38,15 @@ SHARED: dict[str, Any] = {
         bool | None,
         Option(rich_help_panel=_MACHINE, help="Whether the loader uses flash-attn. Detected.", show_default=False),
     ],
+    "peer_fix": Annotated[
+        bool | None,
+        Option(
+            rich_help_panel=_MACHINE,
+            help="Copy between cards through the host. By default, unless a test found direct copies good.",
+            show_default=False,
+        ),
+    ],
+    "profile": _text("NAME", _SETTINGS, "Start from a saved profile, by name or path. Other options override it."),
     "revision": _text("BRANCH", _SETTINGS, "The branch, tag or commit of a hub id."),
     "context": _text("TOKENS", _SETTINGS, "8192 or 32k. Never lowered."),
     "cache": _text("TYPE", _SETTINGS, "fp16 (the default), fp8, q8, q6 or q4."),

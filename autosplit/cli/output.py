@@ -5,11 +5,8 @@ from __future__ import annotations
 import json
 import sys
 import textwrap
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
-from autosplit.profiler.source import Progress
 from autosplit.text import printable
 
 WIDTH = 80
@@ -40,26 +37,3 @@ def note(kind: str, text: str) -> None:
 
 def show_json(content: dict[str, Any]) -> None:
     print(json.dumps(content, indent=2))
-
-
-@contextmanager
-def header_progress() -> Iterator[Progress | None]:
-    """A bar on standard error, from the first report of a hub read until its last."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    with ExitStack() as stack:
-        bars: list[Any] = []
-
-        def report(done: int, total: int) -> None:
-            if not bars:
-                from rich import console, progress
-
-                columns = ("Reading headers", progress.BarColumn(), progress.MofNCompleteColumn())
-                bars.append(progress.Progress(*columns, console=console.Console(stderr=True), transient=True))
-                stack.enter_context(bars[0]).add_task("")
-            bars[0].update(bars[0].task_ids[0], completed=done, total=total)
-            if done == total:
-                stack.close()
-
-        yield report

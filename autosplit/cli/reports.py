@@ -7,6 +7,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from autosplit.api.result import GpuPlan, Plan
+from autosplit.api.verification import Verification
 from autosplit.cli.output import WIDTH, wrap
 from autosplit.hardware.machine import Machine
 from autosplit.loaders import LOADERS
@@ -39,9 +40,13 @@ def plan_report(plan: Plan, *, judged: bool = False) -> str:
     return "\n".join(line.rstrip() for line in _plan_lines(plan, judged))
 
 
-def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
+def _plan_title(plan: Plan) -> str:
     tokens = f"{plan.batch} x " * (plan.batch > 1) + f"{plan.context:,} tokens"
-    yield title(plan.model, plan.format, LOADERS[plan.loader].title, tokens, f"{plan.cache.upper()} cache")
+    return title(plan.model, plan.format, LOADERS[plan.loader].title, tokens, f"{plan.cache.upper()} cache")
+
+
+def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
+    yield _plan_title(plan)
     yield ""
     if not plan.fits:
         yield wrap(f"{f'--gpu-split {plan.split} does' if judged else 'Does'} not fit. {plan.problem}", "  ", "  ")
@@ -97,11 +102,32 @@ def _bar(gpu: GpuPlan) -> str:
 def _context_line(plan: Plan) -> str:
     line = f"The cache takes {format_size(plan.cache_bytes_per_token)} per token. "
     if not plan.max_context:
-        return line + "No context fits."
+        return line + f"No context fits{' with this cache size and batch' * (plan.cache_tokens != plan.context)}."
     line += f"Longest context: {plan.max_context:,} tokens"
     if plan.max_context == plan.model_max_context:
         return f"{line}, the model's limit."
     return f"{line} of the model's {plan.model_max_context:,}." if plan.model_max_context else f"{line}."
+
+
+def verification_report(result: Verification) -> str:
+    def mib(size: int | None) -> str:
+        return "-" if size is None else f"{size / MIB:,.0f}"
+
+    verdict = f"--gpu-split {result.plan.split} {'passed' if result.ok else 'failed'}. {result.summary}"
+    lines = [_plan_title(result.plan), "", wrap(verdict, "  ", "  "), ""]
+    rows = [["", "", "Peak", "", "CUDA", ""], ["GPU (MiB)", "Free", "predicted", "measured", "predicted", "measured"]]
+    for gpu in result.gpus:
+        peaks = (gpu.predicted_peak_bytes, gpu.measured_peak_bytes)
+        sizes = (gpu.available_bytes, *peaks, gpu.predicted_overhead_bytes, gpu.measured_overhead_bytes)
+        rows.append([f"{gpu.index} {_clip(gpu.name, _NAME)}", *map(mib, sizes)])
+    lines += [line.rstrip() for line in table(rows, left=1)]
+    if result.peer_copies:
+        copies = ", ".join(f"{copy.source} to {copy.target} {copy.result}" for copy in result.peer_copies)
+        fixed = " They went through the host instead." * any(copy.result != "ok" for copy in result.peer_copies)
+        lines += ["", wrap(f"Direct copies: {copies}.{fixed}", "  ", "  ")]
+    if result.error:
+        lines += ["", wrap(f"The loader said: {_clip(result.error, 4 * WIDTH)}", "  ", "  ")]
+    return "\n".join(lines)
 
 
 def inspection_report(model: dict[str, Any]) -> str:

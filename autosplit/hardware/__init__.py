@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autosplit.errors import AutosplitError
@@ -12,7 +13,7 @@ from autosplit.hardware.host import parse_platform, this_platform
 from autosplit.hardware.machine import Machine
 
 
-def find_machine(gpus: str | os.PathLike[str] | None = None, platform: str | None = None) -> Machine:
+def find_machine(gpus: str | os.PathLike[str] | Sequence[str] | None = None, platform: str | None = None) -> Machine:
     """`gpus` is a description, a machine file, or None for this machine."""
     wanted = parse_platform(platform) if platform else None
     if gpus is None:
@@ -24,6 +25,8 @@ def find_machine(gpus: str | os.PathLike[str] | None = None, platform: str | Non
         from autosplit.hardware.nvml import read_machine
 
         return read_machine()
+    if not isinstance(gpus, str | os.PathLike):
+        gpus = ",".join(map(str, gpus if isinstance(gpus, Sequence) else [gpus]))
     path = user_path(gpus)
     if isinstance(gpus, str) and not (os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1):  # noqa: PTH113 - never raises
         return Machine(describe_cards(gpus), wanted or this_platform())

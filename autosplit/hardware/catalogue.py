@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import MOST_CARDS, Capability, Card
-from autosplit.text import close_match, listed
+from autosplit.text import listed
 from autosplit.units import GIB, MIB, parse_size
 
 
@@ -87,16 +88,20 @@ def short_name(name: str) -> str:
     return re.sub(r"^(NVIDIA )?(GeForce )?| Generation$", "", name)
 
 
-def bandwidth_of(name: str, total_bytes: int) -> int | None:
-    """For a name as the driver gives it."""
-    products = _named(name.lower())
-    return min(products, key=lambda p: abs(p.total_mib * MIB - total_bytes)).bandwidth if products else None
+def card_of_size(name: str, total_bytes: int) -> Card:
+    """An empty card, with what the catalogue knows of its name."""
+    product = min(_named(name), key=lambda each: abs(each.total_mib * MIB - total_bytes), default=None)
+    card = Card(name, total_bytes, max(0, total_bytes - hidden_bytes(total_bytes)))
+    return replace(card, capability=product.capability, bandwidth=product.bandwidth) if product else card
 
 
 def describe_cards(text: str) -> tuple[Card, ...]:
     items = [item.strip() for item in re.split(r"[,;+]", text.lower().strip("[]() ")) if item.strip()]
-    if len(items) == 1 and all(_is_card(word) or word.isdigit() for word in items[0].split()):
-        items = items if _is_card(items[0]) else items[0].split()
+    if len(items) == 1 and not _is_card(items[0]):
+        # Spaces may separate cards, but "4090 48GB" is one card of a size that we don't know, not two.
+        words = items[0].split()
+        alike = len({bool(_SIZE.fullmatch(_counted(word)[1])) for word in words}) == 1
+        items = words if alike and all(_is_card(word) or word.isdecimal() for word in words) else items
     if not items:
         raise AutosplitError(f"--gpus is empty. {_HOW}")
     if all(item.isdecimal() and len(item) <= 2 for item in items):
@@ -117,7 +122,7 @@ def describe_card(text: str) -> Card:
         total = parse_size(text, "--gpus")
         if not GIB // 2 <= total <= 1024 * GIB:
             raise AutosplitError(f"No card has {text.upper()} of memory. Give its total as nvidia-smi shows it.")
-        return Card(f"{total / GIB:.4g} GB card", total, total - hidden_bytes(total))
+        return card_of_size(f"{total / GIB:.4g} GB card", total)
     products = _named(text)
     if len(products) > 1:
         products = [product for product in products if product.usual] or products
@@ -125,11 +130,12 @@ def describe_card(text: str) -> Card:
         sizes = listed((f"'{p.name} {p.gigabytes}GB'" for p in products), last="or")
         raise AutosplitError(f"The {products[0].name} comes in several sizes. Write {sizes}.")
     if not products:
-        guess = close_match(_key(text), (_key(product.name) for product in PRODUCTS))
-        raise AutosplitError(f"{text!r} is not a card that autosplit knows.{guess} {_HOW}")
+        raise AutosplitError(
+            f"{text!r} is not a card that autosplit knows. Give a name like 3090 or '4060 Ti 16GB', or only its "
+            "memory, like 24GB or 24576MB. Separate cards with commas."
+        )
     (product,) = products
-    total = product.total_mib * MIB
-    return Card(product.name, total, total - hidden_bytes(total), None, product.capability, product.bandwidth)
+    return card_of_size(product.name, product.total_mib * MIB)
 
 
 def _key(name: str) -> str:

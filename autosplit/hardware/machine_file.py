@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 from autosplit.documents import Document, validate
 from autosplit.errors import AutosplitError
 from autosplit.files import check_version, read_json
-from autosplit.hardware.catalogue import bandwidth_of, describe_card, hidden_bytes
+from autosplit.hardware.catalogue import card_of_size, describe_card
 from autosplit.hardware.host import parse_platform, this_platform
 from autosplit.hardware.machine import MOST_CARDS, Card, Machine, Process
 from autosplit.units import GIB, parse_size
@@ -93,14 +93,10 @@ def _card(index: int, gpu: _Gpu) -> Card:
     for key in ("total_bytes", "free_bytes", "used_bytes"):
         if 0 < (size := getattr(gpu, key) or 0) < 2**17:
             raise AutosplitError(f'{key} of GPU {index} is only {size} bytes. Give it a unit: "24GB" or "24576MB".')
-    if gpu.total_bytes is None:
-        card = describe_card(gpu.name)
-    else:
-        free = max(0, gpu.total_bytes - hidden_bytes(gpu.total_bytes))
-        card = Card(gpu.name, gpu.total_bytes, free, bandwidth=bandwidth_of(gpu.name, gpu.total_bytes))
+    card = describe_card(gpu.name) if gpu.total_bytes is None else card_of_size(gpu.name, gpu.total_bytes)
     free = max(0, card.free_bytes - (gpu.used_bytes or 0)) if gpu.free_bytes is None else gpu.free_bytes
-    if free > card.total_bytes:
-        raise AutosplitError(f"GPU {index} has more memory free than in total. Correct free_bytes.")
+    if max(free, gpu.used_bytes or 0) > card.total_bytes:
+        raise AutosplitError(f"GPU {index} has more memory free or used than in total. Correct its sizes.")
     return replace(
         card,
         free_bytes=free,

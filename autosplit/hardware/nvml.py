@@ -12,7 +12,7 @@ import pynvml
 
 from autosplit.errors import AutosplitError
 from autosplit.hardware import cuda_order
-from autosplit.hardware.catalogue import bandwidth_of, hidden_bytes, short_name
+from autosplit.hardware.catalogue import card_of_size, hidden_bytes, short_name
 from autosplit.hardware.host import process_name, this_platform
 from autosplit.hardware.machine import Card, Machine, Process
 
@@ -82,7 +82,7 @@ def _read_card(index: int) -> Card:
         free_bytes=memory.free,
         uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
         capability=(capability[0], capability[1]) if capability else None,
-        bandwidth=bandwidth_of(name, memory.total) or _bandwidth(handle),
+        bandwidth=card_of_size(name, memory.total).bandwidth or _bandwidth(handle),
         used_bytes=used,
         processes=_processes(handle),
         smi_index=index,

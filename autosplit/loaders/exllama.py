@@ -35,6 +35,7 @@ class ExLlama(Loader):
     checked_release = "0.1.0"
     formats = ("gptq",)
     caches = ("fp16",)
+    peer_fix_flags = ("--gpu_peer_fix",)
     separate_cache = False  # `fused` takes the cache's length from the config
 
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -135,6 +136,8 @@ class ExLlama(Loader):
                 f"ExLlama has no flag for the chunk size: set config.max_input_len = {settings.chunk} "
                 f"and config.max_attention_size = {settings.chunk**2}."
             )
+        if settings.batch > 1:
+            notes.append(f"ExLlama has no flag for the batch: make the cache with batch_size={settings.batch}.")
         if any(m.parts.get("bias") for m in self.checkpoint.layers[0].matrices) and (
             self.checkpoint.config.get("attention_bias") or self.checkpoint.architecture.startswith("Qwen2")
         ):
@@ -167,7 +170,7 @@ def _check(checkpoint: Checkpoint) -> tuple[Module, Module]:
     for layer in checkpoint.layers:
         names = {name for name in layer.modules if not name.endswith("rotary_emb")}
         if checkpoint.layer_prefix != "model.layers" or names != _MATRICES | _NORMS:
-            raise Unsupported(f"it reads only models built like Llama, and this is {checkpoint.architecture}")
+            raise Unsupported(f"it reads only layers built like Llama's, and these ({checkpoint.architecture}) differ")
         if any(matrix.format != "gptq" or matrix.packed_bits != 4 for matrix in layer.matrices):
             raise Unsupported("it reads GPTQ only with every matrix at 4 bits")
         if layer.kv_width != dimensions.kv_heads * (dimensions.hidden // dimensions.heads):

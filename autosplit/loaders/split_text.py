@@ -65,7 +65,7 @@ def _question(words: list[str], text: str, cards: int) -> None:
         return
     guess, surplus = [words[0]], len(words) - cards
     for word in words[1:]:
-        if surplus and guess[-1].isdecimal() and word.isdecimal() and len(word) == 1:
+        if surplus and guess[-1].isdecimal() and word in list("123456789"):
             guess[-1] += f".{word}"
             surplus -= 1
         else:

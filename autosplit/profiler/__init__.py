@@ -12,8 +12,9 @@ from autosplit.files import unreadable, user_path
 from autosplit.profiler.checkpoint import Checkpoint, Headers
 from autosplit.profiler.folder import read_folder
 from autosplit.profiler.snapshot import read_snapshot
-from autosplit.profiler.source import Progress, explain_no_weights
+from autosplit.profiler.source import explain_no_weights
 from autosplit.profiler.structure import build_checkpoint
+from autosplit.progress import Progress
 from autosplit.text import close_match
 
 # owner/name, the web UI's owner/name:branch, or the address of the model's page.
@@ -38,7 +39,7 @@ def read_checkpoint(
             return build_checkpoint(_read_local(path))
         hub_id = _HUB_ID.fullmatch(model.strip()) if isinstance(model, str) else None
         # "models/typo" has the form of a hub id, but the folder beside it shows what was meant.
-        if not hub_id or path.suffix in _FILE_SUFFIXES or (path.parent.is_dir() and not revision):
+        if not hub_id or path.suffix in _FILE_SUFFIXES or (path.parent.is_dir() and not (revision or hub_id[2])):
             neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             raise AutosplitError(
                 f"{path} does not exist.{close_match(path.name, neighbours)} "

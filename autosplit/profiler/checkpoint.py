@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -36,6 +38,8 @@ class Headers:
     files: dict[str, dict[str, Tensor]]
     path: Path | None = None  # the folder, if the weights are on this machine
     rivals: tuple[str, ...] = ()  # other weights files beside the one that was named
+    source: str = ""  # the absolute path or hub id from which it can be read again
+    revision: str | None = None  # set for every hub id
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,15 @@ class Checkpoint:
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensors in self.headers.files.values() for tensor in tensors.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for checkpoints that cost the same, whatever their names, files or weights."""
+        tensors = sorted(
+            (key, tensor.dtype, tensor.shape) for file in self.headers.files.values() for key, tensor in file.items()
+        )
+        facts = [self.architecture, self.dimensions.heads, self.dimensions.kv_heads, tensors]
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     @cached_property
     def bits_per_weight(self) -> float | None:

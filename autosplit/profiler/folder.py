@@ -48,7 +48,7 @@ def read_folder(path: Path, only: str | None = None) -> Headers:
     rivals = tuple(shards[0] for shards in sets if shards not in chosen)
     files = read_weights(folder, chosen, None)
     absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
-    return Headers(_model_name(absolute), read_config(folder), files, absolute, rivals)
+    return Headers(_model_name(absolute), read_config(folder), files, absolute, rivals, str(absolute / (only or "")))
 
 
 def _model_name(path: Path) -> str:

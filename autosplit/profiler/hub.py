@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import glob
 import http.client
 import json
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -15,7 +17,8 @@ from huggingface_hub import constants, get_token
 from autosplit.errors import AutosplitError
 from autosplit.files import LARGEST_JSON
 from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.source import Progress, read_config, read_weights, weight_sets
+from autosplit.profiler.source import read_config, read_weights, weight_sets
+from autosplit.progress import Progress
 from autosplit.text import listed
 
 TIMEOUT_SECONDS = 20
@@ -139,4 +142,18 @@ def read_hub(repo: str, revision: str | None, progress: Progress | None) -> Head
     sets = weight_sets(source)
     config = read_config(source)
     name = repo.partition("/")[2] + (f" ({revision})" if revision and revision != "main" else "")
-    return Headers(name, config, read_weights(source, sets, progress))
+    return Headers(name, config, read_weights(source, sets, progress), source=repo, revision=source.revision)
+
+
+def download(headers: Headers) -> Path:
+    """The weights and the small files beside them, into the hub's usual cache. No code and no pickles."""
+    from huggingface_hub import snapshot_download
+
+    wanted = [*map(glob.escape, headers.files), "*.json", "tokenizer.model"]
+    try:
+        folder = snapshot_download(
+            headers.source, revision=headers.revision, allow_patterns=wanted, ignore_patterns="*/*"
+        )
+    except Exception as error:  # its classes differ between releases
+        raise AutosplitError(f"Downloading {headers.source} failed: {error}\nTry again; it will resume.") from None
+    return Path(folder)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 
 from autosplit.errors import AutosplitError
@@ -25,13 +26,13 @@ def read_snapshot(path: Path) -> Headers:
             name: {key: kinds.get(*entry) for key, entry in tensors.items()}
             for name, tensors in content["files"].items()
         }
-        return Headers(str(content["name"]), dict(content["config"]), files)
+        return Headers(str(content["name"]), dict(content["config"]), files, source=str(path.absolute()))
     except (KeyError, TypeError, ValueError, AttributeError):
         raise AutosplitError(f"The snapshot {path} is damaged. {_FIX}") from None
 
 
 def write_snapshot(headers: Headers, path: Path) -> None:
-    if path.exists() and not _is_snapshot(path):
+    if os.path.lexists(path) and not _is_snapshot(path):
         raise AutosplitError(f"{path} exists and is not a snapshot, so it was left alone. Choose another name.")
     # Snapshots get shared, and this key often holds a path on someone's disk.
     config = {key: value for key, value in headers.config.items() if key != "_name_or_path"}

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from autosplit.errors import AutosplitError
 from autosplit.files import LARGEST_JSON, parse_json
 from autosplit.profiler.safetensors import Tensor, read_header
+from autosplit.progress import Progress
 from autosplit.text import listed
-
-Progress = Callable[[int, int], None]  # headers read, and how many there are
 
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors)", re.ASCII | re.IGNORECASE)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

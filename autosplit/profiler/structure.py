@@ -143,6 +143,8 @@ def _layer(index: int, modules: dict[str, Module], settings: Mapping[str, Any], 
     stored = _width(modules, "k")
     # EXL2 and EXL3 pad a matrix by less than 128 columns. A larger difference is this layer's own width.
     width = configured if not stored or 0 <= stored - configured < 128 else stored
+    if attention.has_plain_cache and not dimensions.heads:
+        raise AutosplitError("config.json does not give num_attention_heads. Download the model's own config.json.")
     if attention.has_plain_cache and not width:
         attention = Attention.UNKNOWN
     return Layer(index, modules, attention, width if attention.has_plain_cache else 0)

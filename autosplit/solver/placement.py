@@ -95,16 +95,20 @@ class Packer:
         return None
 
     def _on_all_cards(self, limits: Sequence[int], least_stop: Callable[[int], int]) -> Placement | None:
+        shortest = [(start, stop) for start in range(self.blocks) if (stop := least_stop(start)) <= self.blocks]
+        if not all(any(self.need(card, *run) <= limit for run in shortest) for card, limit in enumerate(limits)):
+            return None
+        reach = cache(lambda card, start: self._reach(card, start, limits[card]))
+
+        @cache
         def can_finish(card: int, start: int) -> bool:
-            for later in range(card, len(limits)):
-                start = self._reach(later, start, limits[later])
-            return start == self.blocks
+            return start == self.blocks or (card < len(limits) and can_finish(card + 1, reach(card, start)))
 
         @cache
         def from_card(card: int, start: int) -> Placement | None:
             if card == len(limits):
                 return () if start == self.blocks else None
-            for stop in range(self._reach(card, start, limits[card]), least_stop(start) - 1, -1):
+            for stop in range(reach(card, start), least_stop(start) - 1, -1):
                 if (rest := from_card(card + 1, stop)) is not None:
                     return (stop, *rest)
                 if not can_finish(card + 1, stop):  # leaving still more for the others cannot help

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -132,8 +133,8 @@ class Planner:
         if self.strategy == "speed":
             return packer.fastest_first(budgets, [slot.card.bandwidth or 0 for slot in self.slots])
         if self.strategy == "spread":
-            cached = [index for index, block in enumerate(self.loader.blocks) if block.has_cache]
-            return packer.spread(budgets, lambda start: next((i for i in cached if i >= start), packer.blocks) + 1)
+            cached = [index for index, block in enumerate(self.loader.blocks) if block.has_cache] + [packer.blocks]
+            return packer.spread(budgets, lambda start: cached[bisect_left(cached, start)] + 1)
         return packer.balanced(budgets)
 
     def _safe(self, settings: Settings, place: Callable[[Packer, Sequence[int]], Placement | None]) -> Verdict | None:

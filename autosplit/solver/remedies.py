@@ -75,10 +75,12 @@ def _flags(before: Settings, after: Settings) -> Iterator[str]:
 
 
 def _shortened(planner: Planner, settings: Settings) -> Settings | None:
-    def at(tokens: int) -> Settings:
-        return replace(settings, context=min(tokens, settings.context), cache_tokens=settings.cache_tokens and tokens)
+    longest = min(settings.context, planner.loader.checkpoint.dimensions.max_context or settings.context)
 
-    tokens = planner.longest(at, settings.cache_tokens or min(settings.context, planner.context_limit(settings)))
+    def at(tokens: int) -> Settings:
+        return replace(settings, context=min(tokens, longest), cache_tokens=settings.cache_tokens and tokens)
+
+    tokens = planner.longest(at, settings.cache_tokens or min(longest, planner.context_limit(settings)))
     return at(tokens) if tokens >= SHORTEST_USEFUL_CONTEXT else None
 
 

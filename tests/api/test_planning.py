@@ -70,8 +70,9 @@ def test_unknown_flash_attn_gives_a_split_that_passes_both_checks(snapshot):
     assert both[0].fits and both[1].fits and layers(plan) == layers(both[0]) != layers(both[1])
 
 
-def test_flash_attn_is_not_counted_on_for_a_card_that_cannot_run_it(snapshot):
-    plan = autosplit.plan(snapshot(SMALL), gpus="T4", assume="exllamav2=0.3.2,flash-attn=2.8")
+@pytest.mark.parametrize("flash", [{"assume": "exllamav2=0.3.2,flash-attn=2.8"}, {"flash_attn": True}])
+def test_flash_attn_is_not_counted_on_for_a_card_that_cannot_run_it(flash, snapshot):
+    plan = autosplit.plan(snapshot(SMALL), gpus="T4", **flash)
     assert "--no_flash_attn" in plan.flags and "cannot run on the Tesla T4" in plan.warnings[0]
 
 
@@ -97,6 +98,19 @@ def test_the_advised_bitrate_is_about_the_largest_that_fits(snapshot):
     assert autosplit.plan(snapshot(f"llama-3.3-70b exl2 --bits {bits}"), **options).fits
     with pytest.raises(autosplit.DoesNotFit):
         autosplit.plan(snapshot(f"llama-3.3-70b exl2 --bits {bits + 0.15}"), **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"gpus": ["3090", "1GB", "3090"], "strategy": "spread"}, "GPU 1 has none"),
+        ({"gpus": 3090, "chunk": 64, "flash_attn": False}, "limit the context to their square"),
+        ({"gpus": "3090", "context": 4096, "cache_tokens": 8192}, "cache 8192 tokens"),
+        ({"gpus": "48GB", "context": "200k"}, "RoPE scaling"),
+    ],
+)
+def test_warnings(options, words, snapshot):
+    assert any(words in warning for warning in autosplit.plan(snapshot(SMALL), **KNOWN | options).warnings)
 
 
 def test_a_misspelt_keyword(snapshot):

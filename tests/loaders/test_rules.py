@@ -68,7 +68,7 @@ def test_the_contract(name):
     ("recipe", "name", "words"),
     [
         ("tiny exl2", "exllama", "reads only GPTQ weights. Use --loader exllamav2"),
-        ("mixtral-11bx2 gptq", "exllama", "built like Llama"),
+        ("mixtral-11bx2 gptq", "exllama", "built like Llama's"),
         ("tiny_tied gptq", "exllama", "lm_head"),
         ("tiny awq", None, "AWQ 4-bit"),
         ("tiny exl3", None, "EXL3"),
@@ -83,3 +83,11 @@ def test_what_a_loader_cannot_load_is_refused(recipe, name, words, snapshot):
     with pytest.raises(autosplit.AutosplitError) as error:
         autosplit.plan(snapshot(recipe), gpus="3090", loader=name)
     assert words in str(error.value)
+
+
+@pytest.mark.parametrize(("lost", "words"), [("lm_head", "no lm_head"), ("gate_proj", "cannot find the MLP")])
+def test_a_llama_needs_its_head_and_its_gates(lost, words):
+    headers = headers_of("tiny exl2", tie_word_embeddings=None)
+    kept = {name: tensor for name, tensor in headers.files["model.safetensors"].items() if lost not in name}
+    with pytest.raises(autosplit.AutosplitError, match=words):
+        LOADERS["exllamav2"](build_checkpoint(replace(headers, files={"model.safetensors": kept})))

@@ -191,3 +191,8 @@ def test_a_bad_snapshot(change, message, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(AutosplitError, match=message):
         read_checkpoint(path)
+
+
+def test_a_config_without_heads():
+    with pytest.raises(AutosplitError, match="num_attention_heads"):
+        profile("tiny gptq", num_attention_heads=None, num_key_value_heads=None)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 import autosplit
-from autosplit.api.planning import Job
+from autosplit.api.job import Job
 from tests.checkpoints import GUANACO
 from tests.rig.harness import PYTHON, hidden_mib, layers_placed, machine_options, no_room, run_loader, run_plan
 
@@ -53,7 +53,7 @@ TIGHT = [
     Case("mixtral-11bx2 exl2 --bits 3.0", [10240], FLASH),
     Case("mixtral-8x7b exl2 --bits 3.5", [16384, 8192], {"cache": "fp8", **FLASH}),
     Case("mixtral-8x7b gptq --act-order", [12288, 8192, 10240]),
-    Case("many_experts exl2 --bits 4.0", [2560, 1792, 2304, 2816], FLASH),
+    Case("many_experts exl2 --bits 4.0", [2816, 2048, 2560, 3072], FLASH),
 ]
 # Every other architecture, format and setting that changes what a loader allocates.
 SAFE = [

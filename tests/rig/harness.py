@@ -69,3 +69,19 @@ def run_command(environment, *args):
     """The autosplit command, in this environment's Python."""
     command = [sys.executable, "-m", "autosplit", *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+def program_environment(cards, **variables):
+    """Virtual cards, PyTorch and the stand-ins for any program in the rig's Python, and for its children."""
+    preload = {"LD_PRELOAD": str(HOME / "vgpu" / "libvgpu.so"), "PYTHONPATH": str(HERE / "hook")}
+    return card_environment(cards, **variables) | preload | {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_NATIVE_JIT": "1"}
+
+
+def run_program(source, environment, *, with_autosplit=True, cwd=None):
+    """Run Python source in the rig, and return what it leaves in `result`."""
+    path = f"import sys; sys.path.append({str(ROOT)!r})\n" * with_autosplit
+    source = f"{path}{source}\nimport json; print(); print(json.dumps(result))"
+    done = subprocess.run([PYTHON, "-c", source], capture_output=True, text=True, env=environment, cwd=cwd or HOME)
+    if done.returncode:
+        raise RuntimeError(f"The program failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.splitlines()[-1])

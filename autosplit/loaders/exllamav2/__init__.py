@@ -73,14 +73,16 @@ class ExLlamaV2(Loader):
         old = [card.name for card in cards if card.capability and card.capability < (8, 0)]
         present = software.has("flash-attn", beside=self.name) if flash_attn is None else flash_attn
         if old and present:
-            warnings.append(f"flash-attn cannot run on the {old[0]}. Turn it off in the loader (--no_flash_attn).")
-        if flash_attn or (present and not old):
+            warnings.append(
+                f"flash-attn cannot run on the {old[0]}, so this plan is without it. Turn it off in the loader."
+            )
+        if present and not old:
             source = "flash-attn is used, as you said" if flash_attn else f"{software.describe('flash-attn')} is used"
             return Kernels(("flash",), (f"{source}. Without it this split does not hold.",), tuple(warnings))
         if present is None and not old:
             note = (
                 "Whether flash-attn is installed is unknown, so the split holds either way; the layers shown are "
-                "without it. Give --flash-attn, --no-flash-attn or --python for a longer context."
+                "without it. --flash-attn or --no-flash-attn gives a longer context."
             )
             return Kernels((*others, "flash"), (note, *notes))
         notes.insert(0, "flash-attn is not used. With it this split does not hold.")
@@ -175,6 +177,8 @@ class ExLlamaV2(Loader):
                 f"The split holds only with the chunk size set to {settings.chunk} in the loader: "
                 "--chunk_size in ExLlamaV2's scripts, chunk_size in TabbyAPI."
             )
+        if settings.cache_tokens:
+            notes.append(f"Give the loader's cache {settings.cache_tokens} tokens: cache_size in TabbyAPI.")
         if settings.batch > 1:
             notes.append(f"The split holds only with config.max_batch_size = {settings.batch}, which has no flag.")
         if not is_recognised(self.checkpoint):

@@ -44,6 +44,8 @@ _ARCHITECTURES = {
     "GPTBigCodeForCausalLM": Architecture(rotary_tables=0, layer_prefix="transformer.h"),
     "GPT2LMHeadModel": Architecture(rotary_tables=0, layer_prefix="h"),
 }
+_TIED = ("Gemm", "Cohere", "Starcoder2", "GPT", "Glm4")  # families whose head may be absent whatever the config says
+_UNGATED = ("Starcoder2", "GPT")
 _LLAMA_MODULES = {
     *(f"self_attn.{x}_proj" for x in "qkvo"),
     *(f"mlp.{x}_proj" for x in ("gate", "up", "down")),
@@ -74,12 +76,16 @@ def architecture_for(checkpoint: Checkpoint) -> Architecture:
         for matrix in layer.matrices:
             _check_matrix(matrix)
         roles = {matrix.role for matrix in layer.matrices}
-        if not {"o", "down"} <= roles or not {"up", "gate_up"} & roles:
+        wanted = {"up"} if checkpoint.architecture.startswith(_UNGATED) else {"gate", "up"}
+        if not {"o", "down"} <= roles or not (wanted <= roles or "gate_up" in roles):
             raise Unsupported(f"it cannot find the MLP of layer {layer.index} under the names that it knows")
     if checkpoint.layer_prefix != architecture.layer_prefix:
         raise Unsupported(f"it looks for layers under {architecture.layer_prefix}, not {checkpoint.layer_prefix}")
     if checkpoint.norm is None or (architecture.moe and not dimensions.experts):
         raise Unsupported("the final norm or the number of experts is missing")
+    tied = checkpoint.headers.config.get("tie_word_embeddings") or checkpoint.architecture.startswith(_TIED)
+    if checkpoint.head is None and not tied:
+        raise Unsupported("there is no lm_head, and config.json does not say tie_word_embeddings")
     _check_matrix(checkpoint.head or checkpoint.embedding)
     return architecture
 

@@ -1,0 +1,17 @@
+"""Applying a plan to a real loader. The only home of torch, which is imported when first needed.
+
+These modules also run in the loader's own interpreter (child.py), so they use the standard library alone.
+"""
+
+from __future__ import annotations
+
+from autosplit.adapters.base import Adapter
+from autosplit.adapters.exllama import ExLlamaAdapter
+from autosplit.adapters.exllamav2 import ExLlamaV2Adapter
+from autosplit.adapters.recipe import Recipe
+
+ADAPTERS: dict[str, type[Adapter]] = {"exllama": ExLlamaAdapter, "exllamav2": ExLlamaV2Adapter}
+
+
+def adapter_for(recipe: Recipe) -> Adapter:
+    return ADAPTERS[recipe.loader](recipe)

@@ -1,0 +1,74 @@
+"""The few things that adapters ask of PyTorch itself."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+import re
+from typing import Any
+
+from autosplit.adapters.recipe import Recipe
+from autosplit.errors import AutosplitError
+
+
+def torch() -> Any:
+    return importlib.import_module("torch")
+
+
+def apply_environment(recipe: Recipe) -> None:
+    """Set the plan's variables, and make sure that CUDA has the cards that the split is for."""
+    cuda = torch().cuda
+    too_late = cuda.is_initialized()
+    if not too_late:
+        os.environ.update(recipe.env)
+    try:
+        cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        raise AutosplitError(
+            f"PyTorch {torch().__version__} cannot use CUDA ({error}). Install a CUDA build of it."
+        ) from None
+    for index in recipe.used_cards:
+        uuid, name = recipe.cards[index]
+        if index >= cuda.device_count():
+            problem = f"The plan uses GPU {index}, and PyTorch sees only {cuda.device_count()} card(s)."
+        elif uuid and not _is_card(found := cuda.get_device_properties(index), uuid, name):
+            problem = f"GPU {index} is {uuid} ({name}) in the plan, but another card ({found.name}) in PyTorch."
+        else:
+            continue
+        uuids = ",".join(uuid for uuid, _ in recipe.cards if uuid)
+        fix = f"Set CUDA_VISIBLE_DEVICES={uuids} before Python starts." if uuids else "Plan for this machine's cards."
+        raise AutosplitError(f"{problem} CUDA has started, so it is too late to change its variables. {fix}")
+
+
+def _is_card(properties: Any, uuid: str, name: str) -> bool:
+    if hasattr(properties, "uuid"):  # from torch 2.5
+        return str(properties.uuid).removeprefix("GPU-").lower() == uuid.removeprefix("GPU-").lower()
+    return name in properties.name
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """ExLlamaV2's extension raises a plain RuntimeError with these words."""
+    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+
+
+def card_named_in(message: str) -> int | None:
+    match = re.search(r"GPU (\d+)", message)
+    return int(match[1]) if match else None
+
+
+def usable_bytes(index: int) -> int | None:
+    """What PyTorch holds on a card plus what it could still take. None if there is no room even for a context."""
+    cuda = torch().cuda
+    try:
+        return int(cuda.mem_get_info(index)[0] + cuda.memory_reserved(index))
+    except RuntimeError:
+        return None
+
+
+def release_memory() -> None:
+    """Models hold reference cycles, and each stream keeps a cuBLAS workspace."""
+    gc.collect()
+    if clear_workspaces := getattr(torch()._C, "_cuda_clearCublasWorkspaces", None):
+        clear_workspaces()
+    torch().cuda.empty_cache()

@@ -1,0 +1,140 @@
+"""ExLlamaV2."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+from autosplit.adapters import cuda
+from autosplit.adapters.base import Adapter, call_text
+from autosplit.adapters.recipe import Recipe
+from autosplit.errors import AutosplitError
+from autosplit.progress import Progress
+
+_CACHE_SUFFIXES = {"fp16": "", "fp8": "_8bit", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
+_KERNEL_SWITCHES = {"flash": "has_flash_attn", "xformers": "has_xformers", "sdpa": "has_lower_right_sdpa"}
+_MAX_DQ_SIZE = 512 * 2**20  # its default, which sizes the scratch buffer
+_FAILED_PEER_TEST = -1  # in compat.tested_peer_copy, this sends a pair's copies through the host
+
+
+class ExLlamaV2Adapter(Adapter):
+    config_class = "ExLlamaV2Config"
+    install_command = "pip install exllamav2"
+    tokenizer_files = ("tokenizer.json", "tokenizer.model")
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._loading: Any = None
+        self._first_model = False
+
+    def is_installed(self) -> bool:
+        spec = importlib.util.find_spec("exllamav2")
+        return bool(spec and spec.origin)
+
+    def config_values(self) -> dict[str, Any]:
+        recipe = self.recipe
+        return {
+            "max_seq_len": recipe.context,
+            "max_batch_size": recipe.batch,
+            "max_input_len": recipe.chunk,
+            "max_attention_size": recipe.chunk**2,
+            "max_dq_size": _MAX_DQ_SIZE,
+            "no_flash_attn": "flash" not in recipe.kernels,
+            "no_xformers": "xformers" not in recipe.kernels,
+            "no_sdpa": "unfused" in recipe.kernels,
+        }
+
+    def load_kwargs(self) -> dict[str, Any]:
+        return {"gpu_split": list(self.recipe.split)}
+
+    def cache_kwargs(self) -> dict[str, Any]:
+        if self.recipe.cache_tokens:  # one pool for all sequences, as the paged generator wants it
+            return {"batch_size": 1, "max_seq_len": self.recipe.cache_tokens}
+        return {"batch_size": self.recipe.batch, "max_seq_len": self.recipe.context}
+
+    def configure(self, config: Any) -> None:
+        super().configure(config)
+        attention, kernels = _import("attn"), self.recipe.kernels
+        if "unfused" not in kernels and not any(getattr(attention, _KERNEL_SWITCHES[name]) for name in kernels):
+            raise AutosplitError(
+                f"The split is for {kernels[0]} attention, which ExLlamaV2 did not find when it was imported "
+                "(or an EXLLAMA_NO_ variable turned it off). Plan again in this environment, without assuming it."
+            )
+        self._fix_peer_copies()
+
+    def finish(self, model: Any) -> None:
+        super().finish(model)
+        self._fix_peer_copies()
+
+    def load_model(self, progress: Progress | None) -> Any:
+        exllamav2 = _import()
+        try:
+            config = exllamav2.ExLlamaV2Config(str(self.recipe.path))
+        except (ValueError, AssertionError, KeyError, TypeError) as error:
+            raise AutosplitError(f"ExLlamaV2 cannot read this model: {str(error).strip(' #')}") from None
+        self.configure(config)
+        self._first_model = not _import("device").global_streams
+        model = self._loading = exllamav2.ExLlamaV2(config)
+        model.load(**self.load_kwargs(), callback=progress)
+        self.finish(model)
+        return model
+
+    def hand_over(self) -> None:
+        self._loading = None
+
+    def discard(self) -> None:
+        if self._loading is not None:
+            self._loading.unload()
+            self._loading = None
+            _import("stloader").cleanup_stfiles()
+        if self._first_model:
+            # With its streams left in place, the next load would pack differently from what was planned.
+            streams, torch = _import("device").global_streams, cuda.torch()
+            for index in streams:
+                with torch.cuda.device(index):
+                    torch.cuda.set_stream(torch.cuda.default_stream(index))
+            streams.clear()
+        super().discard()
+
+    def make_cache(self, model: Any) -> Any:
+        return getattr(_import(), self._cache_class)(model, **self.cache_kwargs())
+
+    def make_tokenizer(self, model: Any) -> Any:
+        return _import().ExLlamaV2Tokenizer(model.config)
+
+    def placement(self, model: Any) -> list[int | None]:
+        blocks = [module for module in model.modules if hasattr(module, "layer_idx")] + model.modules[-1:]
+        return [getattr(module, "device_idx", None) for module in blocks]
+
+    def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
+        names = ["ExLlamaV2", self._cache_class, "ExLlamaV2Config", *["ExLlamaV2Tokenizer"] * tokenizer]
+        yield from ["import torch"] * self.recipe.peer_fix
+        yield f"from exllamav2 import {', '.join(names + ['compat'] * self.recipe.peer_fix)}"
+        yield ""
+        if self.recipe.peer_fix:
+            yield "# Copy between cards through the host: direct copies are not known to work here."
+            yield "cards = range(torch.cuda.device_count())"
+            yield f"compat.tested_peer_copy = [[{_FAILED_PEER_TEST} for _ in cards] for _ in cards]"
+            yield ""
+        yield f"config = ExLlamaV2Config({str(self.recipe.path)!a})"
+        yield from self._config_lines()
+        yield "model = ExLlamaV2(config)"
+        yield call_text("model.load", **self.load_kwargs())
+        yield f"cache = {call_text(self._cache_class, 'model', **self.cache_kwargs())}"
+        yield from ["tokenizer = ExLlamaV2Tokenizer(config)"] * tokenizer
+
+    @property
+    def _cache_class(self) -> str:
+        return f"ExLlamaV2Cache{_CACHE_SUFFIXES[self.recipe.cache]}"
+
+    def _fix_peer_copies(self) -> None:
+        """It has no switch for this, but it trusts the table of its own test."""
+        if self.recipe.peer_fix:
+            cards = range(cuda.torch().cuda.device_count())
+            _import("compat").tested_peer_copy = [[_FAILED_PEER_TEST for _ in cards] for _ in cards]
+
+
+def _import(module: str = "") -> Any:
+    return importlib.import_module(f"exllamav2.{module}".rstrip("."))

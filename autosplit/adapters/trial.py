@@ -1,0 +1,42 @@
+"""The child's side of `verify`: load for real, fill the context, and measure every card."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from autosplit.adapters import adapter_for, cuda
+from autosplit.adapters.child import Event
+from autosplit.adapters.recipe import Recipe
+
+
+def run(fields: dict[str, Any]) -> Iterator[Event]:
+    adapter = adapter_for(Recipe(**fields))
+    adapter.require()
+    cuda.apply_environment(adapter.recipe)
+    torch = cuda.torch()
+    cards = range(min(len(adapter.recipe.cards), torch.cuda.device_count()))
+    slack = [0] * len(cards)
+    failure: Event = {}
+    try:
+        yield {"phase": "loading"}
+        model = adapter.load_model(None)
+        yield {"phase": "making the cache"}
+        cache = adapter.make_cache(model)
+        # PyTorch keeps whatever it has room for, so its reserved peak says little. Its slack at rest is real.
+        torch.cuda.empty_cache()
+        slack = [torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card) for card in cards]
+        batch = adapter.cache_kwargs()["batch_size"]
+        tokens = torch.ones((batch, adapter.recipe.context), dtype=torch.long)
+        yield {"phase": "reading a full prompt"}
+        if adapter.recipe.context > 1:
+            model.forward(tokens[:, :-1], cache, preprocess_only=True)
+        yield {"phase": "generating a token"}
+        model.forward(tokens[:, -1:], cache)
+        for card in adapter.recipe.used_cards:
+            torch.cuda.synchronize(card)
+    except Exception as error:
+        failure = {"failure": f"{type(error).__name__}: {error}", "out_of_memory": cuda.is_out_of_memory(error)}
+    peaks = [torch.cuda.max_memory_allocated(card) + slack[card] for card in cards]
+    # Cards that this plan leaves unused are measured too: the next plan may need them.
+    yield {"torch": torch.__version__, "peaks": peaks, "usable": [cuda.usable_bytes(c) for c in cards], **failure}

@@ -1,0 +1,137 @@
+"""`load`: from a folder to a model that is ready to use."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from autosplit.adapters import cuda
+from autosplit.api.job import Job
+from autosplit.api.options import Options, PathLike
+from autosplit.api.origin import log
+from autosplit.api.planning import plan_job
+from autosplit.api.result import DoesNotFit, Plan
+from autosplit.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.hardware.machine import Card
+from autosplit.progress import Progress, progress_bar
+from autosplit.solver.planner import Slot
+from autosplit.text import listed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    cache: Any
+    tokenizer: Any  # None if the folder has no tokenizer files
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class _RanOut:
+    """All that is kept of an out-of-memory error, whose traceback would keep the model alive."""
+
+    message: str
+    usable: dict[int, int]  # what PyTorch could have had on each card at that moment
+
+
+def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
+    """Plan for this process, load, and make the cache and tokenizer.
+
+    If memory runs out all the same, everything is freed and the plan is made once more from the cards as they are then.
+    """
+    if options.get("python"):
+        raise AutosplitError("load runs in this interpreter. Leave python= out, or call it from that one.")
+    progress = options.pop("progress", None)
+    job = with_weights(Job.prepare(model, options, here=True))
+    last_try = False
+    while True:
+        plan = plan_job(job)
+        if not plan.fits:
+            raise DoesNotFit(plan)
+        with progress_bar("Loading") as bar:
+            result = _attempt(plan, progress or bar)
+        if isinstance(result, Loaded):
+            return result
+        if last_try or not job.machine.live:
+            _give_up(job, plan, result)
+        log.warning("Memory ran out while loading. Reading the cards again for a new plan.")
+        job, last_try = _on_the_cards_now(job), True
+
+
+def with_weights(job: Job) -> Job:
+    """A hub model is downloaded, but only once it is known to fit."""
+    headers = job.planner.loader.checkpoint.headers
+    if headers.path:
+        return job
+    if not headers.revision:
+        raise AutosplitError(f"A snapshot has no weights. Give the folder of {headers.name}.")
+    if not (plan := plan_job(job)).fits:
+        raise DoesNotFit(plan)
+    from autosplit.profiler.hub import download
+
+    return job.with_folder(download(headers))
+
+
+def _attempt(plan: Plan, progress: Progress | None) -> Loaded | _RanOut:
+    adapter = plan._adapter()
+    cuda.apply_environment(adapter.recipe)  # before the loader's import can start CUDA
+    try:
+        model = adapter.load_model(progress)
+        cache = adapter.make_cache(model)
+        if not adapter.has_tokenizer():
+            log.warning(
+                "%s has no %s, so there is no tokenizer.", plan.model, listed(adapter.tokenizer_files, last="or")
+            )
+        loaded = Loaded(model, cache, adapter.make_tokenizer(model) if adapter.has_tokenizer() else None, plan)
+        adapter.hand_over()
+        return loaded
+    except BaseException as error:
+        model = cache = None
+        usable = {card: cuda.usable_bytes(card) or 0 for card in adapter.recipe.used_cards}
+        _drop_locals(error)
+        adapter.discard()
+        if not cuda.is_out_of_memory(error):
+            raise
+        return _RanOut(str(error), usable)
+
+
+def _drop_locals(error: BaseException | None) -> None:
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def _on_the_cards_now(job: Job) -> Job:
+    """By now this process has its CUDA contexts, which NVML counts as used. They must not be charged twice."""
+    machine, cards = find_machine(), []
+    for index, (card, slot) in enumerate(zip(machine.cards, job.planner.slots, strict=True)):
+        own = sum(process.used_bytes or 0 for process in card.processes if process.pid == os.getpid())
+        paid = min(max(0, own - cuda.torch().cuda.memory_reserved(index)), slot.overhead) if own else 0
+        others = tuple(process for process in card.processes if process.pid != os.getpid())
+        used = max(0, card.used_bytes - own)
+        cards.append(replace(card, free_bytes=card.free_bytes + paid, used_bytes=used, processes=others))
+    return job.with_cards(cards)
+
+
+def _give_up(job: Job, plan: Plan, failure: _RanOut) -> NoReturn:
+    """Judge the split that failed by the memory that was really there."""
+
+    def as_found(index: int, slot: Slot) -> Card:
+        return replace(
+            slot.card, free_bytes=min(slot.card.free_bytes, failure.usable.get(index, 2**60) + slot.overhead)
+        )
+
+    job = job.with_cards([as_found(index, slot) for index, slot in enumerate(job.planner.slots)])
+    verdict = job.planner.judge(job.settings_at(plan.context), plan.split or "")
+    if not verdict.fits:
+        raise DoesNotFit(job.result(verdict, judged=False))
+    raise AutosplitError(
+        f"{plan.model} ran out of memory although its plan fits. Leave room with reserve='1GB', and please report the "
+        f"output of `autosplit verify --json`. PyTorch said: {failure.message}"
+    )

@@ -1,0 +1,66 @@
+"""What a plan was made from, which applying, verifying and saving it need."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import permutations
+from typing import cast
+
+from autosplit.adapters import adapter_for
+from autosplit.adapters.base import Adapter
+from autosplit.adapters.recipe import Recipe
+from autosplit.api.options import Options, peer_fix_from
+from autosplit.hardware.machine import Machine
+from autosplit.hardware.measurements import Measurements, PeerResult
+from autosplit.profiler.checkpoint import Checkpoint
+from autosplit.software import Software
+
+log = logging.getLogger("autosplit")
+PeerResults = dict[tuple[int, int], PeerResult]
+
+
+@dataclass(frozen=True)
+class Origin:
+    options: Options
+    checkpoint: Checkpoint
+    machine: Machine
+    software: Software
+    recipe: Recipe  # with the peer fix as planning knew it, without a probe
+
+    @cached_property
+    def adapter(self) -> Adapter:
+        """For use in this process, so this is where peer copies get their test."""
+        adapter_for(self.recipe).require()
+        measurements = Measurements(self.machine)
+        recipe, _ = self.with_peers_tested(sys.executable, measurements, again=False)
+        for warning in measurements.warnings:
+            log.warning(warning)
+        return adapter_for(recipe)
+
+    def with_peers_tested(self, python: str, measurements: Measurements, *, again: bool) -> tuple[Recipe, PeerResults]:
+        if peer_fix_from(self.options) is not None or not self.machine.live:
+            return self.recipe, {}
+        from autosplit.adapters.peer_probe import probe
+
+        cards = self.machine.cards
+        results = known_peers(measurements, self.machine, self.recipe.used_cards)
+        for pair, found in probe(
+            python, [p for p in results if again or results[p] == "not tested"], self.recipe.env
+        ).items():
+            results[pair] = cast(PeerResult, found)
+            measurements.remember_peer(cards[pair[0]], cards[pair[1]], results[pair])
+        for (source, target), result in results.items():
+            if result != "ok":
+                log.info("Direct copies from GPU %d to GPU %d: %s. They go through the host.", source, target, result)
+        return replace(self.recipe, peer_fix=needs_fix(results)), results
+
+
+def known_peers(measurements: Measurements, machine: Machine, used: list[int]) -> PeerResults:
+    return {(a, b): measurements.peer(machine.cards[a], machine.cards[b]) for a, b in permutations(used, 2)}
+
+
+def needs_fix(results: PeerResults) -> bool:
+    return any(result != "ok" for result in results.values())

@@ -1,0 +1,160 @@
+"""Between plans and profiles: saving one, and telling what has changed since."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from autosplit.api.options import Options, PathLike, peer_fix_from, size_words
+from autosplit.api.result import DoesNotFit, Plan
+from autosplit.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.hardware.catalogue import card_of_size
+from autosplit.hardware.host import parse_platform
+from autosplit.hardware.machine import Card, Machine
+from autosplit.loaders import loader_named
+from autosplit.software import find_interpreter
+from autosplit.text import listed
+
+if TYPE_CHECKING:
+    from autosplit.api.job import Job
+    from autosplit.profiles import Profile, SavedCard
+
+_PER_CARD = ("reserve", "overhead")
+
+
+def save_profile(name: str, plan: Plan) -> Path:
+    """Keep `plan` under `name` in the user's config folder, replacing a profile of that name. Returns its file."""
+    from autosplit import profiles
+
+    if not isinstance(plan, Plan):
+        raise TypeError("save_profile takes the name first, then the plan.")
+    path = profiles.path_for(name)
+    profiles.write_profile(path, profile_of(plan))
+    return path
+
+
+def load_profile(profile: PathLike) -> Profile:
+    """Read a profile by name or path. To use it, pass `profile=` to plan, check, load or verify."""
+    from autosplit import profiles
+
+    return profiles.read_profile(profiles.locate(profile))
+
+
+def profile_of(plan: Plan) -> Profile:
+    from autosplit.profiles import Profile, SavedCard, SavedLoader, SavedModel, SavedSettings
+
+    if not plan.fits or plan.split is None:
+        raise DoesNotFit(plan)
+    origin = plan._origin
+    options, headers, peer_fix = origin.options, origin.checkpoint.headers, peer_fix_from(origin.options)
+    python, assume = options.get("python"), options.get("assume")
+    sizes = {name: options.get(name) for name in (*_PER_CARD, "reserve_last")}
+    settings = SavedSettings(
+        context=plan.context,
+        cache=plan.cache,
+        batch=plan.batch,
+        cache_tokens=origin.recipe.cache_tokens,
+        chunk=plan.chunk,
+        flash_attn=options.get("flash_attn"),
+        strategy=plan.strategy,
+        peer_fix="auto" if peer_fix is None else peer_fix,
+        python=os.path.abspath(find_interpreter(python)) if python else None,  # noqa: PTH100 - keeps a venv's link
+        assume=",".join(map("=".join, assume.items())) if isinstance(assume, Mapping) else assume,
+        **{name: ",".join(size_words(cast(Any, size))) for name, size in sizes.items() if size is not None},
+    )
+    return Profile(
+        split=plan.split,
+        verified=plan.verified,
+        model=SavedModel(
+            name=plan.model, source=headers.source, revision=headers.revision, fingerprint=origin.checkpoint.fingerprint
+        ),
+        loader=SavedLoader(name=plan.loader, release=origin.software.release(plan.loader)),
+        settings=settings,
+        platform=origin.machine.platform,
+        cards=tuple(SavedCard(name=c.name, total_bytes=c.total_bytes, uuid=c.uuid) for c in origin.machine.cards),
+    )
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A profile in use."""
+
+    path: Path
+    profile: Profile
+
+    @staticmethod
+    def open(name: PathLike) -> Saved:
+        from autosplit import profiles
+
+        path = profiles.locate(name)
+        return Saved(path, profiles.read_profile(path))
+
+    def model(self) -> tuple[PathLike, str | None]:
+        """Its source and revision. A hub id always has one."""
+        model = self.profile.model
+        return (model.source, model.revision) if model.revision else (self.path.parent / model.source, None)
+
+    def machine(self, options: Options) -> Machine:
+        """This machine or the one given. A profile for described cards also works where there is no driver."""
+        try:
+            return find_machine(options.get("gpus"), options.get("platform"))
+        except AutosplitError:
+            if options.get("gpus") is not None or any(card.uuid for card in self.profile.cards):
+                raise
+        cards = tuple(card_of_size(card.name, card.total_bytes) for card in self.profile.cards)
+        warning = "This machine's cards cannot be read, so the profile's described cards are used."
+        return Machine(cards, parse_platform(options.get("platform") or self.profile.platform), warnings=(warning,))
+
+    def options(self, machine: Machine) -> Options:
+        settings = self.profile.settings.model_dump(exclude_none=True)
+        for name in _PER_CARD:  # sizes follow their cards, and a new card gets the first
+            if len(sizes := size_words(settings.get(name, []))) == len(self.profile.cards) > 1:
+                positions = _positions(self.profile.cards, machine.cards)
+                settings[name] = [sizes[position or 0] for position in positions]
+        return cast(Options, {"loader": self.profile.loader.name, **settings})
+
+    def changes(self, job: Job) -> Iterator[str]:
+        profile, loader = self.profile, job.planner.loader
+        if loader.checkpoint.fingerprint != profile.model.fingerprint:
+            now = f"{loader.checkpoint.name}, {loader.checkpoint.format_label}"
+            yield f"the model has changed (it was {profile.model.name}; it is {now}, with other tensors)"
+        positions = _positions(profile.cards, job.machine.cards)
+        if positions != list(range(len(profile.cards))):
+            what = (
+                "the order of the cards has" if set(positions) == set(range(len(profile.cards))) else "the cards have"
+            )
+            before, after = (", ".join(card.name for card in cards) for cards in (profile.cards, job.machine.cards))
+            yield f"{what} changed (from {before} to {after}{', by their UUIDs' * (before == after)})"
+        release = job.software.release(loader.name)
+        if loader_named(profile.loader.name).name != loader.name:
+            yield f"the loader is {loader.name}, not {profile.loader.name}"
+        elif release and profile.loader.release and release != profile.loader.release:
+            yield f"{loader.name} has changed from {profile.loader.release} to {release}"
+        if overridden := job.differing_options(self.options(job.machine)):
+            yield f"you set {listed(overridden)} differently"
+
+    def mark_verified(self, plan: Plan, verified: bool) -> None:
+        """Only if the plan is still the one on disk."""
+        from autosplit import profiles
+
+        current = profiles.read_profile(self.path)
+        if current.split == plan.split and current.verified != verified:
+            profiles.write_profile(self.path, current.model_copy(update={"verified": verified}))
+
+
+def _positions(saved: Sequence[SavedCard], cards: Sequence[Card]) -> list[int | None]:
+    """Where each card stood in the profile. A described card matches any of its size and name."""
+
+    def same(old: SavedCard, new: Card) -> bool:
+        if old.uuid and new.uuid:
+            return old.uuid == new.uuid
+        return old.total_bytes == new.total_bytes and (old.name == new.name or "GB card" in old.name + new.name)
+
+    positions: list[int | None] = []
+    for card in cards:
+        positions.append(next((i for i, old in enumerate(saved) if i not in positions and same(old, card)), None))
+    return positions

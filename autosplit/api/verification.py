@@ -1,0 +1,190 @@
+"""`verify`: try a plan for real in a child process, and learn from it."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from autosplit.adapters.cuda import card_named_in
+from autosplit.adapters.recipe import Recipe
+from autosplit.api.job import Job
+from autosplit.api.loading import with_weights
+from autosplit.api.options import Options, PathLike
+from autosplit.api.planning import plan_job
+from autosplit.api.result import SCHEMA_VERSION, DoesNotFit, Plan
+from autosplit.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.hardware.measurements import Measurements
+from autosplit.software import find_interpreter
+from autosplit.text import listed
+from autosplit.units import format_size
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+PHASE_SECONDS = 3600.0  # a loader may compile its extension, and a full prompt can be long
+# Up to the next quote or line end, because folders have spaces. A web address has no space or quote before its slash.
+_ABSOLUTE_PATH = re.compile(r"(?:(?<![\w:/.>])~?/(?=[\w.])|\b[A-Za-z]:[\\/]|\\\\\w)[^'\"\n]*")
+
+
+@dataclass(frozen=True)
+class GpuMeasurement:
+    """Bytes on one card. A measurement is None where the trial did not get that far."""
+
+    index: int
+    name: str
+    available_bytes: int
+    predicted_peak_bytes: int
+    measured_peak_bytes: int | None
+    predicted_overhead_bytes: int
+    measured_overhead_bytes: int | None
+
+
+@dataclass(frozen=True)
+class PeerCopy:
+    source: int
+    target: int
+    result: str  # ok, corrupt, hung or not tested
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool
+    summary: str
+    error: str | None  # the loader's own words
+    plan: Plan
+    gpus: list[GpuMeasurement]
+    peer_copies: list[PeerCopy]
+    versions: dict[str, str | None]
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. It holds no paths and no card's UUID, so it can go into a bug report."""
+        plan = self.plan.to_dict()
+        plan |= {"env": dict.fromkeys(plan["env"], "<set>"), "gpus": [gpu | {"uuid": None} for gpu in plan["gpus"]]}
+        content = {
+            "schema_version": SCHEMA_VERSION,
+            "ok": self.ok,
+            "summary": self.summary,
+            "error": self.error,
+            "gpus": [asdict(gpu) for gpu in self.gpus],
+            "peer_copies": [asdict(copy) for copy in self.peer_copies],
+            "versions": self.versions,
+            "warnings": self.warnings,
+            "plan": plan,
+        }
+        return dict(_without_paths(content))
+
+
+def verify(model: PathLike | None = None, **options: Unpack[Options]) -> Verification:
+    """Plan, load in a child process, fill the context, and compare. What it measures informs later plans."""
+    return run_verification(model, options, lambda phase: None)
+
+
+def run_verification(model: PathLike | None, options: Options, announce: Callable[[str], None]) -> Verification:
+    from autosplit import __version__
+
+    if options.get("gpus") is not None:
+        raise AutosplitError("verify loads the model on this machine's cards. Leave --gpus out.")
+    job = with_weights(Job.prepare(model, options, machine=find_machine(None, options.get("platform"))))
+    plan = plan_job(job)
+    if not plan.fits:
+        raise DoesNotFit(plan)
+    chosen = job.options.get("python")
+    python, measurements = find_interpreter(chosen) if chosen else sys.executable, Measurements(job.machine)
+    if len(plan._origin.recipe.used_cards) > 1:
+        announce("testing copies between the cards")
+    recipe, peers = plan._origin.with_peers_tested(python, measurements, again=True)
+    trial = _run_trial(python, recipe, announce)
+
+    gpus = _measured(job, plan, trial)
+    for card, gpu in zip(job.machine.cards, gpus, strict=True):
+        if gpu.measured_overhead_bytes is not None:
+            measurements.remember_overhead(card, trial["torch"], gpu.measured_overhead_bytes)
+    ok, summary = _conclusion(job, gpus, trial)
+    if job.saved and plan._from_profile:
+        job.saved.mark_verified(plan, ok)
+    versions = {
+        "autosplit": __version__,
+        **job.software.releases,
+        "torch": trial.get("torch"),
+        "driver": job.machine.driver,
+        "platform": job.machine.platform,
+    }
+    copies = [PeerCopy(*pair, result) for pair, result in peers.items()]
+    warnings = [warning for warning in measurements.warnings if warning not in plan.warnings]
+    plan = replace(plan, verified=ok)
+    return Verification(ok, summary, trial.get("failure"), plan, gpus, copies, versions, warnings)
+
+
+def not_attempted(plan: Plan) -> Verification:
+    """For a plan that does not fit."""
+    return Verification(
+        False, f"Nothing was loaded, because it does not fit. {plan.problem}", None, plan, [], [], {}, []
+    )
+
+
+def _run_trial(python: str, recipe: Recipe, announce: Callable[[str], None]) -> dict[str, Any]:
+    """All that the child reported, with the last phase that it began."""
+    from autosplit.adapters.child import ChildStopped, run_task
+
+    trial: dict[str, Any] = {}
+    try:
+        for event in run_task(python, "trial", asdict(recipe), recipe.env, PHASE_SECONDS):
+            trial |= event
+            if "phase" in event:
+                announce(event["phase"])
+    except ChildStopped as stop:
+        trial["failure"] = str(stop)
+    if "phase" not in trial:
+        problem = trial.get("error") or f"The trial could not start: {trial['failure']}"
+        raise AutosplitError(f"{problem}\nIf the loader is in another environment, give its Python with --python.")
+    return trial
+
+
+def _measured(job: Job, plan: Plan, trial: dict[str, Any]) -> list[GpuMeasurement]:
+    # A program that grew during the trial must not be remembered as CUDA's overhead.
+    later = {card.uuid: card.free_bytes for card in find_machine().cards}
+    peaks, usable = (dict(enumerate(trial.get(key, []))) for key in ("peaks", "usable"))
+    gpus = []
+    for gpu, slot in zip(plan.gpus, job.planner.slots, strict=True):
+        free, left = min(gpu.available_bytes, later.get(gpu.uuid, 0)), usable.get(gpu.index)
+        overhead = None if left is None else max(0, free - left)
+        peak = peaks[gpu.index] + overhead if overhead is not None and gpu.contents else None
+        gpus.append(
+            GpuMeasurement(gpu.index, gpu.name, gpu.available_bytes, gpu.peak_bytes, peak, slot.overhead, overhead)
+        )
+    return gpus
+
+
+def _conclusion(job: Job, gpus: list[GpuMeasurement], trial: dict[str, Any]) -> tuple[bool, str]:
+    over = [gpu for gpu in gpus if (gpu.measured_overhead_bytes or 0) > gpu.predicted_overhead_bytes]
+    lesson = ""
+    if over:
+        sizes = listed(f"{format_size(gpu.measured_overhead_bytes or 0, fine=True)} on GPU {gpu.index}" for gpu in over)
+        allowed = format_size(over[0].predicted_overhead_bytes, fine=True)
+        again = "Plan again without --overhead" if job.options.get("overhead") is not None else "Plan again"
+        lesson = f" CUDA took {sizes}, where the plan allowed {allowed}. {again}: later plans allow for it."
+    if trial.get("out_of_memory"):
+        card = card_named_in(trial["failure"])
+        lesson = lesson or " Another program may have taken some. If none did, please report this with --json."
+        return False, f"{'A card' if card is None else f'GPU {card}'} ran out of memory while {trial['phase']}.{lesson}"
+    if "failure" in trial:
+        return False, f"The loader failed while {trial['phase']}, not for lack of GPU memory."
+    spilled = [gpu.index for gpu in gpus if (gpu.measured_peak_bytes or 0) > gpu.available_bytes]
+    if spilled and job.machine.platform != "linux":
+        return False, f"It ran, but GPU {listed(spilled)} spilled into system RAM, which is slow.{lesson}"
+    return True, f"It loaded as planned and ran a prompt that fills the context.{lesson}"
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"GPU-[0-9a-fA-F-]{8,}", "<uuid>", _ABSOLUTE_PATH.sub("<path>", value))

@@ -1,0 +1,68 @@
+"""`autosplit profile`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+import autosplit
+from autosplit.cli.options import Json
+from autosplit.cli.output import note, show, show_json, wrap
+from autosplit.cli.reports import table, title
+from autosplit.errors import AutosplitError
+
+app = typer.Typer(help="List, show and remove saved plans. `plan --save NAME` writes one.", no_args_is_help=True)
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+
+
+@app.command("list")
+def list_profiles(as_json: Json = False) -> None:
+    """List the saved profiles."""
+    found: list[dict[str, Any]] = []
+    rows = [["Name", "Model", "Split", "Context", "Verified"]]
+    for name in autosplit.Profile.names():
+        try:
+            profile = autosplit.load_profile(name)
+        except AutosplitError as error:
+            found.append({"name": name, "error": str(error)})
+            rows.append([name, "(unreadable)", "", "", ""])
+            note("warning", str(error))
+            continue
+        found.append({"name": name, **profile.model_dump(mode="json")})
+        verified = "yes" if profile.verified else "no"
+        rows.append([name, profile.model.name[:28], profile.split, str(profile.settings.context), verified])
+    if as_json:
+        show_json({"schema_version": 1, "profiles": found})
+    else:
+        show(
+            "\n".join(table(rows, left=3))
+            if found
+            else "There are no profiles. `autosplit plan --save NAME` saves one."
+        )
+
+
+@app.command("show")
+def show_profile(name: Name, as_json: Json = False) -> None:
+    """Show a profile, by name or path."""
+    profile = autosplit.load_profile(name)
+    if as_json:
+        show_json(profile.model_dump(mode="json"))
+        return
+    settings = profile.settings.model_dump(exclude_none=True)
+    facts = {
+        "Model": " ".join(filter(None, [profile.model.source, profile.model.revision])),
+        "Loader": " ".join(filter(None, [profile.loader.name, profile.loader.release])),
+        "Cards": f"{', '.join(card.name for card in profile.cards)} ({profile.platform})",
+        "Settings": " ".join(f"{key}={value}" for key, value in settings.items()),
+    }
+    heading = title(name, profile.model.name, "verified" if profile.verified else "not verified")
+    lines = [wrap(value, f"  {label:<10}", " " * 12) for label, value in facts.items()]
+    show("\n".join([heading, "", f"  --gpu-split {profile.split}", "", *lines]))
+
+
+@app.command("remove")
+def remove_profile(name: Name) -> None:
+    """Delete a saved profile."""
+    autosplit.Profile.remove(name)
+    note("removed", name)

@@ -1,0 +1,102 @@
+"""What was measured on this machine's cards: CUDA's overhead, and whether peer copies work.
+
+Each finding is a small file of its own, so that processes need no lock and one damaged file loses one finding.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from autosplit.errors import AutosplitError
+from autosplit.files import check_version, read_json, write_atomically
+from autosplit.hardware.machine import Card, Machine
+from autosplit.home import home
+from autosplit.units import MIB
+
+PeerResult = Literal["ok", "corrupt", "hung", "not tested"]
+VERSION = 1
+# A context grows as kernels load, and `verify` loads no sampler and no CUDA graphs. This is an allowance for those.
+KERNELS_NOT_YET_LOADED = 64 * MIB
+_FIELDS: dict[str, dict[str, type]] = {
+    "overhead": {"driver": str, "uuid": str, "torch": str, "bytes": int},
+    "peer": {"driver": str, "source": str, "target": str, "result": str},
+}
+
+
+class Measurements:
+    """Those for this machine's driver. Cards that were described have none."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._known = machine.live and machine.driver is not None
+        self.warnings: list[str] = []
+        self._found = [entry for entry in self._read() if entry["driver"] == machine.driver] if self._known else []
+
+    def overhead(self, card: Card, torch: str | None) -> int | None:
+        """The largest ever seen, under any torch if the release is unknown."""
+        entries = self._matching("overhead", uuid=card.uuid, **({"torch": _release(torch)} if torch else {}))
+        return max((entry["bytes"] for entry in entries), default=None)
+
+    def overhead_to_plan(self, card: Card, torch: str | None) -> int:
+        """A measurement only ever raises the allowance: the next model may load more kernels than the last."""
+        measured = self.overhead(card, torch)
+        return max(self._machine.default_overhead(card), 0 if measured is None else measured + KERNELS_NOT_YET_LOADED)
+
+    def remember_overhead(self, card: Card, torch: str, size: int) -> None:
+        if size > (self.overhead(card, torch) or 0):
+            key = {"uuid": card.uuid, "torch": _release(torch), "bytes": size}
+            self._write("overhead", key, {})
+
+    def peer(self, source: Card, target: Card) -> PeerResult:
+        entries = self._matching("peer", source=source.uuid, target=target.uuid)
+        result: PeerResult = entries[-1]["result"] if entries else "not tested"
+        return result
+
+    def remember_peer(self, source: Card, target: Card, result: PeerResult) -> None:
+        if result != "not tested":
+            self._write("peer", {"source": source.uuid, "target": target.uuid}, {"result": result})
+
+    def _matching(self, kind: str, **values: object) -> list[dict[str, Any]]:
+        return [e for e in self._found if e["kind"] == kind and all(e[key] == values[key] for key in values)]
+
+    def _read(self) -> Iterator[dict[str, Any]]:
+        for path in sorted(_folder().glob("*.json")):
+            try:
+                yield _read_entry(path)
+            except AutosplitError as error:
+                self.warnings.append(f"A measurement was ignored. {error}")
+
+    def _write(self, kind: str, key: dict[str, Any], value: dict[str, Any]) -> None:
+        if not self._known:
+            return
+        key = {"kind": kind, "driver": self._machine.driver, **key}
+        entry = {"schema_version": VERSION, **key, **value}
+        self._found.append(entry)
+        name = f"{kind}-v{VERSION}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
+        try:
+            write_atomically(_folder() / name, json.dumps(entry, indent=2) + "\n", make_folder=True)
+        except AutosplitError as error:
+            self.warnings.append(f"A measurement could not be remembered. {error} AUTOSPLIT_HOME sets it.")
+
+
+def _folder() -> Path:
+    return home() / "measurements"
+
+
+def _release(torch: str) -> str:
+    """torch.__version__ names the CUDA build, and the package's metadata may not."""
+    return torch.partition("+")[0]
+
+
+def _read_entry(path: Path) -> dict[str, Any]:
+    fix = "Delete it, and run `autosplit verify` to measure again."
+    entry = read_json(path, fix)
+    check_version(entry, VERSION, path)
+    fields = _FIELDS.get(str(entry.get("kind")))
+    if not fields or not all(isinstance(entry.get(name), kind) for name, kind in fields.items()):
+        raise AutosplitError(f"{path} is damaged. {fix}")
+    return entry

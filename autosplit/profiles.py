@@ -1,0 +1,129 @@
+"""Saved plans: one readable, versioned JSON file each."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from autosplit.documents import Document, validate
+from autosplit.errors import AutosplitError
+from autosplit.files import check_version, read_json, user_path, write_atomically
+from autosplit.home import home
+from autosplit.text import close_match, listed
+
+KIND, VERSION = "autosplit-profile", 1
+_NAME = re.compile(r"\w([\w.+ -]{0,78}[\w+-])?")
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
+_FIX = "It was left as it is. Correct it, or delete it and save the profile again."
+
+
+class SavedModel(Document):
+    name: str
+    source: str  # a path (relative ones start at the profile) or a hub id
+    revision: str | None = None
+    fingerprint: str
+
+
+class SavedCard(Document):
+    name: str
+    total_bytes: int
+    uuid: str | None = None
+
+
+class SavedLoader(Document):
+    name: str
+    release: str | None = None
+
+
+class SavedSettings(Document):
+    """The options of `plan`, under the same names."""
+
+    context: int | str
+    cache: str | None = None
+    batch: int | str | None = None
+    cache_tokens: int | str | None = None
+    chunk: int | str | None = None
+    flash_attn: bool | None = None
+    strategy: str | None = None
+    reserve: str | float | None = None
+    reserve_last: str | float | None = None
+    overhead: str | float | None = None
+    peer_fix: bool | Literal["auto"] | None = None
+    python: str | None = None
+    assume: str | None = None
+
+
+class Profile(Document):
+    kind: Literal["autosplit-profile"] = "autosplit-profile"
+    schema_version: int = VERSION
+    split: str
+    verified: bool = False
+    model: SavedModel
+    loader: SavedLoader
+    settings: SavedSettings
+    platform: str
+    cards: tuple[SavedCard, ...]  # in CUDA's order
+
+    @staticmethod
+    def names() -> list[str]:
+        """The profiles in the user's folder."""
+        return sorted(path.stem for path in _folder().glob("*.json") if _NAME.fullmatch(path.stem))
+
+    @staticmethod
+    def remove(name: str) -> None:
+        path = _existing(name)
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise AutosplitError(f"Cannot remove {path}: {error.strerror}. Check its permissions.") from None
+
+
+def locate(profile: str | os.PathLike[str]) -> Path:
+    """The file of a profile that is given by name or by path."""
+    if not isinstance(profile, str) or re.search(r"[\\/]|\.json\W*$", profile, re.IGNORECASE):
+        return user_path(profile)
+    return _existing(profile)
+
+
+def path_for(name: str) -> Path:
+    name = name.strip()
+    if not _NAME.fullmatch(name) or _WINDOWS_DEVICE.fullmatch(name) or name.lower().endswith(".json"):
+        raise AutosplitError(
+            f"{name!r} cannot name a profile. Use up to 80 letters, digits, spaces and . _ + -, as in llama-70b-32k, "
+            "with no folder and no .json."
+        )
+    # Windows ignores letter case in file names, so we do everywhere.
+    name = next((known for known in Profile.names() if known.casefold() == name.casefold()), name)
+    return _folder() / f"{name}.json"
+
+
+def read_profile(path: Path) -> Profile:
+    content = read_json(path, _FIX)
+    if content.get("kind") != KIND:
+        raise AutosplitError(f"{path} is not an autosplit profile. {_FIX}")
+    check_version(content, VERSION, path)
+    return validate(Profile, content, path, _FIX)
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    if path.exists():
+        read_profile(path)  # what we cannot read, we do not replace
+    content = profile.model_dump(mode="json", exclude_none=True)
+    text = json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    write_atomically(path, text + "\n", make_folder=True)
+
+
+def _folder() -> Path:
+    return home() / "profiles"
+
+
+def _existing(name: str) -> Path:
+    path = path_for(name)
+    if not path.is_file():
+        names = Profile.names()
+        hint = close_match(name, names) or (f" There are {listed(names)}." if names else "")
+        raise AutosplitError(f"There is no profile named {name!r}.{hint or ' Save one with `autosplit plan --save`.'}")
+    return path
