@@ -31,3 +31,18 @@ def test_machine_file_version_1():
     assert (machine.platform, machine.driver, len(machine.cards)) == ("linux", "580.65.06", 2)
     uuid, holder = "GPU-01000000-0000-4000-8000-000000000000", Process(1234, "Xorg", 900 * MIB)
     assert machine.cards[0] == Card("RTX 3090", 24576 * MIB, 23359 * MIB, uuid, (8, 6), 936, 900 * MIB, (holder,), 0)
+
+
+def test_profile_version_1():
+    plan = autosplit.plan(profile=FROZEN / "profile-v1.json", gpus=FROZEN / "machine-v1.json")
+    assert (plan.split, plan.verified, plan.peer_fix, plan.strategy) == ("0.0142,12", True, True, "spread")
+    assert (plan.context, plan.cache, plan.batch, plan.cache_tokens, plan.chunk) == (4096, "q4", 2, 6144, 512)
+    assert [(gpu.reserve_bytes // MIB, gpu.overhead_bytes // MIB) for gpu in plan.gpus] == [(1024, 400), (2048, 400)]
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("guanaco-65b-2x3090", "2x3090"), ("yi-34b-200k-a6000", "A6000")])
+def test_the_example_profiles_still_hold(name, gpus):
+    assert len(list(CONFIGS.glob("profiles/*"))) == 2
+    path = CONFIGS / "profiles" / f"{name}.json"
+    plan = autosplit.plan(profile=path, gpus=gpus, platform="linux")
+    assert plan.split == autosplit.load_profile(path).split and not any("profile" in text for text in plan.warnings)

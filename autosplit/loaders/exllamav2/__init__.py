@@ -65,11 +65,15 @@ class ExLlamaV2(Loader):
         plain = "unfused" if self._model.softcap or no_sdpa else "sdpa"
         others: tuple[str, ...] = (plain,)
         notes, warnings = [], []
-        if software.has("xformers", beside=self.name):
+        xformers = software.has("xformers", beside=self.name)
+        if xformers is None:
+            notes.append("xformers is taken to be absent. If it is there, add its release to --assume.")
+        if xformers:
             # arch_compat_overrides turns it off for these models, in the programs that call that.
             unsure = self._model.softcap or self._model.window
             others = (plain, "xformers") if unsure else ("xformers",)
             notes.append(f"{software.describe('xformers')}, which is used where flash-attn is not.")
+        flags = ("--no_xformers",) * ("xformers" not in others)
         old = [card.name for card in cards if card.capability and card.capability < (8, 0)]
         present = software.has("flash-attn", beside=self.name) if flash_attn is None else flash_attn
         if old and present:
@@ -84,10 +88,9 @@ class ExLlamaV2(Loader):
                 "Whether flash-attn is installed is unknown, so the split holds either way; the layers shown are "
                 "without it. --flash-attn or --no-flash-attn gives a longer context."
             )
-            return Kernels((*others, "flash"), (note, *notes))
+            return Kernels((*others, "flash"), (note, *notes), flags=flags)
         notes.insert(0, "flash-attn is not used. With it this split does not hold.")
-        flags = ("--no_flash_attn", *["--no_xformers"] * ("xformers" not in others))
-        return Kernels(others, tuple(notes), tuple(warnings), flags)
+        return Kernels(others, tuple(notes), tuple(warnings), ("--no_flash_attn", *flags))
 
     def context_limit(self, settings: Settings) -> int | None:
         limits = [self.checkpoint.positions.outputs] if self.checkpoint.positions else []
