@@ -6,7 +6,9 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from autosplit.documents import Document, validate
 from autosplit.errors import AutosplitError
@@ -59,13 +61,13 @@ class SavedSettings(Document):
 class Profile(Document):
     kind: Literal["autosplit-profile"] = "autosplit-profile"
     schema_version: int = VERSION
-    split: str
+    split: Annotated[str, Field(pattern=r"^ *\d+(\.\d*)?( *, *\d+(\.\d*)?)* *$")]
     verified: bool = False
     model: SavedModel
     loader: SavedLoader
     settings: SavedSettings
     platform: str
-    cards: tuple[SavedCard, ...]  # in CUDA's order
+    cards: Annotated[tuple[SavedCard, ...], Field(min_length=1)]  # in CUDA's order
 
     @staticmethod
     def names() -> list[str]:

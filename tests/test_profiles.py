@@ -9,6 +9,7 @@ import pytest
 
 import autosplit
 from autosplit import AutosplitError, Profile
+from autosplit.api.saving import Saved
 from tests.checkpoints import write_snapshot_of
 
 MODEL = "qwen3-32b exl2 --bits 4.65"
@@ -70,6 +71,28 @@ def test_the_fingerprint_follows_the_tensors_and_not_the_place(saved, machine, s
     assert autosplit.plan(moved, profile="daily", gpus=machine()).warnings == []
     other = autosplit.plan(snapshot("qwen3-32b exl2 --bits 4.0"), profile="daily", gpus=machine())
     assert "the model has changed" in other.warnings[0] and other.context == 8192
+
+
+def test_the_verified_mark_stays_with_what_was_tried(saved, machine):
+    autosplit.save_profile("daily", replace(saved[0], verified=True))
+    assert autosplit.plan(profile="daily", gpus=machine()).verified
+    for options in ({"peer_fix": False}, {"assume": "torch=2.2"}, {"gpus": "3060,4080", "platform": "linux"}):
+        assert not autosplit.plan(profile="daily", **{"gpus": machine()} | options).verified
+
+
+def test_a_verification_does_not_mark_a_plan_that_was_saved_meanwhile(saved, machine):
+    in_use = Saved.open("daily")
+    autosplit.save_profile("daily", replace(saved[0], context=4096))
+    in_use.mark_verified(True)
+    assert not autosplit.load_profile("daily").verified
+
+
+def test_errors_name_the_profile(saved, machine):
+    with pytest.raises(AutosplitError, match="split is for more cards"):
+        autosplit.check(profile="daily", gpus=machine(order=(1,)))
+    saved[1].write_text(saved[1].read_text().replace(".json", "-moved.json"))
+    with pytest.raises(AutosplitError, match=r"does not exist.*\n.*daily\.json"):
+        autosplit.plan(profile="daily", gpus=machine())
 
 
 def test_a_saved_context_is_never_lowered(saved, machine):

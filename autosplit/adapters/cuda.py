@@ -6,6 +6,7 @@ import gc
 import importlib
 import os
 import re
+import sys
 from typing import Any
 
 from autosplit.adapters.recipe import Recipe
@@ -44,12 +45,12 @@ def apply_environment(recipe: Recipe) -> None:
 def _is_card(properties: Any, uuid: str, name: str) -> bool:
     if hasattr(properties, "uuid"):  # from torch 2.5
         return str(properties.uuid).removeprefix("GPU-").lower() == uuid.removeprefix("GPU-").lower()
-    return name in properties.name
+    return bool(properties.name.removesuffix(" Generation").endswith(name))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """ExLlamaV2's extension raises a plain RuntimeError with these words."""
-    return isinstance(error, RuntimeError) and "out of memory" in str(error).lower()
+    """ExLlamaV2's extension and cuBLAS raise a plain RuntimeError."""
+    return isinstance(error, RuntimeError) and bool(re.search("out of memory|ALLOC_FAILED", str(error)))
 
 
 def card_named_in(message: str) -> int | None:
@@ -64,6 +65,12 @@ def usable_bytes(index: int) -> int | None:
         return int(cuda.mem_get_info(index)[0] + cuda.memory_reserved(index))
     except RuntimeError:
         return None
+
+
+def has_context(index: int) -> bool:
+    """Whether this process has opened one on the card. Asking neither imports torch nor starts CUDA."""
+    started = sys.modules.get("torch") is not None and torch().cuda.is_initialized()
+    return bool(started and index < torch().cuda.device_count() and torch()._C._cuda_hasPrimaryContext(index))
 
 
 def release_memory() -> None:

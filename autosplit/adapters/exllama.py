@@ -78,10 +78,19 @@ class ExLlamaAdapter(Adapter):
         return [int(name[5:]) if name.startswith("cuda:") else None for name in (*where.layers, where.lm_head)]
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
-        for opening, prefix in (("try:", "exllama."), ("except ImportError:  # inside ExLlama's repository", "")):
-            yield opening
-            yield f"    from {prefix}model import {_CLASSES}"
-            yield from [f"    from {prefix}tokenizer import ExLlamaTokenizer"] * tokenizer
+        def imports(prefix: str) -> list[str]:
+            return [
+                f"from {prefix}model import {_CLASSES}",
+                *[f"from {prefix}tokenizer import ExLlamaTokenizer"] * tokenizer,
+            ]
+
+        if len(self.recipe.files) > 1 or _prefix() == "":
+            yield "# Run this inside ExLlama's repository."
+            yield from imports("")
+        else:
+            for opening, prefix in (("try:", "exllama."), ("except ImportError:  # inside ExLlama's repository", "")):
+                yield opening
+                yield from (f"    {line}" for line in imports(prefix))
         yield ""
         yield f"config = ExLlamaConfig({str(self.recipe.path / 'config.json')!a})"
         yield f"config.model_path = {self._weights()!a}"
@@ -97,7 +106,9 @@ class ExLlamaAdapter(Adapter):
 
 def _prefix() -> str | None:
     """How its modules are named here. Any program can have a `model`, so that one has to look like ExLlama's."""
-    spec = sys.modules["model"].__spec__ if "model" in sys.modules else importlib.util.find_spec("model")
+    spec = (
+        getattr(sys.modules["model"], "__spec__", None) if "model" in sys.modules else importlib.util.find_spec("model")
+    )
     if spec and spec.origin and is_exllama_checkout(Path(spec.origin).parent):
         return ""
     package = importlib.util.find_spec("exllama")

@@ -22,7 +22,7 @@ _FAILED_PEER_TEST = -1  # in compat.tested_peer_copy, this sends a pair's copies
 class ExLlamaV2Adapter(Adapter):
     config_class = "ExLlamaV2Config"
     install_command = "pip install exllamav2"
-    tokenizer_files = ("tokenizer.json", "tokenizer.model")
+    tokenizer_files = ("tokenizer.json",)
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)

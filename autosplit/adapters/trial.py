@@ -17,6 +17,8 @@ def run(fields: dict[str, Any]) -> Iterator[Event]:
     torch = cuda.torch()
     cards = range(min(len(adapter.recipe.cards), torch.cuda.device_count()))
     slack = [0] * len(cards)
+    # Also before loading: once Windows spills into system RAM, PyTorch seems to have more than the card gives.
+    at_first = [cuda.usable_bytes(card) for card in cards]
     failure: Event = {}
     try:
         yield {"phase": "loading"}
@@ -39,4 +41,6 @@ def run(fields: dict[str, Any]) -> Iterator[Event]:
         failure = {"failure": f"{type(error).__name__}: {error}", "out_of_memory": cuda.is_out_of_memory(error)}
     peaks = [torch.cuda.max_memory_allocated(card) + slack[card] for card in cards]
     # Cards that this plan leaves unused are measured too: the next plan may need them.
-    yield {"torch": torch.__version__, "peaks": peaks, "usable": [cuda.usable_bytes(c) for c in cards], **failure}
+    readings = ([size for size in (at_first[card], cuda.usable_bytes(card)) if size is not None] for card in cards)
+    usable = [min(sizes, default=None) for sizes in readings]
+    yield {"torch": torch.__version__, "peaks": peaks, "usable": usable, **failure}

@@ -56,8 +56,20 @@ class Job:
         """With `here`, the loader runs in this interpreter, whichever one a profile names."""
         check_names(options)
         options = cast(Options, {name: value for name, value in options.items() if value is not None})
-        progress, profile = options.pop("progress", None), options.get("profile")
-        saved = None if profile is None else Saved.open(profile)
+        if (profile := options.get("profile")) is None:
+            return Job._read(model, options, machine, None, here)
+        saved = Saved.open(profile)
+        try:
+            return Job._read(model, options, machine, saved, here)
+        except AutosplitError as error:
+            hint = f"The profile in use is {saved.path}. A model or an option given beside it overrides it."
+            raise AutosplitError(f"{error}\n{hint}") from None
+
+    @staticmethod
+    def _read(
+        model: PathLike | None, options: Options, machine: Machine | None, saved: Saved | None, here: bool
+    ) -> Job:
+        progress = options.pop("progress", None)
         if saved:
             machine = machine or saved.machine(options)
             options = saved.options(machine) | options

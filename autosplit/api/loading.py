@@ -15,7 +15,7 @@ from autosplit.api.planning import plan_job
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
-from autosplit.hardware.machine import Card
+from autosplit.hardware.machine import LEAST_CUDA_CONTEXT, Card, Machine
 from autosplit.progress import Progress, progress_bar
 from autosplit.solver.planner import Slot
 from autosplit.text import listed
@@ -48,7 +48,8 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
     if options.get("python"):
         raise AutosplitError("load runs in this interpreter. Leave python= out, or call it from that one.")
     progress = options.pop("progress", None)
-    job = with_weights(Job.prepare(model, options, here=True))
+    job = Job.prepare(model, options, here=True)
+    job = with_weights(_with_contexts_paid(job, job.machine))
     last_try = False
     while True:
         plan = plan_job(job)
@@ -61,7 +62,7 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
         if last_try or not job.machine.live:
             _give_up(job, plan, result)
         log.warning("Memory ran out while loading. Reading the cards again for a new plan.")
-        job, last_try = _on_the_cards_now(job), True
+        job, last_try = _with_contexts_paid(job, find_machine()), True
 
 
 def with_weights(job: Job) -> Job:
@@ -107,15 +108,24 @@ def _drop_locals(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def _on_the_cards_now(job: Job) -> Job:
-    """By now this process has its CUDA contexts, which NVML counts as used. They must not be charged twice."""
-    machine, cards = find_machine(), []
-    for index, (card, slot) in enumerate(zip(machine.cards, job.planner.slots, strict=True)):
-        own = sum(process.used_bytes or 0 for process in card.processes if process.pid == os.getpid())
-        paid = min(max(0, own - cuda.torch().cuda.memory_reserved(index)), slot.overhead) if own else 0
-        others = tuple(process for process in card.processes if process.pid != os.getpid())
-        used = max(0, card.used_bytes - own)
-        cards.append(replace(card, free_bytes=card.free_bytes + paid, used_bytes=used, processes=others))
+def _with_contexts_paid(job: Job, now: Machine) -> Job:
+    """NVML counts this process's CUDA contexts as used, and the overhead must not charge for them again."""
+    if not now.live:
+        return job
+    cards = []
+    for index, (card, slot) in enumerate(zip(now.cards, job.planner.slots, strict=True)):
+        if cuda.has_context(index):
+            held = cuda.torch().cuda.memory_reserved(index)
+            own = sum(process.used_bytes or 0 for process in card.processes if process.pid == os.getpid())
+            # Windows, WSL2 and containers do not tell what one process holds.
+            context = max(0, own - held) if own else LEAST_CUDA_CONTEXT
+            card = replace(
+                card,
+                free_bytes=card.free_bytes + min(context, slot.overhead),
+                used_bytes=max(0, card.used_bytes - context - held),
+                processes=tuple(process for process in card.processes if process.pid != os.getpid()),
+            )
+        cards.append(card)
     return job.with_cards(cards)
 
 

@@ -47,11 +47,10 @@ class Origin:
 
         cards = self.machine.cards
         results = known_peers(measurements, self.machine, self.recipe.used_cards)
-        for pair, found in probe(
-            python, [p for p in results if again or results[p] == "not tested"], self.recipe.env
-        ).items():
-            results[pair] = cast(PeerResult, found)
-            measurements.remember_peer(cards[pair[0]], cards[pair[1]], results[pair])
+        wanted = [pair for pair, result in results.items() if again or result == "not tested"]
+        for (source, target), found in probe(python, wanted, self.recipe.env).items():
+            measurements.remember_peer(cards[source], cards[target], cast(PeerResult, found))
+        results = known_peers(measurements, self.machine, self.recipe.used_cards)
         for (source, target), result in results.items():
             if result != "ok":
                 log.info("Direct copies from GPU %d to GPU %d: %s. They go through the host.", source, target, result)

@@ -39,6 +39,8 @@ def check(
         gpu_split = job.saved.profile.split
         if changes := list(job.saved.changes(job)):
             notes.append(f"Since the profile was saved, {listed(changes)}.")
+        if len(job.saved.profile.cards) > len(job.machine.cards):
+            raise AutosplitError(f"{notes[0]} Its split is for more cards. `autosplit plan --profile` makes a new one.")
     split = parse_split("" if gpu_split is None else gpu_split, len(job.machine.cards))
     settings = job.settings_at(count_of(job.options, "context") or job.default_context)
     result = job.result(job.planner.judge(settings, split.text), judged=True)
@@ -57,8 +59,10 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
     if not changes:
         verdict = job.planner.judge(settings, parse_split(profile.split, len(job.machine.cards)).text)
         if verdict.fits:
-            return replace(job.result(verdict, judged=False), verified=profile.verified, _from_profile=True)
+            return replace(
+                job.result(verdict, judged=False), verified=job.saved.still_verified(job), _from_profile=True
+            )
         changes = [f"its split {profile.split} has ceased to fit the free memory"]
     result = job.result(job.planner.plan(settings), judged=False)
-    note = f"Since the profile was saved, {listed(changes)}. It was planned again with its settings, and not saved."
+    note = f"Since the profile was saved, {listed(changes)}. It was planned again with its settings."
     return replace(result, warnings=[note, *result.warnings])

@@ -137,13 +137,19 @@ class Saved:
         if overridden := job.differing_options(self.options(job.machine)):
             yield f"you set {listed(overridden)} differently"
 
-    def mark_verified(self, plan: Plan, verified: bool) -> None:
-        """Only if the plan is still the one on disk."""
+    def still_verified(self, job: Job) -> bool:
+        """For an unchanged split. The mark belongs to real cards, and to the software and peer fix that were tried."""
+        saved = self.options(job.machine)
+        same = peer_fix_from(saved) == peer_fix_from(job.options) and saved.get("assume") == job.options.get("assume")
+        real = all(card.uuid for card in job.machine.cards) and job.machine.platform == self.profile.platform
+        return self.profile.verified and same and real
+
+    def mark_verified(self, verified: bool) -> None:
+        """Only if nobody has saved another plan there in the meantime."""
         from autosplit import profiles
 
-        current = profiles.read_profile(self.path)
-        if current.split == plan.split and current.verified != verified:
-            profiles.write_profile(self.path, current.model_copy(update={"verified": verified}))
+        if self.profile.verified != verified and profiles.read_profile(self.path) == self.profile:
+            profiles.write_profile(self.path, self.profile.model_copy(update={"verified": verified}))
 
 
 def _positions(saved: Sequence[SavedCard], cards: Sequence[Card]) -> list[int | None]:

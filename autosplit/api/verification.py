@@ -106,7 +106,10 @@ def run_verification(model: PathLike | None, options: Options, announce: Callabl
             measurements.remember_overhead(card, trial["torch"], gpu.measured_overhead_bytes)
     ok, summary = _conclusion(job, gpus, trial)
     if job.saved and plan._from_profile:
-        job.saved.mark_verified(plan, ok)
+        try:
+            job.saved.mark_verified(ok)
+        except AutosplitError as error:
+            measurements.warnings.append(f"The result was not recorded in the profile. {error}")
     versions = {
         "autosplit": __version__,
         **job.software.releases,
@@ -166,7 +169,11 @@ def _conclusion(job: Job, gpus: list[GpuMeasurement], trial: dict[str, Any]) -> 
     if over:
         sizes = listed(f"{format_size(gpu.measured_overhead_bytes or 0, fine=True)} on GPU {gpu.index}" for gpu in over)
         allowed = format_size(over[0].predicted_overhead_bytes, fine=True)
-        again = "Plan again without --overhead" if job.options.get("overhead") is not None else "Plan again"
+        again = (
+            "Plan again with no --overhead, here or in a profile"
+            if job.options.get("overhead") is not None
+            else "Plan again"
+        )
         lesson = f" CUDA took {sizes}, where the plan allowed {allowed}. {again}: later plans allow for it."
     if trial.get("out_of_memory"):
         card = card_named_in(trial["failure"])

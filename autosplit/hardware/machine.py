@@ -13,6 +13,7 @@ MOST_CARDS = 64
 
 # The sources of these figures are in docs/hardware.md.
 CUDA_CONTEXT = 512 * MIB  # Linux reports on otherwise empty cards run from 152 to 472 MiB
+LEAST_CUDA_CONTEXT = 152 * MIB
 NEWER_DRIVER = 184 * MIB  # drivers hide from 317 to 501 MiB of a card; the catalogue subtracts the least
 WINDOWS_BUDGET = 1615 * MIB  # the most that CUDA reported as not free on an empty Windows card
 WSL2_LOSS = 512 * MIB  # usable memory under WSL2, against Linux

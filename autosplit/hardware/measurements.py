@@ -18,6 +18,7 @@ from autosplit.home import home
 from autosplit.units import MIB
 
 PeerResult = Literal["ok", "corrupt", "hung", "not tested"]
+_WORST_FIRST: tuple[PeerResult, ...] = ("corrupt", "hung", "ok")
 VERSION = 1
 # A context grows as kernels load, and `verify` loads no sampler and no CUDA graphs. This is an allowance for those.
 KERNELS_NOT_YET_LOADED = 64 * MIB
@@ -48,17 +49,16 @@ class Measurements:
 
     def remember_overhead(self, card: Card, torch: str, size: int) -> None:
         if size > (self.overhead(card, torch) or 0):
-            key = {"uuid": card.uuid, "torch": _release(torch), "bytes": size}
-            self._write("overhead", key, {})
+            self._write("overhead", {"uuid": card.uuid, "torch": _release(torch), "bytes": size})
 
     def peer(self, source: Card, target: Card) -> PeerResult:
-        entries = self._matching("peer", source=source.uuid, target=target.uuid)
-        result: PeerResult = entries[-1]["result"] if entries else "not tested"
-        return result
+        """The worst ever seen: a fault that comes and goes must not be cleared by one lucky test."""
+        seen = {entry["result"] for entry in self._matching("peer", source=source.uuid, target=target.uuid)}
+        return next((result for result in _WORST_FIRST if result in seen), "not tested")
 
     def remember_peer(self, source: Card, target: Card, result: PeerResult) -> None:
         if result != "not tested":
-            self._write("peer", {"source": source.uuid, "target": target.uuid}, {"result": result})
+            self._write("peer", {"source": source.uuid, "target": target.uuid, "result": result})
 
     def _matching(self, kind: str, **values: object) -> list[dict[str, Any]]:
         return [e for e in self._found if e["kind"] == kind and all(e[key] == values[key] for key in values)]
@@ -70,13 +70,12 @@ class Measurements:
             except AutosplitError as error:
                 self.warnings.append(f"A measurement was ignored. {error}")
 
-    def _write(self, kind: str, key: dict[str, Any], value: dict[str, Any]) -> None:
+    def _write(self, kind: str, finding: dict[str, Any]) -> None:
         if not self._known:
             return
-        key = {"kind": kind, "driver": self._machine.driver, **key}
-        entry = {"schema_version": VERSION, **key, **value}
+        entry = {"schema_version": VERSION, "kind": kind, "driver": self._machine.driver, **finding}
         self._found.append(entry)
-        name = f"{kind}-v{VERSION}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}.json"
+        name = f"{kind}-{hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:16]}.json"
         try:
             write_atomically(_folder() / name, json.dumps(entry, indent=2) + "\n", make_folder=True)
         except AutosplitError as error:

@@ -7,7 +7,8 @@ import pytest
 
 import autosplit
 from autosplit.adapters import ADAPTERS
-from autosplit.api.verification import Verification
+from autosplit.api.job import Job
+from autosplit.api.verification import GpuMeasurement, Verification, _conclusion
 from autosplit.loaders import LOADERS
 from tests.checkpoints import GUANACO, write_folder
 
@@ -62,3 +63,10 @@ def test_a_verification_hides_paths_but_not_web_addresses(path, snapshot):
     error = f"No such file: '{path}'. See https://pytorch.org/docs/stable and/or retry"
     cleaned = Verification(False, "", error, plan, [], [], {}, []).to_dict()["error"]
     assert cleaned == "No such file: '<path>'. See https://pytorch.org/docs/stable and/or retry"
+
+
+@pytest.mark.parametrize(("platform", "ok"), [("windows", False), ("linux", True)])
+def test_a_peak_above_the_free_memory_means_a_spill_on_windows(platform, ok, snapshot):
+    job = Job.prepare(snapshot("tiny gptq"), {"gpus": "3090", "platform": platform})
+    gpu = GpuMeasurement(0, "RTX 3090", 23000, 22900, 23500, 600, 1200)
+    assert _conclusion(job, [gpu], {"phase": "generating a token"})[0] is ok

@@ -29,8 +29,8 @@ def test_it_belongs_to_one_card_driver_and_torch():
     assert planned_mib(replace(MACHINE, driver="590.1")) == planned_mib(replace(MACHINE, live=False)) == 512
 
 
-def test_peer_results_have_a_direction_and_a_later_test_replaces_them():
-    for result in ("ok", "corrupt", "not tested"):
+def test_peer_results_have_a_direction_and_a_fault_is_not_forgotten():
+    for result in ("ok", "corrupt", "ok", "not tested"):
         Measurements(MACHINE).remember_peer(*CARDS, result)
     assert (Measurements(MACHINE).peer(*CARDS), Measurements(MACHINE).peer(*CARDS[::-1])) == ("corrupt", "not tested")
 

@@ -121,6 +121,10 @@ with open({str(model / "tokenizer.model")!r}, "wb") as file:
     words = iter(["the first load is the right load"] * 9)
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=words, model_writer=file, vocab_size=300,
         hard_vocab_limit=False, byte_fallback=True)
+import tokenizers
+pairs = tokenizers.ByteLevelBPETokenizer()
+pairs.train_from_iterator(["the first load is the right load"], special_tokens=["<unk>", "<s>", "</s>"])
+pairs.save({str(model / "tokenizer.json")!r})
 """
     subprocess.run([PYTHON, "-c", train], check=True, capture_output=True)
     program = f"""
@@ -176,3 +180,17 @@ result["first"] = first.context
 """
     result = run_program(program, program_environment([8192]))
     assert 2048 <= result["context"] < result["first"]
+
+
+@pytest.mark.parametrize("pid_is_known", [True, False], ids=["Linux", "as on Windows"])
+def test_an_open_context_is_not_charged_twice(pid_is_known, folder):
+    program = f"""
+import os, torch, autosplit
+path = {str(folder("tiny gptq"))!r}
+before = autosplit.plan(path).gpus[0].headroom_bytes
+torch.cuda.mem_get_info(0)
+if not {pid_is_known}:
+    os.getpid = lambda: 1
+result = (before - autosplit.load(path).plan.gpus[0].headroom_bytes) >> 20
+"""
+    assert run_program(program, program_environment([8192])) == (0 if pid_is_known else 300 - 152)
