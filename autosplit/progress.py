@@ -25,7 +25,7 @@ def progress_bar(title: str) -> Iterator[Progress | None]:
 
                 columns = (title, progress.BarColumn(), progress.MofNCompleteColumn())
                 bars.append(progress.Progress(*columns, console=console.Console(stderr=True), transient=True))
-                stack.enter_context(bars[0]).add_task("")
+                stack.enter_context(bars[0]).add_task("", total=total)
             bars[0].update(bars[0].task_ids[0], completed=done, total=total)
             if done == total:
                 stack.close()
