@@ -28,9 +28,11 @@ def gpu_plans(planner: Planner, outcome: Outcome) -> list[GpuPlan]:
     plans = []
     for index, (slot, (start, stop)) in enumerate(zip(planner.slots, runs(outcome.placement), strict=True)):
         blocks, used = planner.loader.blocks[start:stop], start < stop
-        cost, overhead, free = outcome.costs[index] or Cost(0, 0, 0), slot.overhead * used, slot.card.free_bytes
+        cost, free = outcome.costs[index] or Cost(0, 0, 0), slot.card.free_bytes
+        blocked = index == 0 and planner.first_card_short > 0
+        overhead = slot.overhead * (used or blocked)
         is_last = stop == len(planner.loader.blocks)
-        reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free)
+        reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free) * (not blocked)
         plans.append(
             GpuPlan(
                 index=index,
@@ -84,6 +86,8 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
         sentences.append(
             f"{listed(misses, most=4)}. The largest item on GPU {gpu.index} is {format_size(size)} of {item}."
         )
+    if planner.first_card_short:
+        sentences.append(f"{planner.loader.title} opens a CUDA context on GPU 0 even if it puts nothing there.")
     if any(other.fits for other in verdict.outcomes):
         sentences.append(f"That is with {settings.attention} attention, which could not be ruled out.")
     return " ".join(sentences)
@@ -159,8 +163,6 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
         yield f"Direct copies were {listed(faults)} when tested. Expect gibberish unless you use {fix}."
     if job.planner.strategy == "speed" and job.machine.cards_differ and not all(c.bandwidth for c in job.machine.cards):
         yield "The speed of some cards is unknown, so they count as the slowest. Name them, as in --gpus 4090,3060."
-    if not gpus[0].contents and gpus[0].available_bytes < job.planner.slots[0].overhead:
-        yield "GPU 0 is too full for the CUDA context that PyTorch may open there. Hide it with CUDA_VISIBLE_DEVICES."
     if job.machine.platform != "linux":
         yield "When a card overflows, Windows' driver spills to system RAM: expect a slow model rather than an error."
     allocator = next((name for name in _ALLOCATOR_VARIABLES if os.environ.get(name)), None)

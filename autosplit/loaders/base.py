@@ -76,6 +76,7 @@ class Loader(ABC):
     formats: ClassVar[tuple[str, ...]]
     caches: ClassVar[tuple[str, ...]]  # largest first
     separate_cache: ClassVar[bool] = True  # whether the cache's size can be set apart from the context
+    opens_first_card: ClassVar[bool] = False  # with a CUDA context, even when the split leaves it unused
     peer_fix_flags: ClassVar[tuple[str, ...]] = ()  # the words that send copies between cards through the host
     default_chunk: ClassVar[int] = 2048
 

@@ -138,6 +138,10 @@ class ExLlama(Loader):
             )
         if settings.batch > 1:
             notes.append(f"ExLlama has no flag for the batch: make the cache with batch_size={settings.batch}.")
+            if self._row_maps and settings.context > settings.chunk:
+                notes.append(
+                    "With a batch, long prompts overrun a buffer in ExLlama's PyPI package. Use its repository."
+                )
         if any(m.parts.get("bias") for m in self.checkpoint.layers[0].matrices) and (
             self.checkpoint.config.get("attention_bias") or self.checkpoint.architecture.startswith("Qwen2")
         ):

@@ -85,6 +85,11 @@ class Planner:
     fewer_bits: float = 0.0  # per weight, to ask about a smaller quantization
     _memo: _Memo = field(default_factory=_Memo)
 
+    @property
+    def first_card_short(self) -> int:
+        """What GPU 0 lacks for the context that some loaders open there in any case. No split helps then."""
+        return max(0, self.slots[0].overhead - self.slots[0].card.free_bytes) * self.loader.opens_first_card
+
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
         fallback = self._safe(settings, Packer.fill)
@@ -94,7 +99,7 @@ class Planner:
         return self._safe(settings, self._by_strategy) or fallback
 
     def fits(self, settings: Settings) -> bool:
-        if settings.context > self.context_limit(settings):
+        if self.first_card_short or settings.context > self.context_limit(settings):
             return False
         if len(self.kernels) == 1:
             return self._packer(settings).fill([slot.budget for slot in self.slots]) is not None
@@ -166,6 +171,8 @@ class Planner:
             cost and slot.budget - cost.total - self._adjustment(*run)
             for slot, cost, run in zip(self.slots, costs, runs(placement), strict=True)
         )
+        if self.first_card_short and costs[0] is None:
+            headroom = (-self.first_card_short, *headroom[1:])
         return Outcome(settings, placement, costs, headroom, max(1, round(numbers_short)) if numbers_short else 0)
 
     def _packer(self, settings: Settings, *, exact: bool = True) -> Packer:

@@ -36,6 +36,8 @@ def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> 
     if planner.fits(settings):
         return [offer("Use a split that fits", settings)]
     remedies = []
+    if planner.first_card_short and len(planner.slots) > 1:
+        remedies.append(Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again"))
     chunks = [replace(settings, chunk=chunk) for chunk in _SMALLER_CHUNKS if chunk < settings.chunk]
     if smaller := next(filter(planner.fits, chunks), None):
         remedies.append(offer(f"Read prompts {smaller.chunk} tokens at a time, which is slower", smaller))

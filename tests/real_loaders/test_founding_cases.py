@@ -70,3 +70,12 @@ def test_a_plan_from_the_live_cards_runs_beside_other_programs(folder):
     assert done.returncode == 0
     rig = {"loader": "exllamav2", "cache": "q4", "context": 12288, "context_mib": 500}
     assert run_loader(model, cards[::-1], split=done.stdout.strip(), other_mib=others[::-1], **rig)["status"] == "ok"
+
+
+@pytest.mark.parametrize(("loader", "runs"), [("exllama", True), ("exllamav2", False)])
+def test_a_first_card_too_full_for_a_context(loader, runs, folder):
+    model, cards, others = folder("tiny gptq"), [8192, 8192], [7800, 0]
+    assert (run_loader(model, cards, loader=loader, split="0,8", other_mib=others)["status"] == "ok") == runs
+    for command in (["plan"], ["check", "--gpu-split", "0,8"]):
+        done = run_command(card_environment(cards, other_mib=others), *command, model, "--loader", loader)
+        assert (done.returncode == 0) == runs and ("Hide GPU 0" in done.stdout) != runs

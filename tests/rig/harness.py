@@ -11,7 +11,7 @@ ROOT = HERE.parent.parent
 HOME = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
 PYTHON = HOME / "bin" / "python"
 MIB = 2**20
-DRIVER_MIB, CONTEXT_MIB = 317, 300  # the rig's defaults
+CONTEXT_MIB = 300  # the rig's default
 
 
 def commas(values):

@@ -33,6 +33,7 @@ class ExLlamaV2(Loader):
     checked_release = "0.3.2"
     formats = ("exl2", "gptq", "unquantized")
     caches = tuple(_CACHE_TENSORS)
+    opens_first_card = True  # stloader.py synchronizes the current device after every tensor
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
