@@ -49,6 +49,7 @@ class SavedSettings(Document):
     cache_tokens: int | str | None = None
     chunk: int | str | None = None
     flash_attn: bool | None = None
+    vision: bool | None = None
     strategy: str | None = None
     reserve: str | float | None = None
     reserve_last: str | float | None = None
@@ -63,7 +64,9 @@ class Profile(Document):
     schema_version: int = VERSION
     split: Annotated[str, Field(pattern=r"^ *\d+(\.\d*)?( *, *\d+(\.\d*)?)* *$")]
     verified: bool = False
+    blocks: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # on each card, where the plan is a device map
     model: SavedModel
+    draft: SavedModel | None = None
     loader: SavedLoader
     settings: SavedSettings
     platform: str

@@ -14,8 +14,9 @@ from autosplit.errors import AutosplitError
 from autosplit.files import user_path
 from autosplit.text import close_match, listed
 
-PACKAGES = ("torch", "flash-attn", "xformers", "exllama", "exllamav2")
-_OTHER_LOADERS = ("exllamav3", "transformers", "accelerate", "auto-gptq", "gptqmodel")  # fine to list; no effect
+_LIBRARIES = ("torch", "flash-attn", "xformers", "accelerate", "optimum")
+PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel")
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 # Variables with which a user switches an attention kernel off (ExLlamaV2's attn.py).
@@ -28,6 +29,12 @@ class Software:
 
     releases: Mapping[str, str | None] = field(default_factory=dict)
     assumed: frozenset[str] = frozenset()
+    allocator: str | None = None  # the user's settings for PyTorch's allocator
+
+    @property
+    def expandable_segments(self) -> bool | None:
+        """None if the user has left the allocator alone."""
+        return None if self.allocator is None else "expandable_segments:true" in self.allocator.replace(" ", "").lower()
 
     def release(self, package: str) -> str | None:
         return self.releases.get(package)
@@ -50,12 +57,13 @@ def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[s
     releases: dict[str, str | None] = dict(_installed([*(sys.path if python is None else _search_path(python)), "."]))
     releases |= {package: None for package, variable in _SWITCHES.items() if variable in os.environ}
     assumed = _parse_assumptions(assume or {})
-    return Software(releases | assumed, frozenset(assumed))
+    allocator = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), None)
+    return Software(releases | assumed, frozenset(assumed), allocator)
 
 
 def _canonical(name: str) -> str:
     name = re.sub(r"[-_.]+", "-", name.strip().lower())
-    return {"pytorch": "torch", "flash-attention": "flash-attn"}.get(name, name)
+    return {"pytorch": "torch", "flash-attention": "flash-attn", "autogptq": "auto-gptq"}.get(name, name)
 
 
 def is_exllama_checkout(folder: Path) -> bool:
@@ -114,9 +122,10 @@ def _parse_assumptions(assume: str | Mapping[str, str]) -> dict[str, str | None]
     releases: dict[str, str | None] = {}
     for name, given in assume.items():
         package, release = _canonical(name), str(given).strip().lower().removeprefix("v")
-        if package not in PACKAGES + _OTHER_LOADERS:
+        if package not in PACKAGES:
             raise AutosplitError(
-                f"--assume: no plan depends on {name!r}.{close_match(package, PACKAGES)} It takes {listed(PACKAGES)}."
+                f"--assume: no plan depends on {name!r}.{close_match(package, PACKAGES)} "
+                f"It takes {listed(PACKAGES, most=len(PACKAGES))}."
             )
         if release not in _ABSENT and not re.fullmatch(r"\d{1,9}(\.\d{1,9})*([a-z+.][\w.+]*)?", release, re.ASCII):
             raise AutosplitError(f"--assume: {name} needs a release or 'none', as in torch=2.4,flash-attn=none.")

@@ -21,14 +21,18 @@ def apply_environment(recipe: Recipe) -> None:
     """Set the plan's variables, and make sure that CUDA has the cards that the split is for."""
     cuda = torch().cuda
     too_late = cuda.is_initialized()
-    if not too_late:
-        os.environ.update(recipe.env)
+    # The cards' order is checked below. The loaders read the other variables, or are told by their adapters.
+    os.environ.update({k: v for k, v in recipe.env.items() if not (too_late and k == "CUDA_VISIBLE_DEVICES")})
     try:
         cuda.init()
     except (RuntimeError, AssertionError) as error:
         raise AutosplitError(
             f"PyTorch {torch().__version__} cannot use CUDA ({error}). Install a CUDA build of it."
         ) from None
+    if settings := recipe.env.get("PYTORCH_CUDA_ALLOC_CONF"):  # PyTorch may have read the variable already
+        (getattr(torch()._C, "_accelerator_setAllocatorSettings", None) or cuda.memory._set_allocator_settings)(
+            settings
+        )
     for index in recipe.used_cards:
         uuid, name = recipe.cards[index]
         if index >= cuda.device_count():

@@ -19,6 +19,7 @@ _NEEDS_CHECKOUT = "Use ExLlama's repository version (github.com/turboderp/exllam
 
 
 class ExLlamaAdapter(Adapter):
+    package = "exllama"
     config_class = "ExLlamaConfig"
     install_command = "pip install torch ninja sentencepiece safetensors && pip install --no-deps exllama"
     tokenizer_files = ("tokenizer.model",)

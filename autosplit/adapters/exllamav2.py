@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,22 +15,20 @@ from autosplit.progress import Progress
 _CACHE_SUFFIXES = {"fp16": "", "fp8": "_8bit", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
 _KERNEL_SWITCHES = {"flash": "has_flash_attn", "xformers": "has_xformers", "sdpa": "has_lower_right_sdpa"}
 _MAX_DQ_SIZE = 512 * 2**20  # its default, which sizes the scratch buffer
+_ANY_SIZE = 9999  # GB
 _FAILED_PEER_TEST = -1  # in compat.tested_peer_copy, this sends a pair's copies through the host
 
 
 class ExLlamaV2Adapter(Adapter):
+    package = "exllamav2"
     config_class = "ExLlamaV2Config"
     install_command = "pip install exllamav2"
     tokenizer_files = ("tokenizer.json",)
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self._loading: Any = None
+        self._loading: list[Any] = []
         self._first_model = False
-
-    def is_installed(self) -> bool:
-        spec = importlib.util.find_spec("exllamav2")
-        return bool(spec and spec.origin)
 
     def config_values(self) -> dict[str, Any]:
         recipe = self.recipe
@@ -69,25 +66,23 @@ class ExLlamaV2Adapter(Adapter):
         self._fix_peer_copies()
 
     def load_model(self, progress: Progress | None) -> Any:
-        exllamav2 = _import()
-        try:
-            config = exllamav2.ExLlamaV2Config(str(self.recipe.path))
-        except (ValueError, AssertionError, KeyError, TypeError) as error:
-            raise AutosplitError(f"ExLlamaV2 cannot read this model: {str(error).strip(' #')}") from None
-        self.configure(config)
-        self._first_model = not _import("device").global_streams
-        model = self._loading = exllamav2.ExLlamaV2(config)
+        model = self._build("ExLlamaV2")
         model.load(**self.load_kwargs(), callback=progress)
         self.finish(model)
         return model
 
+    def load_vision(self) -> Any:
+        tower = self._build("ExLlamaV2VisionTower")
+        tower.load(gpu_split=self._vision_split)
+        return tower
+
     def hand_over(self) -> None:
-        self._loading = None
+        self._loading = []
+        super().hand_over()
 
     def discard(self) -> None:
-        if self._loading is not None:
-            self._loading.unload()
-            self._loading = None
+        while self._loading:
+            self._loading.pop().unload()
             _import("stloader").cleanup_stfiles()
         if self._first_model:
             # With its streams left in place, the next load would pack differently from what was planned.
@@ -110,6 +105,7 @@ class ExLlamaV2Adapter(Adapter):
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
         names = ["ExLlamaV2", self._cache_class, "ExLlamaV2Config", *["ExLlamaV2Tokenizer"] * tokenizer]
+        names += ["ExLlamaV2VisionTower"] * self.recipe.vision
         yield from ["import torch"] * self.recipe.peer_fix
         yield f"from exllamav2 import {', '.join(names + ['compat'] * self.recipe.peer_fix)}"
         yield ""
@@ -118,12 +114,34 @@ class ExLlamaV2Adapter(Adapter):
             yield "cards = range(torch.cuda.device_count())"
             yield f"compat.tested_peer_copy = [[{_FAILED_PEER_TEST} for _ in cards] for _ in cards]"
             yield ""
-        yield f"config = ExLlamaV2Config({str(self.recipe.path)!a})"
-        yield from self._config_lines()
-        yield "model = ExLlamaV2(config)"
-        yield call_text("model.load", **self.load_kwargs())
-        yield f"cache = {call_text(self._cache_class, 'model', **self.cache_kwargs())}"
+        adapters = {"": self} | ({"draft_": self.draft} if isinstance(self.draft, ExLlamaV2Adapter) else {})
+        for prefix, adapter in adapters.items():
+            yield f"{prefix}config = ExLlamaV2Config({str(adapter.recipe.path)!a})"
+            yield from adapter._config_lines(prefix)
+        if self.recipe.vision:
+            yield "vision_model = ExLlamaV2VisionTower(config)"
+            yield call_text("vision_model.load", gpu_split=self._vision_split)
+        for prefix, adapter in reversed(adapters.items()):
+            yield f"{prefix}model = ExLlamaV2({prefix}config)"
+            yield call_text(f"{prefix}model.load", **adapter.load_kwargs())
+            yield f"{prefix}cache = {call_text(self._cache_class, f'{prefix}model', **self.cache_kwargs())}"
         yield from ["tokenizer = ExLlamaV2Tokenizer(config)"] * tokenizer
+
+    def _build(self, kind: str) -> Any:
+        exllamav2 = _import()
+        try:
+            config = exllamav2.ExLlamaV2Config(str(self.recipe.path))
+        except (ValueError, AssertionError, KeyError, TypeError) as error:
+            raise AutosplitError(f"ExLlamaV2 cannot read this model: {str(error).strip(' #')}") from None
+        self.configure(config)
+        self._first_model |= not _import("device").global_streams
+        self._loading.append(getattr(exllamav2, kind)(config))
+        return self._loading[-1]
+
+    @property
+    def _vision_split(self) -> list[int]:
+        """All of it on the main model's first card."""
+        return [0] * self.recipe.placements[0][0] + [_ANY_SIZE]
 
     @property
     def _cache_class(self) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,23 @@ class Recipe:
     chunk: int
     kernels: list[str]  # the attention kernels that the split holds for
     flash_attn: bool  # whether the user asked for it
-    placements: list[list[int]]  # for each of those kernels, the card of every block
+    placements: list[list[int]]  # the card of every block, for each way in which the split may fall
     cards: list[tuple[str | None, str]]  # UUID and name, in CUDA's order
     env: dict[str, str]
     peer_fix: bool
+    device_map: dict[str, int] | None = None
+    options: dict[str, str | int] = field(default_factory=dict)  # that only this loader has
+    vision: bool = False
+    draft: dict[str, Any] | None = None  # the fields in which the draft's recipe differs
 
     @property
     def used_cards(self) -> list[int]:
-        return sorted({card for placement in self.placements for card in placement})
+        placements = self.placements + (self.draft or {}).get("placements", [])
+        return sorted({card for placement in placements for card in placement})
+
+    @property
+    def draft_recipe(self) -> Recipe | None:
+        return replace(self, **self.draft, vision=False, draft=None) if self.draft else None
 
     @property
     def path(self) -> Path:

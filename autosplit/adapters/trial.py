@@ -13,7 +13,7 @@ from autosplit.adapters.recipe import Recipe
 def run(fields: dict[str, Any]) -> Iterator[Event]:
     adapter = adapter_for(Recipe(**fields))
     adapter.require()
-    cuda.apply_environment(adapter.recipe)
+    adapter.start_cuda()
     torch = cuda.torch()
     cards = range(min(len(adapter.recipe.cards), torch.cuda.device_count()))
     slack = [0] * len(cards)
@@ -22,19 +22,14 @@ def run(fields: dict[str, Any]) -> Iterator[Event]:
     failure: Event = {}
     try:
         yield {"phase": "loading"}
-        model = adapter.load_model(None)
-        yield {"phase": "making the cache"}
-        cache = adapter.make_cache(model)
+        models = adapter.load_all(None)
         # PyTorch keeps whatever it has room for, so its reserved peak says little. Its slack at rest is real.
         torch.cuda.empty_cache()
         slack = [torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card) for card in cards]
-        batch = adapter.cache_kwargs()["batch_size"]
-        tokens = torch.ones((batch, adapter.recipe.context), dtype=torch.long)
-        yield {"phase": "reading a full prompt"}
-        if adapter.recipe.context > 1:
-            model.forward(tokens[:, :-1], cache, preprocess_only=True)
-        yield {"phase": "generating a token"}
-        model.forward(tokens[:, -1:], cache)
+        if adapter.draft:
+            for phase in adapter.draft.fill_context(models["draft_model"], models["draft_cache"]):
+                yield {"phase": f"{phase} with the draft"}
+        yield from ({"phase": phase} for phase in adapter.fill_context(models["model"], models["cache"]))
         for card in adapter.recipe.used_cards:
             torch.cuda.synchronize(card)
     except Exception as error:

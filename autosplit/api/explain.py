@@ -11,27 +11,31 @@ from autosplit.api.origin import known_peers
 from autosplit.api.result import GpuPlan
 from autosplit.hardware.machine import Machine
 from autosplit.loaders.base import Block, Cost, Settings
-from autosplit.loaders.rule import runs
-from autosplit.solver.planner import Outcome, Planner, Verdict
+from autosplit.loaders.hf.max_memory import DealingRule, MaxMemoryRule
+from autosplit.loaders.rule import Landing, runs
+from autosplit.loaders.vision import Tower
+from autosplit.software import ALLOCATOR_VARIABLES
+from autosplit.solver.planner import Planner, Verdict
 from autosplit.text import listed
 from autosplit.units import format_size
 
 if TYPE_CHECKING:
     from autosplit.api.job import Job
 
-_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _PEER_FAULTS = ("corrupt", "hung")
 _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 
 
-def gpu_plans(planner: Planner, outcome: Outcome) -> list[GpuPlan]:
-    plans = []
+def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
+    plans, outcome = [], verdict.shown
     for index, (slot, (start, stop)) in enumerate(zip(planner.slots, runs(outcome.placement), strict=True)):
-        blocks, used = planner.loader.blocks[start:stop], start < stop
+        blocks, used = planner.loader.blocks[start:stop], outcome.costs[index] is not None
+        guests = ["draft"] * bool(verdict.draft and verdict.draft.shown.costs[index])
+        guests += ["vision"] * (outcome.settings.vision and start == 0 < stop)
         cost, free = outcome.costs[index] or Cost(0, 0, 0), slot.card.free_bytes
         blocked = index == 0 and planner.first_card_short > 0
         overhead = slot.overhead * (used or blocked)
-        is_last = stop == len(planner.loader.blocks)
+        is_last = start < stop == len(planner.loader.blocks)
         reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free) * (not blocked)
         plans.append(
             GpuPlan(
@@ -39,7 +43,7 @@ def gpu_plans(planner: Planner, outcome: Outcome) -> list[GpuPlan]:
                 uuid=slot.card.uuid,
                 name=slot.card.name,
                 layers=sum(block.has_cache for block in blocks),
-                contents=_contents(blocks),
+                contents=", ".join(filter(None, [_contents(blocks), *guests])),
                 available_bytes=free,
                 weights_bytes=cost.weights,
                 cache_bytes=cost.cache,
@@ -58,27 +62,26 @@ def _contents(blocks: Sequence[Block]) -> str:
     layers = [block.layer for block in blocks if block.has_cache]
     words = [f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])] if layers else []
     words = words or [f"MLP {block.layer}" for block in blocks if block.kind == "mlp"]
-    return ", ".join(words + [block.kind for block in blocks if block.kind == "head"])
+    ends = [block.kind for block in blocks if block.layer is None]
+    return ", ".join([*(kind for kind in ends if kind != "head"), *words, *(kind for kind in ends if kind == "head")])
 
 
 def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
     outcome = verdict.shown
     settings, sentences = outcome.settings, []
     if outcome.numbers_short:
-        sentences.append(
-            f"{planner.loader.title} would refuse this split: the numbers are "
-            f"{format_size(outcome.numbers_short)} too small for the weights."
-        )
+        sentences.append(planner.loader.refusal(format_size(outcome.numbers_short)))
     if short := sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes):
         misses = [f"GPU {gpu.index} ({gpu.name}) is short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
         gpu = short[0]
         knobs = listed(
             ["--cache-tokens" if settings.cache_tokens else "--context", *["--batch"] * (settings.batch > 1), "--cache"]
         )
+        prompt = f"--chunk {settings.chunk}" if settings.chunk else "the whole --context in one pass"
         size, item = max(
             (gpu.weights_bytes, f"weights ({gpu.layers} layers of {planner.loader.checkpoint.format_label})"),
             (gpu.cache_bytes, f"cache ({settings.tokens_cached:,} tokens in {settings.cache.upper()}: {knobs})"),
-            (gpu.working_bytes, f"working memory (--chunk {settings.chunk}, --batch {settings.batch})"),
+            (gpu.working_bytes, f"working memory ({prompt}, --batch {settings.batch})"),
             (gpu.overhead_bytes, "CUDA's own memory (--overhead)"),
             (gpu.reserve_bytes, "reserve (--reserve and --reserve-last)"),
             (planner.slots[gpu.index].card.used_bytes, "memory that other programs hold"),
@@ -88,8 +91,15 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
         )
     if planner.first_card_short:
         sentences.append(f"{planner.loader.title} opens a CUDA context on GPU 0 even if it puts nothing there.")
-    if any(other.fits for other in verdict.outcomes):
-        sentences.append(f"That is with {settings.attention} attention, which could not be ruled out.")
+    if any(other.fits for other in verdict.outcomes) and not outcome.fits:
+        case = (
+            "at one end of where its trial may stop"
+            if planner.loader.places_by_trial
+            else f"with {settings.attention} attention"
+        )
+        sentences.append(f"That is {case}, which could not be ruled out.")
+    if verdict.draft and not verdict.draft.fits and not sentences:
+        sentences.append("The draft model does not fit.")
     return " ".join(sentences)
 
 
@@ -102,7 +112,33 @@ def idle_cards(numbers: Sequence[float], gpus: Sequence[GpuPlan]) -> Iterator[st
             yield f"GPU {gpu.index} is listed but {takes}: {why}."
 
 
-def environment(machine: Machine) -> dict[str, str]:
+def about_max_memory(planner: Planner, verdict: Verdict, *, judged: bool) -> Iterator[str]:
+    """What a loader that takes a map makes of the split, which is not always what it says."""
+    loader, settings = planner.loader, verdict.shown.settings
+    rule = loader.rule(settings)
+    if not isinstance(rule, MaxMemoryRule):
+        return
+    numbers = [float(number) for number in verdict.split.split(",")]
+    numbers += [0.0] * (len(planner.slots) - len(numbers))
+    (usual,), in_sequence = rule.replay(numbers), rule.in_sequence(numbers)
+
+    def fate(landing: Landing) -> str:
+        layers = (
+            sum(block.has_cache for block in loader.blocks[start:stop]) for start, stop in runs(landing.placement)
+        )
+        fits = planner.outcome(settings, landing).fits
+        return f"{' + '.join(map(str, layers))} layers, which {'fits' if fits else 'does not fit'}"
+
+    if isinstance(rule, DealingRule):
+        if judged or usual.placement != verdict.shown.placement:
+            yield f"{loader.title} ignores max_memory. Without a device map it deals out in turn {fate(usual)}."
+    elif judged and usual != in_sequence:
+        yield f'max_memory gets rebalanced, as judged here. device_map="sequential" gives {fate(in_sequence)}.'
+    elif not judged and verdict.fits and usual.placement != verdict.shown.placement:
+        yield f'Use the device map, or device_map="sequential". Alone, this max_memory is rebalanced to {fate(usual)}.'
+
+
+def card_order(machine: Machine) -> dict[str, str]:
     """Among unequal cards only their UUIDs fix the order, under any CUDA_DEVICE_ORDER."""
     uuids = [card.uuid for card in machine.cards if card.uuid]
     return (
@@ -114,11 +150,11 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
     loader, machine = job.planner.loader, job.machine
     if job.loader_choice:
         yield job.loader_choice
-    if job.software.release(loader.name):
-        yield f"{job.software.describe(loader.name)}."
+    if job.software.release(loader.package):
+        yield f"{job.software.describe(loader.package)}."
     else:
         where = "the --python given" if job.options.get("python") else "this Python (--python names another)"
-        yield f"{loader.title} is not in {where}, so its release {loader.checked_release} is assumed."
+        yield f"{loader.title} is not in {where}, so its release {loader.checked_releases[0]} is assumed."
     yield from job.kernels.assumptions
     if job.options.get("context") is None and settings.context == job.default_context and judged:
         yield f"The context is {loader.title}'s default, {settings.context:,} tokens. --context sets it."
@@ -130,22 +166,28 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
     if not machine.live and not any(card.uuid or card.used_bytes for card in machine.cards):
         order = " and are listed in CUDA's order" * machine.cards_differ
         yield f"The described cards are empty{order}. --reserve leaves room for a desktop."
-    if settings.batch > 1:
+    if settings.vision:
+        yield Tower.of(loader.checkpoint).assumption
+    if len(job.loaders) > 1:
+        yield "The draft model loads first, with the main model's context and cache type."
+    if settings.batch > 1 and not loader.takes_map:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
 
 
 def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe) -> Iterator[str]:
-    loader, settings = job.planner.loader, verdict.shown.settings
+    loader = job.planner.loader
+    settings = loader.as_run(verdict.shown.settings)
     yield from job.machine.warnings
     yield from job.measurements.warnings
     yield from job.kernels.warnings
     yield from loader.notes(settings)
-    checked = tuple(map(int, loader.checked_release.split(".")))
-    if job.software.version(loader.name) not in (None, checked):
+    if ".".join(map(str, loader.version)) not in loader.checked_releases:
         yield (
-            f"autosplit was checked against {loader.name} {loader.checked_release}, "
-            f"not {job.software.release(loader.name)}, which may place or allocate differently."
+            f"autosplit was checked against {loader.package} {listed(loader.checked_releases)}, "
+            f"not {job.software.release(loader.package)}, which may place or allocate differently."
         )
+    if len({each.checkpoint.dimensions.vocabulary for each in job.loaders}) > 1:
+        yield "The draft's vocabulary has another size than the main model's. It helps only if their tokens agree."
     if job.model_limit and settings.context > job.model_limit:
         yield f"The model was made for {job.model_limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
     checkpoint = loader.checkpoint
@@ -159,15 +201,18 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
         yield f"No split that fits gives every card a layer, so GPU {listed(idle)} has none."
     peers = known_peers(job.measurements, job.machine, recipe.used_cards)
     if faults := [f"{result} from GPU {a} to GPU {b}" for (a, b), result in peers.items() if result in _PEER_FAULTS]:
-        fix = " ".join(loader.peer_fix_flags) or "autosplit.load or the program from --print python"
+        fix = " ".join([*loader.peer_fix_flags, *map("=".join, loader.peer_fix_env.items())])
+        fix = fix or "autosplit.load or the program from --print python"
         yield f"Direct copies were {listed(faults)} when tested. Expect gibberish unless you use {fix}."
     if job.planner.strategy == "speed" and job.machine.cards_differ and not all(c.bandwidth for c in job.machine.cards):
         yield "The speed of some cards is unknown, so they count as the slowest. Name them, as in --gpus 4090,3060."
     if job.machine.platform != "linux":
         yield "When a card overflows, Windows' driver spills to system RAM: expect a slow model rather than an error."
-    allocator = next((name for name in _ALLOCATOR_VARIABLES if os.environ.get(name)), None)
+    allocator = next((name for name in ALLOCATOR_VARIABLES if os.environ.get(name)), None)
     risk = loader.fragmentation_risk(settings)
-    if allocator:
+    if allocator and loader.expandable:
+        yield f"The plan holds only with the expandable segments that {allocator} asks for."
+    elif allocator:
         yield f"{allocator} is set, and the plan was made for PyTorch's default allocator settings."
     elif any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < risk for gpu in gpus):
         yield (

@@ -5,23 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import cast
 
-from autosplit.adapters.recipe import Recipe
-from autosplit.api import explain
+from autosplit.api.assembly import assemble
 from autosplit.api.options import (
     Options,
     PathLike,
     check_names,
     count_of,
     peer_fix_from,
+    refuse_tensor_parallel,
     reserve_last_from,
     settings_from,
     slots_from,
     strategy_from,
 )
-from autosplit.api.origin import Origin, known_peers, needs_fix
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
 from autosplit.errors import AutosplitError
@@ -29,12 +27,14 @@ from autosplit.hardware import find_machine
 from autosplit.hardware.machine import Card, Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders import choose_loader, loader_named
-from autosplit.loaders.base import Kernels, Settings
-from autosplit.loaders.rule import runs
+from autosplit.loaders.base import Kernels, Loader, Settings, Target
+from autosplit.loaders.rule import Placement
+from autosplit.loaders.vision import Tower
 from autosplit.profiler import read_checkpoint
+from autosplit.progress import Progress
 from autosplit.software import Software, find_software
+from autosplit.solver.draft import DraftPlanner
 from autosplit.solver.planner import Planner, Verdict
-from autosplit.solver.remedies import find_remedies
 
 LEAST_CHOSEN_CONTEXT = 2048  # a shorter one is offered as a remedy, never picked for the user
 
@@ -80,17 +80,28 @@ class Job:
             raise AutosplitError("Give a model (a folder, a weights file, a hub id or a snapshot), or a --profile.")
         if here:
             options.pop("python", None)
-        for check_early in (strategy_from, peer_fix_from, lambda given: count_of(given, "context")):
+        for check_early in (
+            refuse_tensor_parallel,
+            strategy_from,
+            peer_fix_from,
+            lambda given: count_of(given, "context"),
+        ):
             check_early(options)
         software = find_software(options.get("python"), options.get("assume"))
         checkpoint = read_checkpoint(model, options.get("revision"), progress)
-        loader, loader_choice = choose_loader(checkpoint, options.get("loader"), software)
+        if options.get("vision"):
+            Tower.of(checkpoint)
         machine = machine or find_machine(options.get("gpus"), options.get("platform"))
+        target = Target(software, machine.platform, machine.cards)
+        needs = [name for name in ("draft", "vision") if options.get(name)]
+        loader, loader_choice = choose_loader(checkpoint, options.get("loader"), target, *needs)
         measurements = Measurements(machine)
-        kernels = loader.kernels(options.get("flash_attn"), software, machine.cards)
+        kernels = loader.kernels(options.get("flash_attn"))
         overheads = [measurements.overhead_to_plan(card, software.release("torch")) for card in machine.cards]
         slots = slots_from(options, machine, overheads)
         planner = Planner(loader, slots, kernels.choices, strategy_from(options), reserve_last_from(options))
+        if draft := options.get("draft"):
+            planner = _with_draft(planner, draft, options, progress)
         settings = replace(settings_from(options, loader, loader.default_context), attention=kernels.choices[0])
         return Job(options, machine, software, kernels, planner, settings, loader_choice, measurements, saved)
 
@@ -100,11 +111,10 @@ class Job:
         machine = replace(self.machine, cards=tuple(cards))
         return replace(self, machine=machine, planner=replace(self.planner, slots=slots))
 
-    def with_folder(self, folder: Path) -> Job:
-        """The same model, now that it has been downloaded."""
-        loader = self.planner.loader
-        checkpoint = replace(loader.checkpoint, headers=replace(loader.checkpoint.headers, path=folder))
-        return replace(self, planner=replace(self.planner, loader=type(loader)(checkpoint)))
+    @property
+    def loaders(self) -> list[Loader]:
+        """The main model's, then the draft's."""
+        return [self.planner.loader, *([self.planner.draft.loader] if isinstance(self.planner, DraftPlanner) else [])]
 
     def differing_options(self, others: Options) -> list[str]:
         """The options whose values here mean something else than in `others`."""
@@ -119,6 +129,8 @@ class Job:
                 "reserve_last": reserve_last_from(options),
                 "strategy": strategy_from(options),
                 "flash_attn": options.get("flash_attn"),
+                "batch": count_of(options, "batch") or 1,
+                "batch_given": None,
             }
 
         ours, theirs = meaning(self.options), meaning(others)
@@ -154,69 +166,29 @@ class Job:
         if settings.cache_tokens and context > settings.cache_tokens:
             raise AutosplitError(f"A context of {context:,} needs at least as many --cache-tokens. Raise that.")
         if context > (limit := self.planner.context_limit(settings)):
+            chunks, fix = (f" with chunks of {settings.chunk}", ", or raise --chunk") if settings.chunk else ("", "")
             raise AutosplitError(
-                f"{self.planner.loader.title} cannot run more than {limit:,} tokens of this model with chunks of "
-                f"{settings.chunk}, whatever the memory. Lower --context, or raise --chunk."
+                f"{self.planner.loader.title} cannot run more than {limit:,} tokens of this model{chunks}, "
+                f"whatever the memory. Lower --context{fix}."
             )
         return settings
 
-    def result(self, verdict: Verdict, *, judged: bool) -> Plan:
-        loader, outcome = self.planner.loader, verdict.shown
-        settings, checkpoint = replace(outcome.settings, attention=self.settings.attention), loader.checkpoint
-        gpus = explain.gpu_plans(self.planner, outcome)
-        proven = settings.context * verdict.fits  # it may lie between two of the round contexts that were tried
-        split = verdict.split if verdict.fits or judged else None
-        recipe = self._recipe(verdict, settings)
-        fix_flags = loader.peer_fix_flags if recipe.peer_fix else ()
-        return Plan(
-            fits=verdict.fits,
-            problem=None if verdict.fits else explain.problem(self.planner, verdict, gpus),
-            model=checkpoint.name,
-            format=checkpoint.format_label,
-            loader=loader.name,
-            context=settings.context,
-            cache=settings.cache,
-            batch=settings.batch,
-            cache_tokens=settings.tokens_cached,
-            chunk=settings.chunk,
-            strategy=self.planner.strategy,
-            split=split,
-            flags=[*loader.flags(settings, split), *self.kernels.flags, *fix_flags] if split else [],
-            env=recipe.env,
-            peer_fix=recipe.peer_fix,
-            max_context=max(self.usable_up_to(self.model_limit), min(proven, self.model_limit or proven)),
-            model_max_context=self.model_limit,
-            memory_max_context=max(self.memory_limit, proven),
-            cache_bytes_per_token=loader.cache_bytes_per_token(settings.cache),
-            host_bytes=2 * checkpoint.embedding.inputs * checkpoint.embedding.outputs,
-            gpus=gpus,
-            remedies=[] if verdict.fits else find_remedies(self.planner, settings, with_split=judged),
-            assumptions=list(explain.assumptions(self, settings, judged)),
-            warnings=list(explain.warnings(self, verdict, gpus, recipe)),
-            _origin=Origin(self.options, checkpoint, self.machine, self.software, recipe),
-        )
+    def judge_again(self, settings: Settings, split: str, placement: Placement | None) -> Verdict:
+        """An earlier plan. Where that was a device map, its split only came close."""
+        if placement and self.planner.loader.takes_map:
+            return self.planner.placed(settings, placement)
+        return self.planner.judge(settings, split)
 
-    def _recipe(self, verdict: Verdict, settings: Settings) -> Recipe:
-        headers = self.planner.loader.checkpoint.headers
-        placements = [
-            [card for card, (start, stop) in enumerate(runs(outcome.placement)) for _ in range(start, stop)]
-            for outcome in verdict.outcomes
-        ]
-        used, wanted = sorted({card for each in placements for card in each}), peer_fix_from(self.options)
-        return Recipe(
-            loader=self.planner.loader.name,
-            folder=str(headers.path) if headers.path else None,
-            files=list(headers.files),
-            split=[float(number) for number in verdict.split.split(",")],
-            context=settings.context,
-            cache=settings.cache,
-            batch=settings.batch,
-            cache_tokens=settings.cache_tokens,
-            chunk=settings.chunk,
-            kernels=list(self.kernels.choices),
-            flash_attn=bool(self.options.get("flash_attn")),
-            placements=placements,
-            cards=[(card.uuid, card.name) for card in self.machine.cards],
-            env=explain.environment(self.machine),
-            peer_fix=needs_fix(known_peers(self.measurements, self.machine, used)) if wanted is None else wanted,
-        )
+    def result(self, verdict: Verdict, *, judged: bool) -> Plan:
+        return assemble(self, verdict, judged=judged)
+
+
+def _with_draft(planner: Planner, draft: PathLike, options: Options, progress: Progress | None) -> Planner:
+    main = planner.loader
+    try:
+        loader, _ = choose_loader(read_checkpoint(draft, None, progress), main.name, main.target)
+    except AutosplitError as error:
+        reason = str(error).partition(" Use --loader")[0]
+        raise AutosplitError(f"--draft: {reason}") from None
+    drafter = Planner(loader, planner.slots, loader.kernels(options.get("flash_attn")).choices)
+    return DraftPlanner(main, planner.slots, planner.kernels, planner.strategy, planner.reserve_last, draft=drafter)

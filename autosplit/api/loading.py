@@ -27,9 +27,12 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Loaded:
     model: Any
-    cache: Any
+    cache: Any  # None where `generate` makes its own
     tokenizer: Any  # None if the folder has no tokenizer files
     plan: Plan
+    draft_model: Any = None
+    draft_cache: Any = None
+    vision_model: Any = None  # None where the tower is a part of the model
 
 
 @dataclass(frozen=True)
@@ -67,33 +70,35 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
 
 def with_weights(job: Job) -> Job:
     """A hub model is downloaded, but only once it is known to fit."""
-    headers = job.planner.loader.checkpoint.headers
-    if headers.path:
-        return job
-    if not headers.revision:
-        raise AutosplitError(f"A snapshot has no weights. Give the folder of {headers.name}.")
-    if not (plan := plan_job(job)).fits:
+    absent = [loader for loader in job.loaders if not loader.checkpoint.headers.path]
+    for headers in (loader.checkpoint.headers for loader in absent):
+        if not headers.revision:
+            raise AutosplitError(f"A snapshot has no weights. Give the folder of {headers.name}.")
+    if absent and not (plan := plan_job(job)).fits:
         raise DoesNotFit(plan)
-    from autosplit.profiler.hub import download
+    for loader in absent:
+        from autosplit.profiler.hub import download
 
-    return job.with_folder(download(headers))
+        headers = loader.checkpoint.headers
+        loader.checkpoint = replace(loader.checkpoint, headers=replace(headers, path=download(headers)))
+    return job
 
 
 def _attempt(plan: Plan, progress: Progress | None) -> Loaded | _RanOut:
     adapter = plan._adapter()
-    cuda.apply_environment(adapter.recipe)  # before the loader's import can start CUDA
+    adapter.start_cuda()  # before the loader's import can start CUDA
     try:
-        model = adapter.load_model(progress)
-        cache = adapter.make_cache(model)
+        models = adapter.load_all(progress)
         if not adapter.has_tokenizer():
             log.warning(
                 "%s has no %s, so there is no tokenizer.", plan.model, listed(adapter.tokenizer_files, last="or")
             )
-        loaded = Loaded(model, cache, adapter.make_tokenizer(model) if adapter.has_tokenizer() else None, plan)
+        tokenizer = adapter.make_tokenizer(models["model"]) if adapter.has_tokenizer() else None
+        loaded = Loaded(tokenizer=tokenizer, plan=plan, **models)
         adapter.hand_over()
         return loaded
     except BaseException as error:
-        model = cache = None
+        models = {}
         usable = {card: cuda.usable_bytes(card) or 0 for card in adapter.recipe.used_cards}
         _drop_locals(error)
         adapter.discard()
@@ -138,7 +143,7 @@ def _give_up(job: Job, plan: Plan, failure: _RanOut) -> NoReturn:
         )
 
     job = job.with_cards([as_found(index, slot) for index, slot in enumerate(job.planner.slots)])
-    verdict = job.planner.judge(job.settings_at(plan.context), plan.split or "")
+    verdict = job.judge_again(job.settings_at(plan.context), plan.split or "", plan._origin.placement)
     if not verdict.fits:
         raise DoesNotFit(job.result(verdict, judged=False))
     raise AutosplitError(

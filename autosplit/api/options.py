@@ -18,7 +18,6 @@ from autosplit.units import MIB, parse_count, parse_size
 Size = str | int | float
 PathLike = str | os.PathLike[str]
 
-_CACHE_SPELLINGS = {"f16": "fp16", "16": "fp16", "half": "fp16", "float16": "fp16", "8bit": "fp8", "4bit": "q4"}
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
 
 
@@ -41,6 +40,9 @@ class Options(TypedDict, total=False):
     reserve_last: Size | None
     overhead: Size | Sequence[Size] | None
     strategy: str | None
+    draft: PathLike | None
+    vision: bool | None
+    tensor_parallel: bool | None
     peer_fix: bool | Literal["auto"] | None
     profile: PathLike | None
     progress: Progress | None
@@ -51,6 +53,14 @@ def check_names(options: Mapping[str, object]) -> None:
         raise TypeError(f"Unexpected keyword argument {name!r}.{close_match(name, Options.__annotations__)}")
 
 
+def refuse_tensor_parallel(options: Options) -> None:
+    if options.get("tensor_parallel"):
+        raise AutosplitError(
+            "autosplit does not plan tensor-parallel loads. Their numbers are ratios, so a layer split would mean "
+            "something else there. Turn tensor parallelism off, or let the loader share the model out by itself."
+        )
+
+
 def count_of(options: Mapping[str, object], name: str) -> int | None:
     value = options.get(name)
     return None if value is None else parse_count(str(value), "--" + name.replace("_", "-"))
@@ -58,7 +68,9 @@ def count_of(options: Mapping[str, object], name: str) -> int | None:
 
 def settings_from(options: Options, loader: Loader | type[Loader], context: int) -> Settings:
     chunk = count_of(options, "chunk") or loader.default_chunk
-    if not _SMALLEST_CHUNK <= chunk <= _LARGEST_CHUNK:
+    if chunk and not loader.default_chunk:
+        raise AutosplitError(f"{loader.title} reads a prompt in one pass. Leave --chunk out.")
+    if chunk and not _SMALLEST_CHUNK <= chunk <= _LARGEST_CHUNK:
         raise AutosplitError(f"--chunk takes {_SMALLEST_CHUNK} to {_LARGEST_CHUNK:,} tokens. 512 or 1024 is usual.")
     if options.get("cache_tokens") and not loader.separate_cache:
         raise AutosplitError(
@@ -66,15 +78,18 @@ def settings_from(options: Options, loader: Loader | type[Loader], context: int)
         )
     return Settings(
         context=context,
-        cache=_cache(str(options.get("cache") or "fp16"), loader),
+        cache=loader.cache_named(str(options.get("cache") or "fp16")),
         batch=count_of(options, "batch") or 1,
         cache_tokens=count_of(options, "cache_tokens"),
         chunk=chunk,
+        batch_given=options.get("batch") is not None,
+        vision=bool(options.get("vision")),
     )
 
 
 def strategy_from(options: Options) -> str:
-    strategy = (options.get("strategy") or STRATEGIES[0]).strip().lower()
+    """Beside a draft, the main model goes to the fastest cards."""
+    strategy = (options.get("strategy") or ("speed" if options.get("draft") else STRATEGIES[0])).strip().lower()
     if strategy not in STRATEGIES:
         raise AutosplitError(f"--strategy takes {listed(STRATEGIES, last='or')}, not {options['strategy']!r}.")
     return strategy
@@ -122,11 +137,3 @@ def _per_card(value: Size | Sequence[Size] | None, option: str, cards: int) -> l
     if len(sizes) not in (1, cards):
         raise AutosplitError(f"{option} has {len(sizes)} sizes for {cards} card(s). Give one, or one for each card.")
     return sizes * (cards // len(sizes))
-
-
-def _cache(text: str, loader: Loader | type[Loader]) -> str:
-    key = re.sub(r"exllamav2|cache|[\s_-]", "", text.lower()) or "fp16"
-    cache = _CACHE_SPELLINGS.get(key, key)
-    if cache not in loader.caches:
-        raise AutosplitError(f"{loader.title} has no {text} cache. --cache takes {listed(loader.caches, last='or')}.")
-    return cache

@@ -15,6 +15,7 @@ from autosplit.adapters.recipe import Recipe
 from autosplit.api.options import Options, peer_fix_from
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements, PeerResult
+from autosplit.loaders.rule import Placement
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.software import Software
 
@@ -29,6 +30,8 @@ class Origin:
     machine: Machine
     software: Software
     recipe: Recipe  # with the peer fix as planning knew it, without a probe
+    placement: Placement
+    draft: Checkpoint | None = None
 
     @cached_property
     def adapter(self) -> Adapter:

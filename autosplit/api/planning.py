@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from autosplit.api.job import Job
 from autosplit.api.options import Options, PathLike, count_of
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.errors import AutosplitError
-from autosplit.loaders.split_text import parse_split
+from autosplit.loaders.split_text import Given, parse_max_memory, parse_split
 from autosplit.text import listed
 
 if TYPE_CHECKING:
@@ -28,22 +27,24 @@ def plan(model: PathLike | None = None, **options: Unpack[Options]) -> Plan:
 
 def check(
     model: PathLike | None = None,
-    gpu_split: str | float | Sequence[float | str] | None = None,
+    gpu_split: Given | None = None,
     **options: Unpack[Options],
 ) -> Plan:
     """Judge a split, or a profile's. A miss is an answer, not an error: see `fits`, `problem` and `remedies`."""
     if gpu_split is None and options.get("profile") is None:
         raise AutosplitError("Give the split to judge, as in --gpu-split 17.2,24, or a --profile.")
-    job, notes = Job.prepare(model, options), []
+    job, notes, placement = Job.prepare(model, options), [], None
     if job.saved and gpu_split is None:
         gpu_split = job.saved.profile.split
         if changes := list(job.saved.changes(job)):
             notes.append(f"Since the profile was saved, {listed(changes)}.")
         if len(job.saved.profile.cards) > len(job.machine.cards):
             raise AutosplitError(f"{notes[0]} Its split is for more cards. `autosplit plan --profile` makes a new one.")
-    split = parse_split("" if gpu_split is None else gpu_split, len(job.machine.cards))
+        placement = job.saved.placement(job)
+    parse = parse_max_memory if job.planner.loader.takes_map else parse_split
+    split = parse("" if gpu_split is None else gpu_split, len(job.machine.cards))
     settings = job.settings_at(count_of(job.options, "context") or job.default_context)
-    result = job.result(job.planner.judge(settings, split.text), judged=True)
+    result = job.result(job.judge_again(settings, split.text, placement), judged=placement is None)
     warnings = [*notes, *split.warnings, *explain.idle_cards(split.numbers, result.gpus), *result.warnings]
     return replace(result, warnings=warnings)
 
@@ -57,7 +58,9 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
 
     profile, changes = job.saved.profile, list(job.saved.changes(job))
     if not changes:
-        verdict = job.planner.judge(settings, parse_split(profile.split, len(job.machine.cards)).text)
+        verdict = job.judge_again(
+            settings, parse_split(profile.split, len(job.machine.cards)).text, job.saved.placement(job)
+        )
         if verdict.fits:
             return replace(
                 job.result(verdict, judged=False), verified=job.saved.still_verified(job), _from_profile=True

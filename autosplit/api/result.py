@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from autosplit.adapters import adapter_for
@@ -45,9 +45,14 @@ class Plan:
     cache: str
     batch: int
     cache_tokens: int
-    chunk: int
+    chunk: int | None  # None where a prompt is read in one pass
     strategy: str
-    split: str | None
+    vision: bool
+    split: str | None  # for a loader that takes a map, the closest max_memory in GiB
+    device_map: dict[str, int] | None
+    max_memory: dict[int, str] | None
+    draft_model: str | None
+    draft_split: str | None
     flags: list[str]
     env: dict[str, str]
     peer_fix: bool  # whether the flags and the snippet carry it
@@ -65,8 +70,19 @@ class Plan:
     verified: bool = False
 
     @property
+    def draft(self) -> Plan | None:
+        """The same plan with the draft's split, to build the draft model from. Load that one first."""
+        recipe = self._recipe().draft_recipe
+        if recipe is None or self.draft_model is None:
+            return None
+        origin = replace(self._origin, recipe=recipe)
+        return replace(
+            self, model=self.draft_model, split=self.draft_split, draft_model=None, draft_split=None, _origin=origin
+        )
+
+    @property
     def load_kwargs(self) -> dict[str, Any]:
-        """For the loader's `load` method. ExLlama v1 has none, and takes the split from its config."""
+        """For the call that loads the weights. ExLlama v1 has none, and takes the split from its config."""
         return adapter_for(self._recipe()).load_kwargs()
 
     @property
@@ -83,6 +99,7 @@ class Plan:
         self._adapter().finish(model)
 
     def make_cache(self, model: Any) -> Any:
+        """ExLlamaV3 needs it before the load, the others after. None where `generate` makes its own."""
         return adapter_for(self._recipe()).make_cache(model)
 
     def to_python(self) -> str:
@@ -107,7 +124,7 @@ class Plan:
         return {
             "schema_version": SCHEMA_VERSION,
             **values,
-            "draft_split": None,
+            "max_memory": self.max_memory and {str(card): size for card, size in self.max_memory.items()},
             "gpus": [asdict(gpu) for gpu in self.gpus],
             "remedies": [{"description": each.description, "flags": list(each.flags)} for each in self.remedies],
         }

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from autosplit.api.options import Options, PathLike, peer_fix_from, size_words
+from autosplit.api.options import Options, PathLike, count_of, peer_fix_from, size_words
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
@@ -16,6 +17,8 @@ from autosplit.hardware.catalogue import card_of_size
 from autosplit.hardware.host import parse_platform
 from autosplit.hardware.machine import Card, Machine
 from autosplit.loaders import loader_named
+from autosplit.loaders.rule import Placement, runs
+from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.software import find_interpreter
 from autosplit.text import listed
 
@@ -50,15 +53,23 @@ def profile_of(plan: Plan) -> Profile:
     if not plan.fits or plan.split is None:
         raise DoesNotFit(plan)
     origin = plan._origin
-    options, headers, peer_fix = origin.options, origin.checkpoint.headers, peer_fix_from(origin.options)
+    options, peer_fix = origin.options, peer_fix_from(origin.options)
+
+    def saved(checkpoint: Checkpoint) -> SavedModel:
+        headers = checkpoint.headers
+        return SavedModel(
+            name=headers.name, source=headers.source, revision=headers.revision, fingerprint=checkpoint.fingerprint
+        )
+
     python, assume = options.get("python"), options.get("assume")
     sizes = {name: options.get(name) for name in (*_PER_CARD, "reserve_last")}
     settings = SavedSettings(
         context=plan.context,
         cache=plan.cache,
-        batch=plan.batch,
-        cache_tokens=origin.recipe.cache_tokens,
-        chunk=plan.chunk,
+        batch=plan.batch if options.get("batch") else None,
+        cache_tokens=origin.recipe.cache_tokens if options.get("cache_tokens") else None,
+        chunk=count_of(options, "chunk") or loader_named(plan.loader).default_chunk or None,
+        vision=options.get("vision") or None,
         flash_attn=options.get("flash_attn"),
         strategy=plan.strategy,
         peer_fix="auto" if peer_fix is None else peer_fix,
@@ -69,10 +80,10 @@ def profile_of(plan: Plan) -> Profile:
     return Profile(
         split=plan.split,
         verified=plan.verified,
-        model=SavedModel(
-            name=plan.model, source=headers.source, revision=headers.revision, fingerprint=origin.checkpoint.fingerprint
-        ),
-        loader=SavedLoader(name=plan.loader, release=origin.software.release(plan.loader)),
+        blocks=tuple(stop - start for start, stop in runs(origin.placement)) if plan.device_map else None,
+        model=saved(origin.checkpoint),
+        draft=saved(origin.draft) if origin.draft else None,
+        loader=SavedLoader(name=plan.loader, release=origin.software.release(loader_named(plan.loader).package)),
         settings=settings,
         platform=origin.machine.platform,
         cards=tuple(SavedCard(name=c.name, total_bytes=c.total_bytes, uuid=c.uuid) for c in origin.machine.cards),
@@ -115,13 +126,25 @@ class Saved:
             if len(sizes := size_words(settings.get(name, []))) == len(self.profile.cards) > 1:
                 positions = _positions(self.profile.cards, machine.cards)
                 settings[name] = [sizes[position or 0] for position in positions]
+        if draft := self.profile.draft:
+            settings["draft"] = (
+                f"{draft.source}:{draft.revision}" if draft.revision else self.path.parent / draft.source
+            )
         return cast(Options, {"loader": self.profile.loader.name, **settings})
+
+    def placement(self, job: Job) -> Placement | None:
+        """Of a saved device map, if it is one for this model and as many cards."""
+        blocks = self.profile.blocks or ()
+        usable = len(blocks) == len(job.machine.cards) and sum(blocks) == len(job.planner.loader.blocks)
+        return tuple(accumulate(blocks)) if usable and job.planner.loader.takes_map else None
 
     def changes(self, job: Job) -> Iterator[str]:
         profile, loader = self.profile, job.planner.loader
         if loader.checkpoint.fingerprint != profile.model.fingerprint:
             now = f"{loader.checkpoint.name}, {loader.checkpoint.format_label}"
             yield f"the model has changed (it was {profile.model.name}; it is {now}, with other tensors)"
+        if [each.checkpoint.fingerprint for each in job.loaders[1:]] != [d.fingerprint for d in [profile.draft] if d]:
+            yield "the draft model has changed"
         positions = _positions(profile.cards, job.machine.cards)
         if positions != list(range(len(profile.cards))):
             what = (
@@ -129,7 +152,7 @@ class Saved:
             )
             before, after = (", ".join(card.name for card in cards) for cards in (profile.cards, job.machine.cards))
             yield f"{what} changed (from {before} to {after}{', by their UUIDs' * (before == after)})"
-        release = job.software.release(loader.name)
+        release = job.software.release(loader.package)
         if loader_named(profile.loader.name).name != loader.name:
             yield f"the loader is {loader.name}, not {profile.loader.name}"
         elif release and profile.loader.release and release != profile.loader.release:

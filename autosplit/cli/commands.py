@@ -72,10 +72,14 @@ def plan(
     _save(save, result)
     if only is None:
         _answer(result, as_json, judged=False)
+    if only == "flags" and result.split and not result.flags:
+        raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
     if result.split:
         show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
         if only == "python" and not result._origin.recipe.folder:
             note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
+        if only in ("split", "flags") and result.draft_split:
+            note("warning", f"The draft needs its own split, {result.draft_split}, and has to load first.")
         if only == "split" and not {"context", "profile"} & set(options):
             note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
         _notes(result)
@@ -92,7 +96,14 @@ def check(
     model: OptionalModel = None,
     gpu_split: Annotated[
         str | None,
-        typer.Option("--gpu-split", "--gpu_split", "-gs", metavar="SPLIT", help="The split to judge: 17.2,24."),
+        typer.Option(
+            "--gpu-split",
+            "--gpu_split",
+            "-gs",
+            "--max-memory",
+            metavar="SPLIT",
+            help="The split to judge: 17.2,24. Or a max_memory: 24000MB,24000MB.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:

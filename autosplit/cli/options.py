@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from autosplit.loaders import LOADERS
+from autosplit.text import listed
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a weights file, a hub id or a header snapshot.")]
 OptionalModel = Annotated[
@@ -29,7 +30,9 @@ def _text(metavar: str, panel: str, text: str) -> Any:
 
 
 SHARED: dict[str, Any] = {
-    "loader": _text("NAME", _MACHINE, f"{' or '.join(LOADERS)}. By default, what reads the model and is installed."),
+    "loader": _text(
+        "NAME", _MACHINE, f"{listed(LOADERS, last='or')}. By default, what reads the model and is installed."
+    ),
     "gpus": _text("CARDS", _MACHINE, "2x3090, 4090,3060, 24GB,12GB or a machine file. By default, this machine's."),
     "platform": _text("NAME", _MACHINE, "linux, windows or wsl2, for described cards."),
     "python": _text("PATH", _MACHINE, "The interpreter that runs the loader, to find its releases."),
@@ -49,10 +52,17 @@ SHARED: dict[str, Any] = {
     "profile": _text("NAME", _SETTINGS, "Start from a saved profile, by name or path. Other options override it."),
     "revision": _text("BRANCH", _SETTINGS, "The branch, tag or commit of a hub id."),
     "context": _text("TOKENS", _SETTINGS, "8192 or 32k. Never lowered."),
-    "cache": _text("TYPE", _SETTINGS, "fp16 (the default), fp8, q8, q6 or q4."),
+    "cache": _text("TYPE", _SETTINGS, "fp16 (the default), fp8, q8, q6 or q4. ExLlamaV3: q2 to q8, or q8_q4."),
     "batch": _text("N", _SETTINGS, "Simultaneous sequences. 1 by default."),
     "cache_tokens": _text("TOKENS", _SETTINGS, "The cache's size, if not batch x context."),
     "chunk": _text("TOKENS", _SETTINGS, "Tokens per forward pass. 2048 by default."),
+    "draft": _text("MODEL", _SETTINGS, "A draft model, to plan together with the main one."),
+    "vision": Annotated[
+        bool | None, Option("--vision", rich_help_panel=_SETTINGS, help="Plan the model's vision tower too.")
+    ],
+    "tensor_parallel": Annotated[
+        bool | None, Option("--tensor-parallel", "--tensor_parallel", "--enable-tp", "--enable_tp", hidden=True)
+    ],
     "reserve": _text("SIZES", _MEMORY, "Memory to leave free: one size, or one per card (1GB,0)."),
     "reserve_last": _text("SIZE", _MEMORY, "More to leave free on the last card used."),
     "overhead": _text("SIZES", _MEMORY, "What CUDA takes per card outside PyTorch's allocator."),

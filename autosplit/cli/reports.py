@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import Any
 
+from autosplit.adapters.hf import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.api.verification import Verification
 from autosplit.cli.output import WIDTH, wrap
@@ -15,7 +16,7 @@ from autosplit.text import listed
 from autosplit.units import GIB, MIB, format_size
 
 _BAR = 48
-_NAME = 18
+_NAME, _NAME_AND_LAYERS = 18, 31
 
 
 def table(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
@@ -45,24 +46,36 @@ def _plan_title(plan: Plan) -> str:
     return title(plan.model, plan.format, LOADERS[plan.loader].title, tokens, f"{plan.cache.upper()} cache")
 
 
+def _split_words(plan: Plan) -> str:
+    if not LOADERS[plan.loader].takes_map:
+        return f"--gpu-split {plan.split}"
+    return f"max_memory of {', '.join(f'{round(float(number), 2):g}' for number in (plan.split or '').split(','))} GiB"
+
+
 def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     yield _plan_title(plan)
     yield ""
     if not plan.fits:
-        yield wrap(f"{f'--gpu-split {plan.split} does' if judged else 'Does'} not fit. {plan.problem}", "  ", "  ")
+        yield wrap(f"{f'{_split_words(plan)} does' if judged else 'Does'} not fit. {plan.problem}", "  ", "  ")
     elif judged:
-        yield f"  --gpu-split {plan.split} fits."
+        yield f"  {_split_words(plan)} fits."
+    elif plan.device_map:
+        yield from (f"  {line}" for line in map_lines(plan.device_map))
+        yield f"  # The closest {_split_words(plan)}"
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
-        cache = f" --cache_type {plan.cache}" * (plan.cache != "fp16")
-        yield f"  --gpu-split {plan.split} --max_seq_len {plan.context}{cache}"
+        context, cache = LOADERS[plan.loader].host_options
+        yield f"  {_split_words(plan)} {context} {plan.context}" + f" {cache} {plan.cache}" * (plan.cache != "fp16")
+    if plan.draft_split and plan.fits:
+        yield wrap(f"and for the draft, {plan.draft_model}: {plan.draft_split}", "  ", "  ")
     yield ""
     yield from _gpu_table(plan.gpus)
     yield ""
     yield wrap(_context_line(plan), "  ", "  ")
     if plan.env and plan.fits:
         yield ""
-        yield "  These cards differ. To fix their order, set:"
+        order = " (these cards differ, so their order has to be fixed)" * ("CUDA_VISIBLE_DEVICES" in plan.env)
+        yield f"  Set{order}:"
         yield from (f"  {name}={value}" for name, value in plan.env.items())
     if plan.remedies:
         yield ""
@@ -75,10 +88,11 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
 
 def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
     rows = [["GPU", "Layers", "Weights", "Cache", "Working", "CUDA", "Free (GiB)"]]
+    name_width = max(6, min(_NAME, _NAME_AND_LAYERS - max(len(gpu.contents) for gpu in gpus)))
     for gpu in gpus:
         figures = [gib(size) if gpu.contents else "" for size in _parts(gpu)]
         free = gpu.available_bytes - gpu.peak_bytes
-        rows.append([f"{gpu.index} {_clip(gpu.name, _NAME)}", gpu.contents or "unused", *figures, gib(free)])
+        rows.append([f"{gpu.index} {_clip(gpu.name, name_width)}", gpu.contents or "unused", *figures, gib(free)])
     heading, *lines = table(rows, left=2)
     yield heading
     for gpu, line in zip(gpus, lines, strict=True):
@@ -113,7 +127,8 @@ def verification_report(result: Verification) -> str:
     def mib(size: int | None) -> str:
         return "-" if size is None else f"{size / MIB:,.0f}"
 
-    verdict = f"--gpu-split {result.plan.split} {'passed' if result.ok else 'failed'}. {result.summary}"
+    tried = "The device map" if result.plan.device_map else _split_words(result.plan)
+    verdict = f"{tried} {'passed' if result.ok else 'failed'}. {result.summary}"
     lines = [_plan_title(result.plan), "", wrap(verdict, "  ", "  "), ""]
     rows = [["", "", "Peak", "", "CUDA", ""], ["GPU (MiB)", "Free", "predicted", "measured", "predicted", "measured"]]
     for gpu in result.gpus:

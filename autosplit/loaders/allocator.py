@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
-from copy import copy
+from copy import copy, deepcopy
 
 from autosplit.units import MIB, round_up
 
@@ -18,6 +18,8 @@ SMALL_SEGMENT = 2 * MIB  # kSmallBuffer
 SHARED_LIMIT = 10 * MIB  # kMinLargeAlloc: requests below this share a segment
 SHARED_SEGMENT = 20 * MIB  # kLargeBuffer
 GRANULE = 2 * MIB  # kRoundLarge, and the unit in which the driver hands out memory
+
+PAGE = 20 * MIB  # what an expandable segment of the large pool grows by
 
 _MOST_HOLES = 12
 NOTHING = -1  # the handle of no tensor
@@ -43,10 +45,11 @@ class Allocator:
         self.idle = 0  # in segments that hold nothing, which PyTorch returns before it gives up
         self.needed = 0  # the most that could not have been returned
         self._free: tuple[list[int], list[int]] = ([], [])  # large, small
+        self._edges: dict[int, int] = {}  # free blocks by their start, and by the complement of their end
         self._segments: set[int] = set()
         self._next_address = 0
         for size in holes:
-            insort(self._free[0], self._new_block(size))
+            self._add_free(self._new_block(size), small=False)
 
     @property
     def held(self) -> int:
@@ -60,24 +63,29 @@ class Allocator:
         position = bisect_left(free, size << _SHIFT)
         if position == len(free):
             block = self._new_segment(segment_for(size))
-        elif (block := free.pop(position)) in self._segments:
-            self.idle -= block >> _SHIFT
-            self.needed = max(self.needed, self.held)
+        else:
+            block = free.pop(position)
+            del self._edges[block & _ADDRESS], self._edges[~((block & _ADDRESS) + (block >> _SHIFT))]
+            if block in self._segments:
+                self.idle -= block >> _SHIFT
+                self.needed = max(self.needed, self.reserved - self.idle)
         rest = (block >> _SHIFT) - size
         if rest > (0 if small else SMALL_LIMIT):  # should_split
-            insort(free, block - (size << _SHIFT) + size)
+            self._add_free(block - (size << _SHIFT) + size, small)
             block -= rest << _SHIFT
         return block
 
     def give(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
-        end = start + size
-        free = self._free[size <= SMALL_LIMIT]
-        for other in [b for b in free if (at := b & _ADDRESS) == end or at + (b >> _SHIFT) == start]:
-            free.remove(other)
-            start, size = min(start, other & _ADDRESS), size + (other >> _SHIFT)
-        block = size << _SHIFT | start
-        insort(free, block)
+        small, edges = size <= SMALL_LIMIT, self._edges
+        if after := edges.pop(start + size, 0):
+            self._free[small].remove(after)
+            size += after >> _SHIFT
+        if before := edges.pop(~start, 0):
+            self._free[small].remove(before)
+            start, size = before & _ADDRESS, size + (before >> _SHIFT)
+        block = edges[start] = edges[~(start + size)] = size << _SHIFT | start
+        insort(self._free[small], block)
         if block in self._segments:
             self.idle += size
 
@@ -90,10 +98,17 @@ class Allocator:
                 self.give(source)
             source = block if size < 0 else 0
 
+    def copied(self, capacity: int | None = None) -> Allocator:
+        """Its peak starts anew."""
+        twin = copy(self)
+        twin.capacity = capacity
+        twin._free, twin._segments = (list(self._free[0]), list(self._free[1])), set(self._segments)
+        twin._edges, twin.peak = dict(self._edges), self.held
+        return twin
+
     def emptied(self) -> Allocator:
         """A copy that has given up its idle segments."""
-        twin = copy(self)
-        twin._free, twin._segments = (list(self._free[0]), list(self._free[1])), set(self._segments)
+        twin = self.copied()
         twin.empty_cache()
         return twin
 
@@ -106,6 +121,10 @@ class Allocator:
     def holes(self) -> tuple[int, ...]:
         """The largest gaps between long-lived tensors, more than a forward pass has tensors to put in."""
         return tuple(block >> _SHIFT for block in self._free[0] if block not in self._segments)[-_MOST_HOLES:]
+
+    def _add_free(self, block: int, small: bool) -> None:
+        insort(self._free[small], block)
+        self._edges[block & _ADDRESS] = self._edges[~((block & _ADDRESS) + (block >> _SHIFT))] = block
 
     def _new_block(self, size: int) -> int:
         block = size << _SHIFT | self._next_address
@@ -122,6 +141,57 @@ class Allocator:
         self.peak = max(self.peak, self.reserved)
         self.needed = max(self.needed, self.held)
         return block
+
+
+class Heap:
+    """The same with expandable segments, while the card has room: each pool is one range that grows at its end."""
+
+    def __init__(self) -> None:
+        self._gaps: tuple[dict[int, int], dict[int, int]] = ({}, {})  # sizes by address, for the large and small pool
+        self._ends, self._mapped = [0, 0], [0, 0]
+
+    @property
+    def peak(self) -> int:
+        return sum(self._mapped)
+
+    @property
+    def held(self) -> int:
+        """What stays after `empty_cache`, which returns whole pages."""
+        return sum(
+            round_up(end, page)
+            - sum(max(0, (at + size) // page * page - round_up(at, page)) for at, size in gaps.items())
+            for end, gaps, page in zip(self._ends, self._gaps, (PAGE, SMALL_SEGMENT), strict=True)
+        )
+
+    def copied(self) -> Heap:
+        return deepcopy(self)
+
+    def take(self, size: int) -> int:
+        size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
+        small = size <= SMALL_LIMIT
+        gaps = self._gaps[small]
+        if fitting := [(room, at) for at, room in gaps.items() if room >= size]:
+            room, start = min(fitting)
+            del gaps[start]
+            if room > size:
+                gaps[start + size] = room - size
+        else:
+            start = self._ends[small]
+            self._ends[small] += size
+            self._mapped[small] = max(self._mapped[small], round_up(start + size, SMALL_SEGMENT if small else PAGE))
+        return size << _SHIFT | start
+
+    def give(self, block: int) -> None:
+        start, size = block & _ADDRESS, block >> _SHIFT
+        small = size <= SMALL_LIMIT
+        gaps = self._gaps[small]
+        end = start + size + gaps.pop(start + size, 0)
+        start = next((at for at, room in gaps.items() if at + room == start), start)
+        if end == self._ends[small]:
+            gaps.pop(start, None)
+            self._ends[small] = start
+        else:
+            gaps[start] = end - start
 
 
 class SmallPool:
@@ -146,25 +216,29 @@ class SmallPool:
 class Trace:
     """The tensors that a forward pass makes and drops, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, least: int = 1) -> None:
+        """Tensors smaller than `least` are left out."""
+        self._least = least
         self.steps: list[int] = []  # a size, or the complement of the step whose tensor is dropped
         self.largest = 0
-        self._live = self.peak_live = 0
+        self.live = self.peak_live = 0
 
     def take(self, size: int) -> int:
         """Returns a handle for `give`. A size of zero stands for a view, and gives NOTHING."""
-        if not size:
+        if size < self._least:
             return NOTHING
         self.steps.append(size)
-        self._live += size
-        self.peak_live = max(self.peak_live, self._live)
-        self.largest = max(self.largest, size)
+        self.live += size
+        if self.live > self.peak_live:
+            self.peak_live = self.live
+        if size > self.largest:
+            self.largest = size
         return len(self.steps) - 1
 
     def give(self, *handles: int) -> None:
         for handle in handles:
             if handle != NOTHING:
-                self._live -= self.steps[handle]
+                self.live -= self.steps[handle]
                 self.steps.append(~handle)
 
     def replace(self, handle: int, size: int) -> int:
@@ -175,12 +249,32 @@ class Trace:
 
     def replay(self, capacity: int, holes: Sequence[int] = ()) -> int:
         """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
-        allocator = Allocator(capacity, holes)
-        blocks = []
-        for step in self.steps:
-            blocks.append(allocator.take(step) if step > 0 else 0)
+        return self.play(Allocator(capacity, holes))
+
+    def pages_in_use(self, heap: Heap) -> int:
+        """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
+        blocks, live, most_live, most = [0] * len(self.steps), 0, 0, heap.held
+        for position, step in enumerate(self.steps):
             if step < 0:
-                allocator.give(blocks[~step])
+                heap.give(blocks[~step])
+                live -= self.steps[~step]
+                continue
+            blocks[position] = heap.take(step)
+            live += step
+            if live > max(most_live, self.peak_live - 2 * self.largest):
+                most_live, most = live, max(most, heap.held)
+        return most
+
+    def play(self, allocator: Allocator | Heap, limit: int | None = None) -> int:
+        """Returns its peak. Past `limit` it gives up early."""
+        take, give, blocks = allocator.take, allocator.give, [0] * len(self.steps)
+        for position, step in enumerate(self.steps):
+            if step > 0:
+                blocks[position] = take(step)
+                if limit is not None and allocator.peak > limit:
+                    break
+            else:
+                give(blocks[~step])
         return allocator.peak
 
     def need(self, holes: Sequence[int] = (), room: int = 0) -> int:

@@ -81,6 +81,10 @@ class Workload:
         return self._needs[holes]
 
 
+def multiprocessors(capability: Capability) -> int:
+    return _MULTIPROCESSORS.get(capability, _MOST_MULTIPROCESSORS)
+
+
 def blas_workspace(capability: Capability) -> int:
     """parseChosenWorkspaceSize in ATen's CublasHandlePool.cpp. Taken at the first matmul, and kept."""
     return 32 * MIB if capability >= (9, 0) else 8 * MIB + 128 * KIB
@@ -151,7 +155,7 @@ def flash_attention(trace: Trace, sizes: Sizes, capability: Capability) -> int:
     output = trace.take(padded_queries)
     log_sums = trace.take(2 * sizes.queries // head_dim)
     # num_splits_heuristic: too few tiles to fill the card are split along the keys, into at most four waves.
-    wave = 2 * _MULTIPROCESSORS.get(capability, _MOST_MULTIPROCESSORS)
+    wave = 2 * multiprocessors(capability)
     tiles = sizes.settings.batch * sizes.dimensions.heads * math.ceil(sizes.chunk.length / _FLASH_TILE)
     splits = min(4 * wave // tiles, sum(sizes.chunk) // _FLASH_TILE) if tiles < 0.8 * wave else 0
     trace.give(trace.take(splits * 2 * padded_queries), log_sums, *padding)

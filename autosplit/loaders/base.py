@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
 from autosplit.errors import AutosplitError
-from autosplit.hardware.machine import Capability, Card
-from autosplit.loaders.rule import GreedyRule
-from autosplit.profiler.checkpoint import Checkpoint
+from autosplit.hardware.machine import Capability, Card, Platform
+from autosplit.loaders.rule import Rule
+from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.software import Software
+from autosplit.text import listed
+
+_CACHE_SPELLINGS = {"f16": "fp16", "16": "fp16", "half": "fp16", "float16": "fp16", "8bit": "fp8", "4bit": "q4"}
 
 
 class Unsupported(AutosplitError):
     """This loader cannot read this checkpoint. Another one may."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where the loader will run."""
+
+    software: Software = field(default_factory=Software)
+    platform: Platform = "linux"
+    cards: Sequence[Card] = ()
 
 
 @dataclass(frozen=True)
@@ -26,6 +40,8 @@ class Settings:
     cache_tokens: int | None = None  # None follows batch and context
     chunk: int = 2048
     attention: str = "sdpa"  # the kernel: flash, xformers, sdpa or unfused
+    batch_given: bool = False  # without it, a loader that has a default of its own keeps that
+    vision: bool = False
 
     @property
     def tokens_cached(self) -> int:
@@ -36,9 +52,10 @@ class Settings:
 class Block:
     """The smallest piece that a loader places."""
 
-    kind: str  # layer, attention, mlp or head
+    kind: str  # layer, attention, mlp, embed, head or embed+head
     layer: int | None
     quantized_weights: int  # parameters that a lower bitrate would shrink
+    modules: tuple[str, ...] = ()  # its keys in a device map
 
     @property
     def has_cache(self) -> bool:
@@ -51,6 +68,7 @@ class Cost(NamedTuple):
     weights: int
     cache: int
     working: int  # fixed buffers, the forward pass and the allocator's slack
+    passing: int = 0  # the part of `working` that another model can use between this one's passes
 
     @property
     def total(self) -> int:
@@ -70,20 +88,57 @@ class Kernels:
 class Loader(ABC):
     """One loader's arithmetic for one checkpoint. The constructor raises Unsupported."""
 
-    name: ClassVar[str]  # also its package
+    name: ClassVar[str]
+    package: ClassVar[str]
     title: ClassVar[str]
-    checked_release: ClassVar[str]
+    checked_releases: ClassVar[tuple[str, ...]]  # the first is assumed where none is found
     formats: ClassVar[tuple[str, ...]]
+    schemes: ClassVar[tuple[Attention, ...]] = (Attention.FULL, Attention.SLIDING)
     caches: ClassVar[tuple[str, ...]]  # largest first
+    takes_map: ClassVar[bool] = False  # a plan is then a device map, and its split only comes close
+    places_by_trial: ClassVar[bool] = False  # a split then has several possible outcomes
+    takes_draft: ClassVar[bool] = False
+    takes_vision: ClassVar[bool] = False
+    context_step: ClassVar[int] = 1
     separate_cache: ClassVar[bool] = True  # whether the cache's size can be set apart from the context
     opens_first_card: ClassVar[bool] = False  # with a CUDA context, even when the split leaves it unused
     peer_fix_flags: ClassVar[tuple[str, ...]] = ()  # the words that send copies between cards through the host
-    default_chunk: ClassVar[int] = 2048
+    peer_fix_env: ClassVar[Mapping[str, str]] = MappingProxyType({})
+    default_chunk: ClassVar[int] = 2048  # 0 where a prompt is read in one pass
+    host_options: ClassVar[tuple[str, str]] = ("--max_seq_len", "--cache_type")  # in text-generation-webui
 
     blocks: Sequence[Block]
+    expandable = False  # whether the costs are for PyTorch's expandable segments
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+        self.checkpoint, self.target = checkpoint, target or Target()
+
+    @classmethod
+    def cache_named(cls, text: str) -> str:
+        key = re.sub(r"exllamav2|cache|[\s_-]", "", text.lower()) or "fp16"
+        if (cache := _CACHE_SPELLINGS.get(key, key)) not in cls.caches:
+            raise AutosplitError(f"{cls.title} has no {text} cache. --cache takes {listed(cls.caches, last='or')}.")
+        return cache
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return self.target.software.version(self.package) or tuple(map(int, self.checked_releases[0].split(".")))
+
+    @property
+    def host_bytes(self) -> int:
+        return 2 * self.checkpoint.embedding.inputs * self.checkpoint.embedding.outputs
+
+    def as_run(self, settings: Settings) -> Settings:
+        """With the roundings that the loader needs."""
+        return settings
+
+    def environment(self) -> dict[str, str]:
+        """Variables that the costs depend on."""
+        return {}
+
+    def adapter_options(self, settings: Settings) -> dict[str, str | int]:
+        """What else the adapter must set for the costs to hold."""
+        return {}
 
     @property
     @abstractmethod
@@ -91,22 +146,22 @@ class Loader(ABC):
         """What the loader uses when it is told nothing."""
 
     @abstractmethod
-    def kernels(self, flash_attn: bool | None, software: Software, cards: Sequence[Card]) -> Kernels: ...
+    def kernels(self, flash_attn: bool | None) -> Kernels: ...
 
     @abstractmethod
     def context_limit(self, settings: Settings) -> int | None:
         """The longest context that the loader's code can run with these settings, whatever the memory."""
 
     @abstractmethod
-    def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None) -> Cost:
-        """What a card needs for blocks[start:stop]."""
+    def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int = 0) -> Cost:
+        """What a card needs for blocks[start:stop]. Only loaders that take a map are told its `total` size."""
 
     @abstractmethod
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         """Near `cost` in constant time. It only tells the solver where to start looking."""
 
     @abstractmethod
-    def rule(self, settings: Settings) -> GreedyRule: ...
+    def rule(self, settings: Settings) -> Rule: ...
 
     @abstractmethod
     def flags(self, settings: Settings, split: str) -> list[str]:
@@ -115,6 +170,10 @@ class Loader(ABC):
     @abstractmethod
     def notes(self, settings: Settings) -> list[str]:
         """What the user has to do or know beyond the flags."""
+
+    def refusal(self, short: str) -> str:
+        """What happens with a split whose numbers are too small."""
+        return f"{self.title} would refuse this split: the numbers are {short} too small for the weights."
 
     def cache_bytes_per_token(self, cache: str) -> int:
         return self.checkpoint.cache_bytes_per_token or 0

@@ -6,16 +6,15 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from autosplit.hardware.machine import Capability, Card
+from autosplit.hardware.machine import Capability
 from autosplit.loaders import attention
 from autosplit.loaders.allocator import GRANULE, MIN_BLOCK, Allocator, Trace
 from autosplit.loaders.attention import Sizes
-from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Unsupported
+from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.rule import GreedyRule, Item
 from autosplit.loaders.weights import Stream, Tensors
 from autosplit.profiler.checkpoint import Checkpoint, Dimensions
 from autosplit.profiler.modules import Module
-from autosplit.software import Software
 from autosplit.text import listed
 from autosplit.units import round_up
 
@@ -30,16 +29,16 @@ _ZEROS_BUFFER = 4 * 65536  # `temp_zeros_float`
 
 
 class ExLlama(Loader):
-    name = "exllama"
+    name = package = "exllama"
     title = "ExLlama"
-    checked_release = "0.1.0"
+    checked_releases = ("0.1.0",)
     formats = ("gptq",)
     caches = ("fp16",)
     peer_fix_flags = ("--gpu_peer_fix",)
     separate_cache = False  # `fused` takes the cache's length from the config
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+        super().__init__(checkpoint, target)
         norm, head = _check(checkpoint)
         layers = [list(layer.modules.values()) for layer in checkpoint.layers]
         matrices = list(checkpoint.matrices())
@@ -62,7 +61,8 @@ class ExLlama(Loader):
     def default_context(self) -> int:
         return 2048
 
-    def kernels(self, flash_attn: bool | None, software: Software, cards: Sequence[Card]) -> Kernels:
+    def kernels(self, flash_attn: bool | None) -> Kernels:
+        software = self.target.software
         choices: tuple[str, ...]
         if torch := software.version("torch"):
             fused = torch >= (2, 1)
@@ -85,7 +85,7 @@ class ExLlama(Loader):
     def context_limit(self, settings: Settings) -> int | None:
         return settings.chunk**2  # beyond max_attention_size, `forward` would take chunks of no tokens
 
-    def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None) -> Cost:
+    def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int = 0) -> Cost:
         layers, has_head = self._contents(start, stop)
         allocator = Allocator()
         if has_head:  # tensors load in the order of their names

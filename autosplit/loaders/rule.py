@@ -1,11 +1,12 @@
-"""The placement rule that ExLlama v1 and V2 share: fill each card up to its number, and never go back."""
+"""Placement rules: from a split's numbers to where the blocks land, and back."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+from autosplit.hardware.machine import Capability
 from autosplit.units import GIB
 
 Placement = tuple[int, ...]  # for each card, the block after its last; a card with no blocks repeats its predecessor
@@ -13,6 +14,28 @@ Placement = tuple[int, ...]  # for each card, the block after its last; a card w
 
 def runs(placement: Placement) -> list[tuple[int, int]]:
     return list(zip((0, *placement), placement, strict=False))
+
+
+class Room(NamedTuple):
+    """A card, as a loader finds it."""
+
+    total: int
+    usable: int = 2**62  # what the loader could take
+    budget: int = 2**62  # what it may take: less by the user's reserve
+    held: int = 0  # by a model that this process loaded before
+    capability: Capability | None = None
+
+
+class Landing(NamedTuple):
+    placement: Placement
+    short: float = 0  # bytes by which the loader finds the numbers too small
+
+
+class Rule(Protocol):
+    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        """The likeliest first. Where there are several, every run that a card could get is in one of them."""
+
+    def encode(self, placement: Placement, rooms: Sequence[Room]) -> str: ...
 
 
 class Item(NamedTuple):
@@ -24,6 +47,8 @@ class Item(NamedTuple):
 
 
 class GreedyRule:
+    """ExLlama v1 and V2: fill each card up to its number, and never go back."""
+
     def __init__(self, blocks: Sequence[Sequence[Item]], per_card: int = 0) -> None:
         """A block lands where its largest item does. The others are norms and the like."""
         self._per_card = per_card
@@ -33,8 +58,7 @@ class GreedyRule:
             self._anchors.append(self._starts[-1] + block.index(max(block)))
             self._starts.append(self._starts[-1] + len(block))
 
-    def replay(self, numbers: Sequence[float]) -> tuple[Placement, float]:
-        """Where the blocks land, and how many bytes the last number is too small by (0 if the loader accepts them)."""
+    def replay(self, numbers: Sequence[float], rooms: Sequence[Room] = ()) -> list[Landing]:
         stops, position = [], 0
         for number in numbers:
             position += sum(charge <= number * GIB for charge in self._charges(position))
@@ -44,19 +68,19 @@ class GreedyRule:
             last = max((card for card, number in enumerate(numbers) if number > 0), default=0)
             short = self._charges(stops[last - 1] if last else 0)[-1] - numbers[last] * GIB
             stops[last:] = [len(self._items)] * (len(stops) - last)
-        return tuple(sum(anchor < stop for anchor in self._anchors) for stop in stops), short
+        return [Landing(tuple(sum(anchor < stop for anchor in self._anchors) for stop in stops), short)]
 
-    def encode(self, placement: Placement, card_sizes: Sequence[int]) -> str:
+    def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
         numbers = []
-        for (start, stop), size in zip(runs(placement), card_sizes, strict=True):
+        for (start, stop), room in zip(runs(placement), rooms, strict=True):
             charges = self._charges(self._starts[start])
             count = self._starts[stop] - self._starts[start]
             if not count:
                 numbers.append("0")
             elif count < len(charges):
-                numbers.append(_shortest_decimal(charges[count - 1] / GIB, charges[count] / GIB))
+                numbers.append(shortest_decimal(charges[count - 1] / GIB, charges[count] / GIB))
             else:  # the last number moves nothing; it only has to be large enough
-                numbers.append(str(max(round(size / GIB), math.floor(charges[-1] / GIB) + 1)))
+                numbers.append(str(max(round(room.total / GIB), math.floor(charges[-1] / GIB) + 1)))
         return ",".join(numbers)
 
     def _charges(self, first: int) -> list[float]:
@@ -69,7 +93,7 @@ class GreedyRule:
         return charges
 
 
-def _shortest_decimal(low: float, high: float) -> str:
+def shortest_decimal(low: float, high: float) -> str:
     """From the middle half of the interval, so that a slightly different release still places alike."""
     middle, digits = (low + high) / 2, 0
     while abs(round(middle, digits) - middle) > (high - low) / 4:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from autosplit.errors import AutosplitError
-from autosplit.units import GIB, parse_size
+from autosplit.units import GIB, MIB, parse_size
 
 _SUSPICIOUS_GIB = 1000
+_DECIMAL_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?)\s*([KMGkmg])([Bb])", re.ASCII)
 
 
 class Split(NamedTuple):
@@ -18,7 +19,46 @@ class Split(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def parse_split(given: str | float | Sequence[float | str], cards: int) -> Split:
+Given = str | float | Sequence[float | str] | Mapping[int | str, float | str]
+
+
+def parse_max_memory(given: Given, cards: int) -> Split:
+    """Sizes as accelerate reads them (convert_file_size_to_int). Bare numbers are GiB, as the web UI makes them."""
+    if isinstance(given, str) and ":" in given:
+        pairs = re.findall(r"(?:cuda:)?(\w+)\s*:\s*([^,;}]+)", re.sub(r"[\"']", "", given))
+        given = {key: value.strip() for key, value in pairs}
+    warnings = []
+    if isinstance(given, Mapping):
+        by_card = {str(key): value for key, value in given.items()}
+        if strays := by_card.keys() - {*map(str, range(cards)), "cpu", "disk"}:
+            raise AutosplitError(f"max_memory names the device {min(strays)}, and there are {cards} card(s), from 0.")
+        warnings += ["With room on the CPU, weights that do not fit go there without an error."] * ("cpu" in by_card)
+        sizes = [by_card.get(str(card), "0GiB") for card in range(cards)]
+        given = [f"{size}B" if str(size).isdecimal() and int(size) >= MIB else size for size in sizes]
+    words = (
+        _words(given.strip(), fold=False)
+        if isinstance(given, str)
+        else given
+        if isinstance(given, Sequence)
+        else [given]
+    )
+    numbers = []
+    for word in map(str, words):
+        if match := _DECIMAL_SIZE.fullmatch(word.strip()):
+            size = float(match[1]) * 1000 ** ("KMG".index(match[2].upper()) + 1) / (8 if match[3] == "b" else 1)
+            unit = "bits" if match[3] == "b" else "a decimal size"
+            warnings.append(f"The loader reads {word} as {unit}: {size / GIB:.2f} GiB. Its binary units end in iB.")
+            word = f"{round(size)}B"
+        elif re.fullmatch(r"[\d.]+\s*([kmgt]|ti?b)", word.strip().lower()):
+            warnings.append(f"The loader would fail on the spelling {word!r}. Write the unit as GiB or MiB.")
+        numbers.append(word)
+    split = parse_split(numbers, cards)
+    return split._replace(warnings=(*dict.fromkeys(warnings), *split.warnings))
+
+
+def parse_split(given: Given, cards: int) -> Split:
+    if isinstance(given, Mapping):
+        raise AutosplitError("This loader's split is a list of numbers, such as 17.2,24, not a max_memory.")
     typed = given.strip() if isinstance(given, str) else None
     if typed is None:
         words = [str(number) for number in (given if isinstance(given, Sequence) else [given])]
@@ -38,9 +78,9 @@ def parse_split(given: str | float | Sequence[float | str], cards: int) -> Split
     return Split(numbers, text, tuple(warnings))
 
 
-def _words(typed: str) -> list[str]:
-    text = re.sub(r"[\[\](){}\"']", " ", typed.lower()).replace("\uff0c", ",")
-    text = re.sub(r"\s+(?=[a-z])", "", text)  # "17 GB"
+def _words(typed: str, *, fold: bool = True) -> list[str]:
+    text = re.sub(r"[\[\](){}\"']", " ", typed.lower() if fold else typed).replace("\uff0c", ",")
+    text = re.sub(r"\s+(?=[a-zA-Z])", "", text)  # "17 GB"
     if ";" in text:  # then a comma is a decimal point
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)
     if re.search(r"(^|[,;])\s*[,;]", text):
@@ -75,7 +115,7 @@ def _question(words: list[str], text: str, cards: int) -> None:
 
 
 def _loader_reads(typed: str) -> bool:
-    """Both loaders and the web UI call float() on each piece between commas."""
+    """The ExLlamas and the web UI call float() on each piece between commas."""
     try:
         return bool([float(piece) for piece in typed.split(",")])
     except ValueError:

@@ -34,7 +34,7 @@ _LAYER_TYPES = {
     "conv": Attention.RECURRENT,
 }
 # Settings with which a model says that its layers are not all built alike.
-_MIXED_LAYERS = ("block_configs", "hybrid_override_pattern", "num_kv_shared_layers")
+_MIXED_LAYERS = ("block_configs", "hybrid_override_pattern", "num_kv_shared_layers", "attention_k_eq_v")
 
 Stack = dict[int, dict[str, Module]]
 
@@ -44,6 +44,7 @@ def build_checkpoint(headers: Headers) -> Checkpoint:
     modules = group_modules(headers.files.values())
     prefix, stack = _text_stack(modules.values(), headers)
     count = number(settings, "layers") or max(stack) + 1
+    stack = {index: {} for index in _empty_layers(settings)} | stack
     if missing := [index for index in range(count) if index not in stack]:
         raise _incomplete(headers, f"layer{'s' * (len(missing) > 1)} {_ranges(missing)} of {count}")
 
@@ -96,6 +97,16 @@ def _text_stack(modules: Iterable[Module], headers: Headers) -> tuple[str, Stack
     raise AutosplitError(
         f"There are no decoder layers in {listed(headers.files)}. autosplit plans decoder-only language models."
     )
+
+
+def _empty_layers(settings: Mapping[str, Any]) -> list[int]:
+    """Nemotron's search can remove both halves of a layer."""
+
+    def removed(block: object, half: str) -> bool:
+        return isinstance(block, dict) and isinstance(block.get(half), dict) and bool(block[half].get("no_op"))
+
+    blocks = enumerate(settings["block_configs"] if isinstance(settings.get("block_configs"), list) else [])
+    return [index for index, block in blocks if removed(block, "attention") and removed(block, "ffn")]
 
 
 def _take(modules: list[Module], names: Sequence[str]) -> Module | None:
@@ -162,6 +173,8 @@ def _attention(index: int, modules: Mapping[str, Module], settings: Mapping[str,
     if isinstance(types, list) and index < len(types):
         declared = _LAYER_TYPES.get(str(types[index]), Attention.UNKNOWN)
     roles = {module.role for module in modules.values() if module.in_attention}
+    if "k" in roles and settings.get("attention_k_eq_v"):  # the values come from the keys' projection
+        roles.add("v")
     if not declared.has_plain_cache or "qkv" in roles or {"q", "k", "v"} <= roles:
         return declared
     return Attention.UNKNOWN if roles else Attention.NONE

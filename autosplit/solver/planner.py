@@ -10,10 +10,10 @@ from itertools import accumulate
 
 from autosplit.hardware.machine import Capability, Card
 from autosplit.loaders.base import Cost, Loader, Settings
-from autosplit.loaders.rule import Placement, runs
+from autosplit.loaders.rule import Landing, Placement, Room, runs
 from autosplit.solver.placement import Packer
 from autosplit.solver.search import last_true
-from autosplit.units import MOST_TOKENS
+from autosplit.units import MOST_TOKENS, round_up
 
 STRATEGIES = ("balanced", "speed", "spread")
 _FINEST_STEP, _COARSEST_STEP = 16, 256  # tokens; the coarsest is the page of ExLlama's paged caches
@@ -27,15 +27,31 @@ class Slot:
     card: Card
     overhead: int
     reserve: int
+    guest: Cost | None = None  # a model that was loaded before
+
+    @property
+    def held(self) -> int:
+        return self.guest.total - self.guest.passing if self.guest else 0
 
     @property
     def budget(self) -> int:
-        return self.card.free_bytes - self.overhead - self.reserve
+        return self.card.free_bytes - self.overhead - self.reserve - self.held
+
+    @property
+    def room(self) -> Room:
+        return Room(self.card.total_bytes, self.budget + self.reserve, self.budget, self.held, self.card.capability)
+
+    def with_guest(self, cost: Cost | None) -> Cost | None:
+        """The two models take turns, so the room for their passes is shared."""
+        if not (cost and self.guest):
+            return cost or self.guest
+        weights, cache, working, _ = map(sum, zip(cost, self.guest, strict=True))
+        return Cost(weights, cache, working - min(cost.passing, self.guest.passing))
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a split does with one attention kernel."""
+    """One thing that a split may do, with one attention kernel."""
 
     settings: Settings
     placement: Placement
@@ -55,11 +71,12 @@ class Outcome:
 @dataclass(frozen=True)
 class Verdict:
     split: str
-    outcomes: tuple[Outcome, ...]  # one for each kernel that may run
+    outcomes: tuple[Outcome, ...]  # for each kernel that may run, and each place where the boundaries may fall
+    draft: Verdict | None = None
 
     @property
     def fits(self) -> bool:
-        return all(outcome.fits for outcome in self.outcomes)
+        return all(outcome.fits for outcome in self.outcomes) and (self.draft is None or self.draft.fits)
 
     @property
     def shown(self) -> Outcome:
@@ -71,7 +88,7 @@ class Verdict:
 class _Memo:
     """Shared by all planners of one loader, so that remedies reuse what the plan worked out."""
 
-    costs: dict[tuple[Settings, int, int, Capability | None], Cost] = field(default_factory=dict)
+    costs: dict[tuple[Settings, int, int, Capability | None, int], Cost] = field(default_factory=dict)
     correction: float = 1.0  # the latest exact cost over its estimate
 
 
@@ -95,21 +112,38 @@ class Planner:
         fallback = self._safe(settings, Packer.fill)
         if fallback is None:
             closest = self._packer(settings).closest([slot.budget for slot in self.slots])
-            return self._replayed(settings, closest)
+            return self.placed(settings, closest)
         return self._safe(settings, self._by_strategy) or fallback
 
     def fits(self, settings: Settings) -> bool:
         if self.first_card_short or settings.context > self.context_limit(settings):
             return False
-        if len(self.kernels) == 1:
-            return self._packer(settings).fill([slot.budget for slot in self.slots]) is not None
+        if len(self.kernels) == 1 and not self.loader.places_by_trial:
+            return self.has_room(settings)
         return self._safe(settings, Packer.fill) is not None
+
+    def has_room(self, settings: Settings) -> bool:
+        """Whether some placement fits, be there a split for it or not."""
+        return self._packer(settings).fill([slot.budget for slot in self.slots]) is not None
 
     def judge(self, settings: Settings, split: str) -> Verdict:
         numbers = [float(number) for number in split.split(",")]
         numbers += [0.0] * (len(self.slots) - len(numbers))
-        variants = [replace(settings, attention=kernel) for kernel in self.kernels]
-        return Verdict(split, tuple(self._outcome(each, *self.loader.rule(each).replay(numbers)) for each in variants))
+        variants, rooms = [replace(settings, attention=kernel) for kernel in self.kernels], self.rooms
+        landings = ((each, landing) for each in variants for landing in self.loader.rule(each).replay(numbers, rooms))
+        return Verdict(split, tuple(self.outcome(*pair) for pair in landings))
+
+    def placed(self, settings: Settings, placement: Placement) -> Verdict:
+        """What comes of asking the loader for this placement."""
+        settings = replace(settings, attention=self.kernels[0])
+        split = self.loader.rule(settings).encode(placement, self.rooms)
+        if self.loader.takes_map:
+            return Verdict(split, (self.outcome(settings, Landing(placement)),))
+        return Planner.judge(self, settings, split)
+
+    @property
+    def rooms(self) -> list[Room]:
+        return [slot.room for slot in self.slots]
 
     def context_limit(self, settings: Settings) -> int:
         limits = [self.loader.context_limit(replace(settings, attention=kernel)) for kernel in self.kernels]
@@ -125,14 +159,17 @@ class Planner:
         top = last_true(lambda step: _grid(step) < limit, 0, MOST_TOKENS) + 1
         budgets = [slot.budget for slot in self.slots]
 
+        def tokens(step: int) -> int:
+            return min(round_up(_grid(step), self.loader.context_step), limit)
+
         def at(step: int) -> Settings:
-            return settings_for(min(_grid(step), limit))
+            return settings_for(tokens(step))
 
         def guess() -> int:
             return last_true(lambda step: self._packer(at(step), exact=False).fill(budgets) is not None, 0, top)
 
         self._packer(at(max(1, guess()))).fill(budgets)  # one exact look corrects the estimates
-        return min(_grid(last_true(lambda step: self.fits(at(step)), 0, top, guess())), limit)
+        return tokens(last_true(lambda step: self.fits(at(step)), 0, top, guess()))
 
     def _by_strategy(self, packer: Packer, budgets: Sequence[int]) -> Placement | None:
         if self.strategy == "speed":
@@ -143,10 +180,10 @@ class Planner:
         return packer.balanced(budgets)
 
     def _safe(self, settings: Settings, place: Callable[[Packer, Sequence[int]], Placement | None]) -> Verdict | None:
-        """Another kernel moves the boundaries of the same split. Hold back on each card that it would overfill."""
+        """Another kernel, or a trial, moves the boundaries of a split. Hold back on each card that could overfill."""
         packer, budgets = self._packer(settings), [slot.budget for slot in self.slots]
         while placement := place(packer, budgets):
-            verdict = self._replayed(settings, placement)
+            verdict = self.placed(settings, placement)
             if verdict.fits:
                 return verdict
             before = list(budgets)
@@ -158,18 +195,15 @@ class Planner:
                 break
         return None
 
-    def _replayed(self, settings: Settings, placement: Placement) -> Verdict:
-        rule = self.loader.rule(replace(settings, attention=self.kernels[0]))
-        return self.judge(settings, rule.encode(placement, [slot.card.total_bytes for slot in self.slots]))
-
-    def _outcome(self, settings: Settings, placement: Placement, numbers_short: float) -> Outcome:
+    def outcome(self, settings: Settings, landing: Landing) -> Outcome:
+        placement, numbers_short = landing
         costs = tuple(
-            self._cost(settings, card, start, stop) if start < stop else None
-            for card, (start, stop) in enumerate(runs(placement))
+            slot.with_guest(self._cost(settings, card, start, stop) if start < stop else None)
+            for card, (slot, (start, stop)) in enumerate(zip(self.slots, runs(placement), strict=True))
         )
         headroom = tuple(
-            cost and slot.budget - cost.total - self._adjustment(*run)
-            for slot, cost, run in zip(self.slots, costs, runs(placement), strict=True)
+            cost and slot.budget + slot.held - cost.total - self._adjustment(start, stop) * (start < stop)
+            for slot, cost, (start, stop) in zip(self.slots, costs, runs(placement), strict=True)
         )
         if self.first_card_short and costs[0] is None:
             headroom = (-self.first_card_short, *headroom[1:])
@@ -179,7 +213,8 @@ class Planner:
         settings = replace(settings, attention=self.kernels[0])
 
         def need(card: int, start: int, stop: int) -> int:
-            return self._cost(settings, card, start, stop).total + self._adjustment(start, stop)
+            slot, cost = self.slots[card], self._cost(settings, card, start, stop)
+            return (slot.with_guest(cost) or cost).total - slot.held + self._adjustment(start, stop)
 
         def estimate(card: int, start: int, stop: int) -> int:
             corrected = self.loader.estimate(settings, start, stop) * self._memo.correction
@@ -189,7 +224,8 @@ class Planner:
         return Packer(blocks, need, estimate) if exact else Packer(blocks, estimate)
 
     def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
-        key = (settings, start, stop, self.slots[card].card.capability)
+        found = self.slots[card].card
+        key = (settings, start, stop, found.capability, found.total_bytes * self.loader.takes_map)
         if (cost := self._memo.costs.get(key)) is None:
             cost = self._memo.costs[key] = self.loader.cost(*key)
             if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical

@@ -31,7 +31,14 @@ def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> 
 
     def offer(description: str, changed: Settings, changed_planner: Planner = planner, *more: str) -> Remedy:
         flags = [*_flags(settings, changed), *more]
-        return Remedy(description, (*flags, *(["--gpu-split", changed_planner.plan(changed).split] * with_split)))
+        if not with_split:
+            return Remedy(description, tuple(flags))
+        split = changed_planner.plan(changed).split
+        if changed_planner.judge(changed, split).fits:
+            return Remedy(description, (*flags, "--gpu-split", split))
+        # No max_memory gives that placement.
+        command = " ".join(["autosplit plan", *flags])
+        return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
 
     if planner.fits(settings):
         return [offer("Use a split that fits", settings)]
@@ -52,6 +59,8 @@ def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> 
     caches = [replace(settings, cache=cache) for cache in planner.loader.smaller_caches(settings.cache)]
     fitting = [changed for changed in caches if planner.fits(changed)]
     remedies += [offer(f"Use the {c.cache.upper()} cache, and keep {c.context:,} tokens", c) for c in fitting]
+    if settings.batch == 1 and not settings.batch_given and planner.fits(single := replace(settings, batch_given=True)):
+        remedies.append(offer("Keep the state of only one sequence", single, planner, "--batch", "1"))
     if settings.batch > 1:
         batch = last_true(lambda size: planner.fits(replace(settings, batch=size)), 0, settings.batch - 1)
         if batch:
@@ -122,13 +131,14 @@ def _freeing(planner: Planner, settings: Settings) -> Iterator[Remedy]:
 
 def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Remedy]:
     bits = planner.loader.checkpoint.bits_per_weight
-    if bits is None:
+    if bits is None or planner.loader.takes_map:  # another format would need another loader, with other costs
         return
 
     def fits(steps: int) -> bool:
-        return replace(planner, fewer_bits=bits - steps * _BITRATE_STEP).fits(settings)
+        return replace(planner, fewer_bits=bits - steps * _BITRATE_STEP).has_room(settings)
 
     lowest, highest = round(_LOWEST_BITRATE / _BITRATE_STEP), math.ceil(min(bits, 8.01) / _BITRATE_STEP) - 1
     if lowest <= highest and fits(lowest):
         best = last_true(fits, lowest, highest) * _BITRATE_STEP
-        yield Remedy(f"Download an EXL2 quantization of at most about {best:.2f} bits per weight")
+        kind = planner.loader.formats[0].upper().replace("GPTQ", "EXL2")
+        yield Remedy(f"Download an {kind} quantization of at most about {best:.2f} bits per weight")

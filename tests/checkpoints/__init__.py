@@ -12,7 +12,9 @@ GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"
 
 
 def description(name):
-    """A model of `models/` or a function of `families`."""
+    """A model of `models/` or a function of `families`. As 'llama-7b@8' it is cut to that many layers."""
+    if "@" in name:
+        return families.shortened(name.partition("@")[0], int(name.partition("@")[2]))
     file = Path(__file__).parent / "models" / f"{name}.json"
     return json.loads(file.read_text()) if file.exists() else getattr(families, name)()
 
@@ -28,6 +30,16 @@ def write_folder(recipe, out, **config):
     model["config"] |= config
     make_checkpoint.write(model, args)
     return out
+
+
+def add_tokenizer(folder):
+    """The least that the loaders accept. GPTQModel does not load without one."""
+    words = {"<unk>": 0, "<s>": 1, "</s>": 2, "word": 3}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "<unk>"}
+    (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "added_tokens": [], "model": model}))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>", "pad_token": "<unk>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
 
 
 def headers_of(recipe, **config):

@@ -85,11 +85,29 @@ def odd_vocabulary():
     return llama(4096, 32, 8, 14336, 8, 49153, tied=True, torch_dtype="bfloat16")
 
 
+def shortened(name, layers):
+    model = json.loads((Path(__file__).parent / "models" / f"{name}.json").read_text())
+    stack = next(module for module in model["modules"] if "repeat" in module)
+    model["config"]["num_hidden_layers"] = stack["repeat"] = layers
+    return model
+
+
 def many_experts():
     """A third of Qwen3-30B-A3B's layers. The whole takes half a minute to load on the rig."""
-    model = json.loads((Path(__file__).parent / "models" / "qwen3-30b-a3b.json").read_text())
-    model["config"]["num_hidden_layers"] = model["modules"][1]["repeat"] = 16
-    return model
+    return shortened("qwen3-30b-a3b", 16)
+
+
+def qwen3_draft():
+    """Qwen3-0.6B's true dimensions."""
+    layer = [
+        *vectors(1024, "input_layernorm", "post_attention_layernorm"),
+        *attention(1024, 2048, 1024),
+        *vectors(128, "self_attn.q_norm", "self_attn.k_norm"),
+        *mlp(1024, 3072),
+    ]
+    sizes = {"hidden": 1024, "heads": 16, "kv_heads": 8, "width": 3072, "layers": 28, "vocabulary": 151936}
+    more = {"model_type": "qwen3", "head_dim": 128, "max_position_embeddings": 40960, "torch_dtype": "bfloat16"}
+    return decoder("Qwen3ForCausalLM", layer, **sizes, tied=True, **more)
 
 
 MEDIUM = {"hidden": 4096, "heads": 32, "kv_heads": 8, "width": 12288, "layers": 12, "vocabulary": 64000}
@@ -98,7 +116,7 @@ MEDIUM = {"hidden": 4096, "heads": 32, "kv_heads": 8, "width": 12288, "layers": 
 def cohere():
     """Attention and MLP side by side, as one module."""
     layer = [*vectors(4096, "input_layernorm"), *attention(4096, 4096, 1024), *mlp(4096, 12288)]
-    return decoder("CohereForCausalLM", layer, **MEDIUM, tied=True, layer_norm_eps=1e-5)
+    return decoder("CohereForCausalLM", layer, **MEDIUM, tied=True, layer_norm_eps=1e-5, model_type="cohere")
 
 
 def phi3():
@@ -110,7 +128,7 @@ def phi3():
         matrix("mlp.gate_up_proj", 24576, 4096, "up", parts=mlp(4096, 12288)[:2]),
         mlp(4096, 12288)[2],
     ]
-    return decoder("Phi3ForCausalLM", layer, **MEDIUM)
+    return decoder("Phi3ForCausalLM", layer, **MEDIUM, model_type="phi3")
 
 
 def starcoder2():
@@ -121,7 +139,9 @@ def starcoder2():
         matrix("mlp.c_fc", 12288, 4096, "up", bias=True),
         matrix("mlp.c_proj", 4096, 12288, "down", bias=True),
     ]
-    return decoder("Starcoder2ForCausalLM", layer, **MEDIUM, tied=True, layer_norm_epsilon=1e-5)
+    return decoder(
+        "Starcoder2ForCausalLM", layer, **MEDIUM, tied=True, layer_norm_epsilon=1e-5, model_type="starcoder2"
+    )
 
 
 def bigcode():
@@ -159,7 +179,143 @@ def gemma3():
     sizes = {"hidden": 2560, "heads": 8, "kv_heads": 4, "width": 10240, "layers": 18, "vocabulary": 262208}
     model = decoder("Gemma3ForConditionalGeneration", layer, **sizes, tied=True, prefix="language_model.")
     text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 18, "sliding_window": 1024}
-    model["config"] = {"architectures": model["config"]["architectures"], "text_config": text}
-    tower = [matrix(f"self_attn.{role}_proj", 1152, 1152) for role in "qkv"]
-    model["modules"].append({"name": "vision_tower.vision_model.encoder.layers", "repeat": 27, "modules": tower})
+    vision = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16, "num_hidden_layers": 27}
+    vision |= {"image_size": 896, "patch_size": 14, "model_type": "siglip_vision_model", "vision_use_head": False}
+    model["config"] = {"architectures": model["config"]["architectures"], "model_type": "gemma3", "bos_token_id": 2}
+    model["config"] |= {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 256}
+    model["modules"] += _siglip("vision_tower.vision_model", 1152, 4304, 27, 4096)
+    model["modules"] += [
+        {"name": "multi_modal_projector.mm_input_projection_weight", "shape": [1152, 2560], "bare": True},
+        *vectors(1152, "multi_modal_projector.mm_soft_emb_norm"),
+    ]
+    images = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "resample": 2, "rescale_factor": 1 / 255}
+    images |= {"size": {"height": 896, "width": 896}, "image_processor_type": "Gemma3ImageProcessor"}
+    images |= dict.fromkeys(("do_normalize", "do_rescale", "do_resize"), True) | {"image_seq_length": 256}
+    return model | {"files": {"preprocessor_config.json": images}}
+
+
+def _siglip(prefix, hidden, width, layers, patches):
+    layer = [
+        *vectors(hidden, "layer_norm1", "layer_norm2", bias=True),
+        *(matrix(f"self_attn.{role}_proj", hidden, hidden, bias=True) for role in ("q", "k", "v", "out")),
+        matrix("mlp.fc1", width, hidden, bias=True),
+        matrix("mlp.fc2", hidden, width, bias=True),
+    ]
+    return [
+        {"name": f"{prefix}.embeddings.patch_embedding", "shape": [hidden, 3, 14, 14], "bias": True},
+        matrix(f"{prefix}.embeddings.position_embedding", patches, hidden),
+        {"name": f"{prefix}.encoder.layers", "repeat": layers, "modules": layer},
+        *vectors(hidden, f"{prefix}.post_layernorm", bias=True),
+    ]
+
+
+def _with_layers(model, layers):
+    """For models whose layers differ."""
+    listed = [
+        module | {"name": f"model.layers.{index}.{module['name']}", "layer": index}
+        for index, layer in enumerate(layers)
+        for module in layer
+    ]
+    model["modules"][1:2] = listed
     return model
+
+
+def _experts(hidden, width, count, **more):
+    return {"name": "mlp.experts", "repeat": count, "modules": [each | more for each in mlp(hidden, width, "")]}
+
+
+NORMS = ("input_layernorm", "post_attention_layernorm")
+
+
+def ring():
+    """gpt-oss as ExLlamaV3 stores it: every other layer keeps only its window, and the width needs padding."""
+    layer = [
+        *vectors(2880, *NORMS),
+        *attention(2880, 4096, 512, bias=True),
+        {"name": "self_attn.sinks", "shape": [64], "bare": True},
+        matrix("mlp.router", 16, 2880, bias=True),
+        _experts(2880, 2880, 16, bias=True),
+    ]
+    sizes = {"hidden": 2880, "heads": 64, "kv_heads": 8, "width": 2880, "layers": 12, "vocabulary": 201088}
+    config = {"head_dim": 64, "sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 6}
+    config |= {"num_local_experts": 16, "num_experts_per_tok": 4, "max_position_embeddings": 131072}
+    return decoder("GptOssForCausalLM", layer, **sizes, **config, model_type="gpt_oss")
+
+
+def latent():
+    """DeepSeek V3's latent attention, with a dense first layer and shared experts."""
+    mixer = [
+        *vectors(2048, *NORMS),
+        matrix("self_attn.q_a_proj", 768, 2048, "q"),
+        *vectors(768, "self_attn.q_a_layernorm"),
+        matrix("self_attn.q_b_proj", 32 * 192, 768, "q"),
+        matrix("self_attn.kv_a_proj_with_mqa", 576, 2048, "k"),
+        *vectors(512, "self_attn.kv_a_layernorm"),
+        matrix("self_attn.kv_b_proj", 32 * 256, 512),
+        matrix("self_attn.o_proj", 2048, 32 * 128, "o"),
+    ]
+    sparse = [
+        matrix("mlp.gate", 32, 2048),
+        {"name": "mlp.gate.e_score_correction_bias", "shape": [32], "bare": True},
+        _experts(2048, 1408, 32),
+        *mlp(2048, 2816, "mlp.shared_experts."),
+    ]
+    sizes = {"hidden": 2048, "heads": 32, "kv_heads": 32, "width": 11264, "layers": 14, "vocabulary": 163840}
+    config = {"q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    config |= {"v_head_dim": 128, "moe_intermediate_size": 1408, "n_shared_experts": 2, "n_routed_experts": 32}
+    config |= {"num_experts_per_tok": 6, "first_k_dense_replace": 1, "max_position_embeddings": 131072}
+    model = decoder("DeepseekV3ForCausalLM", [], **sizes, **config, model_type="deepseek_v3")
+    return _with_layers(model, [mixer + mlp(2048, 11264), *[mixer + sparse] * 13])
+
+
+def _gated_delta(architecture, projections, feed, **config):
+    """Three recurrent layers to each one with attention, whose queries carry a gate."""
+    recurrent = [
+        *(matrix(f"linear_attn.in_proj_{name}", outputs, 4096, role) for name, outputs, role in projections),
+        {"name": "linear_attn.conv1d", "shape": [8192, 1, 4]},
+        *vectors(32, "linear_attn.A_log", "linear_attn.dt_bias", bare=True),
+        *vectors(128, "linear_attn.norm"),
+        matrix("linear_attn.out_proj", 4096, 4096, "o"),
+    ]
+    full = [matrix("self_attn.q_proj", 8192, 4096, "q"), *attention(4096, 4096, 1024)[1:]]
+    full += vectors(256, "self_attn.q_norm", "self_attn.k_norm")
+    sizes = MEDIUM | {"heads": 16, "kv_heads": 4, "layers": 16}
+    config |= {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128}
+    config |= {"linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "max_position_embeddings": 262144}
+    layers = [[*vectors(4096, *NORMS), *mixer, *feed] for mixer in [*[recurrent] * 3, full] * 4]
+    return _with_layers(decoder(architecture, [], **sizes, **config), layers)
+
+
+def recurrent():
+    """Qwen3.5."""
+    projections = [("qkv", 8192, "q"), ("z", 4096, "q"), ("b", 32, ""), ("a", 32, "")]
+    model = _gated_delta("Qwen3_5ForCausalLM", projections, mlp(4096, 12288), model_type="qwen3_5_text")
+    renamed = [each | {"name": each["name"].replace("model.", "model.language_model.")} for each in model["modules"]]
+    return model | {"modules": renamed}
+
+
+def recurrent_experts():
+    """Qwen3-Next, which fuses the recurrent layer's projections."""
+    feed = [matrix("mlp.gate", 64, 4096), _experts(4096, 512, 64), *mlp(4096, 512, "mlp.shared_expert.")]
+    feed.append(matrix("mlp.shared_expert_gate", 1, 4096))
+    config = {"num_experts": 64, "num_experts_per_tok": 10, "moe_intermediate_size": 512, "decoder_sparse_step": 1}
+    projections = [("qkvz", 12288, "q"), ("ba", 64, "")]
+    return _gated_delta("Qwen3NextForCausalLM", projections, feed, **config, model_type="qwen3_next")
+
+
+def deci(plan=((8, 2.625), (8, 5.25), (None, 5.25), (None, 1.0), (16, 1.3125), (None, None)) * 3, **sizes):
+    """Nemotron's searched layers: `plan` has each one's query heads per key head and its MLP's width, or None."""
+    sizes = MEDIUM | sizes | {"layers": len(plan), "kv_heads": None}
+    hidden, layers, blocks = sizes["hidden"], [], []
+    for group, factor in plan:
+        mixer = group and [*vectors(hidden, NORMS[0]), *attention(hidden, hidden, hidden // group)]
+        feed = factor and [*vectors(hidden, NORMS[1]), *mlp(hidden, -(-int(2 * factor * hidden / 3) // 256) * 256)]
+        layers.append([*(mixer or []), *(feed or [])])
+        blocks.append(
+            {
+                "attention": {"no_op": not group, "n_heads_in_group": group},
+                "ffn": {"no_op": not factor, "ffn_mult": factor},
+            }
+        )
+    config = {"block_configs": blocks, "max_position_embeddings": 131072, "model_type": "nemotron-nas"}
+    return _with_layers(decoder("DeciLMForCausalLM", [], **sizes, **config), layers)

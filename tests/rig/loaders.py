@@ -28,6 +28,7 @@ class Run:
     options: dict[str, Any]  # handed to the loader unchanged
     batch: int = 1
     cache_tokens: int | None = None
+    slots: int | None = None
     chat: int | None = None  # the seed of a chat that takes the place of the one long prompt
     placement: Callable[[], dict[str, Any]] = field(default=dict)
 
@@ -120,16 +121,29 @@ def exllamav3(run: Run) -> Iterator[str]:
     import exllamav3 as v3
 
     model = v3.Model.from_config(v3.Config.from_directory(str(run.model)))
-    bits = {"fp16": None, "q8": 8, "q6": 6, "q4": 4}[run.cache]
-    kind: dict[str, Any] = {"layer_type": v3.CacheLayer_quant, "k_bits": bits, "v_bits": bits} if bits else {}
-    cache = v3.Cache(model, run.context, **kind)
+    kind: dict[str, Any] = {"max_batch_size": run.slots} if run.slots else {}
+    if run.cache != "fp16":
+        bits = [int(word[1:]) for word in run.cache.split("_")]
+        kind |= {"layer_type": v3.CacheLayer_quant, "k_bits": bits[0], "v_bits": bits[-1]}
+    cache = v3.Cache(model, run.cache_tokens or run.context, **kind)
     chunk = run.chunk or 2048
     run.placement = lambda: {module.key: module.device for module in model.modules}
     yield "load"
     model.load(use_per_device=run.split, max_chunk_size=chunk, **run.options)
 
+    params: dict[str, Any] = {}
+
     def after(past: int) -> dict[str, Any]:
-        return {"attn_mode": "flash_attn", "cache": cache, "past_len": past, "batch_shape": (1, run.context)}
+        nonlocal params
+        states = {name: params[name] for name in ["recurrent_states"] if name in params}
+        params = {
+            "attn_mode": "flash_attn",
+            "cache": cache,
+            "past_len": past,
+            "batch_shape": (1, run.context),
+            **states,
+        }
+        return params
 
     yield "prefill"
     for past in range(0, run.context - 1, chunk):
@@ -152,12 +166,22 @@ def _accelerate_options(run: Run) -> dict[str, Any]:
 def _generate(model: Any, run: Run) -> Iterator[str]:
     run.placement = lambda: getattr(model, "hf_device_map", {"": model.device})
     yield "generate"
-    prompt = _tokens(run.context - 2).to(model.device)
+    prompt = _tokens(run.context - 2, run.batch).to(model.device)
     model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2, do_sample=False)
     yield "done"
 
 
+def gptqmodel(run: Run) -> Iterator[str]:
+    standins.gptqmodel()
+    from gptqmodel import GPTQModel
+
+    options = _accelerate_options(run)
+    yield "load"
+    yield from _generate(GPTQModel.load(str(run.model), **options).model, run)
+
+
 def transformers(run: Run) -> Iterator[str]:
+    standins.gptqmodel()
     from transformers import AutoModelForCausalLM
 
     options = {"dtype": "auto"} | _accelerate_options(run)

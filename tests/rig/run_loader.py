@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 HOME = Path(sys.prefix, "vgpu")
-LOADERS = ("exllama", "exllamav2", "exllamav3", "autogptq", "transformers")
+LOADERS = ("exllama", "exllamav2", "exllamav3", "autogptq", "gptqmodel", "transformers")
 CARD_OPTIONS = {
     "gpus": ("VGPU_TOTAL_MIB", "MiB on each card, as nvidia-smi shows it: 24576,24576"),
     "driver_mib": ("VGPU_DRIVER_MIB", "MiB that the driver keeps from CUDA (317)"),
@@ -58,11 +58,13 @@ def parse() -> argparse.Namespace:
     add("--split", type=split_argument, help="GiB per card, or 'auto' for the loader's own choice")
     add("--context", type=int, default=2048, help="tokens")
     add("--chunk", type=int, help="tokens per forward pass (the loader's default)")
-    add("--cache", default="fp16", choices=("fp16", "fp8", "q8", "q6", "q4"))
+    add("--cache", default="fp16", help="fp16, fp8, q8, q6 or q4; in ExLlamaV3 q2 to q8, or a pair such as q8_q4")
     add("--flash-attn", action="store_true", help="behave as if flash-attn were installed")
     add("--xformers", action="store_true", help="behave as if xformers were installed")
     add("--batch", type=int, default=1, help="sequences, each of which fills the context (ExLlama v1 and V2)")
-    add("--cache-tokens", type=int, help="the cache's length, if longer than the context (ExLlama v1 and V2)")
+    add("--cache-tokens", type=int, help="the cache's length, if longer than the context (the ExLlamas)")
+    add("--slots", type=int, help="sequences that recurrent layers and rings have room for (ExLlamaV3: 16)")
+    add("--release", help="an older release of the loader that setup.sh installed, such as 0.0.30")
     add("--chat", type=int, metavar="SEED", help="fill the context with a chat instead (ExLlama v1 and V2)")
     add("--option", type=option_argument, action="append", default=[], help="NAME=JSON, for the loader")
     for name, (_, text) in CARD_OPTIONS.items():
@@ -121,7 +123,7 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
     if args.xformers:
         standins.xformers()
     run = loaders.Run(args.model, args.split, args.context, args.chunk, args.cache, args.flash_attn, dict(args.option))
-    run.batch, run.cache_tokens, run.chat = args.batch, args.cache_tokens, args.chat
+    run.batch, run.cache_tokens, run.chat, run.slots = args.batch, args.cache_tokens, args.chat, args.slots
     report: dict[str, Any] = {"status": "ok", "phase": "import", "message": None, "phases": {}}
     try:
         with SmallValues(), torch.no_grad():
@@ -134,6 +136,7 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
         report["phases"][report["phase"]] = card_usage()  # the traceback keeps the model alive
         if report["status"] == "error":
             traceback.print_exc()
+    report["expandable"] = any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
     report["devices"] = list(report["phases"].values())[-1]
     report["placement"] = {name: device_name(device) for name, device in run.placement().items()}
     return report
@@ -143,7 +146,12 @@ def main() -> int:
     args = parse()
     if "VGPU_INSIDE" not in os.environ:
         settings = {variable: vars(args)[name] for name, (variable, _) in CARD_OPTIONS.items() if vars(args)[name]}
-        restart(settings | ({"PYTHONPATH": str(HOME / "autogptq")} if args.loader == "autogptq" else {}))
+        libraries = HOME / (f"{args.loader}-{args.release}" if args.release else args.loader)
+        if args.release and not libraries.is_dir():
+            sys.exit(f"setup.sh does not install {libraries.name}.")
+        if args.loader == "transformers" and "quantization_config" in (args.model / "config.json").read_text():
+            libraries = HOME / "gptqmodel"
+        restart(settings | ({"PYTHONPATH": str(libraries)} if libraries.is_dir() else {}))
     started = time.monotonic()
     with contextlib.redirect_stdout(sys.stderr):
         report = simulate(args)

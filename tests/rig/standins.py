@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.machinery
+import importlib.metadata
 import sys
 import types
 from collections.abc import Callable
@@ -145,6 +146,9 @@ class _Exl3Module:
     def configure_slot(self, *args: Any, **kwargs: Any) -> None:
         self.held += [args, kwargs]
 
+    def needs_configure(self, *args: Any) -> bool:
+        return len(self.held) == 2
+
     def run(self, *args: Any) -> None:
         _exl3_gemm(next(arg for arg in args if isinstance(arg, Tensor)))
 
@@ -169,25 +173,31 @@ def _triton() -> None:
 
     facts = types.SimpleNamespace(name="kernel", num_warps=4, shared=0)
     compiled = types.SimpleNamespace(metadata=facts, asm={"cubin": b""})
-    triton.compile = triton.JITFunction.run = lambda *args, **kwargs: compiled
+    triton.compile = triton.JITFunction.run = triton.runtime.Autotuner.run = lambda *args, **kwargs: compiled
 
 
 def exllamav3() -> None:
     _triton()
-    classes = [f"BC_{kind}" for kind in ("LinearEXL3", "LinearFP16", "MLP", "GatedMLP", "BlockSparseMLP", "Attention")]
+    kinds = "LinearEXL3 LinearFP16 MLP GatedMLP BlockSparseMLP Attention GatedRMSNorm GatedDeltaNet GatedDeltaNetSplit"
+    classes = [f"BC_{kind}" for kind in (*kinds.split(), "MLAttention")]
     extension = register(
         "exllamav3_ext",
+        "stloader_deferred_cpu stloader_deferred_cuda "
         "stloader_close_file stloader_deferred_batch reconstruct reconstruct_slice reconstruct_had_slice had_r_128 "
         "rms_norm rms_norm_res_in rope softcap silu_mul silu_oai_mul gelu_mul relu_mul relu2_mul "
         "paged_kv_cache_update quant_cache_paged dequant_cache_paged dequant_cache_paged_window "
-        "det_quant_weight exl3_moe_gather had_r_128_batch reconstruct_batch reconstruct_had_batch",
+        "det_quant_weight exl3_moe_gather had_r_128_batch reconstruct_batch reconstruct_had_batch "
+        "deinterleave_qg mul_sigmoid_ add_sigmoid_gate add_sigmoid_gate_proj gated_rms_norm "
+        "gated_delta_net_fused_op gated_delta_net_fused_op_2 cuda_recurrent_gated_delta_rule",
         HAS_DET_GEMM=True,
         routing_std=_exl3_route,
+        routing_ds3_nogroup=lambda x, gate, logits, bias, *args: _exl3_route(x, gate, logits, *args),
         exl3_moe_max_concurrency=lambda device: torch.cuda.get_device_properties(device).multi_processor_count // 8,
         exl3_moe=_exl3_gemm,
         hgemm_batched=_exl3_hgemm,
         stloader_open_file=lambda path: path,
         stloader_read=read_small,
+        TensorLoadJob=_nothing,
         exl3_gemv_int8_max_k=lambda device: 6 if torch.cuda.get_device_capability(device)[0] >= 9 else 5,
         exl3_mgemm=_exl3_gemm,
         hgemm=_exl3_hgemm,
@@ -196,6 +206,45 @@ def exllamav3() -> None:
         **dict.fromkeys(classes, _Exl3Module),
     )
     torch.utils.cpp_extension.load = lambda *args, **kwargs: extension
+    if importlib.metadata.version("exllamav3").startswith("0."):
+        flash_attn()  # which it cannot do without
+        register("exllamav3.generator.filter.formatron", "FormatronFilter")
+
+
+def _marlin_gemm(x: Tensor, *args: Any) -> Tensor:
+    """The output, a buffer for adding up in FP32, and with act-order a reordered copy of the input."""
+    g_idx, (rows, columns) = args[6], args[10:12]
+    output = x.new_empty((rows, columns))
+    tiles = torch.cuda.get_device_properties(x.device).multi_processor_count * min(64, -(-rows // 16) * 16)
+    passing = [x.new_empty(tiles * 256, dtype=torch.float32), torch.empty_like(x) if g_idx.numel() else None]
+    del passing
+    return output
+
+
+def _marlin_repack(weights: Tensor, *args: Any) -> Tensor:
+    inputs, outputs, bits = args[-3:]
+    return weights.new_empty((inputs // 16, outputs * bits // 2))
+
+
+def _make_optional_q_matrix(qweight: Tensor, *args: Any) -> int:
+    return 1 if args[7] is None else _make_q_matrix(qweight, args[7], g_idx_position=1)
+
+
+def gptqmodel() -> None:
+    """It compiles its kernels on first use, through one module."""
+    _triton()
+    operations = {
+        **dict.fromkeys(["gptq_marlin_gemm_fp16", "gptq_marlin_gemm_bf16"], _marlin_gemm),
+        **dict.fromkeys(["gptq_marlin_repack", "awq_marlin_repack"], _marlin_repack),
+        "make_q_matrix": _make_optional_q_matrix,
+        "gemm_half_q_half": _uses_blas(0),
+    }
+    register(
+        "gptqmodel.extension",
+        is_available=lambda name, **kwargs: name in ("marlin_fp16", "marlin_bf16", "exllamav2"),
+        error=lambda name: "no stand-in",
+        op=lambda name, operation: operations[operation],
+    )
 
 
 def autogptq() -> None:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
 
-from autosplit.hardware.machine import Capability, Card
+from autosplit.hardware.machine import Capability
 from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator
 from autosplit.loaders.attention import USUAL_CAPABILITY, Chunk, Sizes
-from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings
+from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target
 from autosplit.loaders.exllamav2.architectures import architecture_for, is_recognised
 from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, Run, prepare_device, workload
 from autosplit.loaders.exllamav2.modules import BUFFER_PADDING, Part, Shape, build_parts
 from autosplit.loaders.rule import GreedyRule, Item
-from autosplit.loaders.weights import Stream
+from autosplit.loaders.vision import Tower
+from autosplit.loaders.weights import Stream, Tensors
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.profiler.config import number
-from autosplit.software import Software
 from autosplit.text import listed
 
 # cache.py: sixteenths of a byte for each element of the keys, the values and, where there are any, their scales.
@@ -28,15 +28,16 @@ _PATTERN_LENGTH = 8  # modules of a run that are traced; later ones repeat them
 
 
 class ExLlamaV2(Loader):
-    name = "exllamav2"
+    name = package = "exllamav2"
     title = "ExLlamaV2"
-    checked_release = "0.3.2"
+    checked_releases = ("0.3.2",)
     formats = ("exl2", "gptq", "unquantized")
     caches = tuple(_CACHE_TENSORS)
+    takes_draft = takes_vision = True
     opens_first_card = True  # stloader.py synchronizes the current device after every tensor
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+        super().__init__(checkpoint, target)
         architecture = architecture_for(checkpoint)
         window = (number(checkpoint.config, "window") or 0) * architecture.alternating_window
         softcap = bool(checkpoint.headers.config.get("attn_logit_softcapping"))
@@ -60,7 +61,8 @@ class ExLlamaV2(Loader):
     def default_context(self) -> int:
         return number(self.checkpoint.config, *_CONTEXT_KEYS) or 2048
 
-    def kernels(self, flash_attn: bool | None, software: Software, cards: Sequence[Card]) -> Kernels:
+    def kernels(self, flash_attn: bool | None) -> Kernels:
+        software, cards = self.target.software, self.target.cards
         # Without softcapping, attention goes to PyTorch's SDPA from torch 2.2 on, which ExLlamaV2 0.3 requires.
         no_sdpa = "sdpa" in software.releases or (software.version("torch") or (2, 2)) < (2, 2)
         plain = "unfused" if self._model.softcap or no_sdpa else "sdpa"
@@ -99,7 +101,7 @@ class ExLlamaV2(Loader):
             limits.append(settings.chunk**2)  # beyond max_attention_size, model.forward would take chunks of no tokens
         return min(limits, default=None)
 
-    def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None) -> Cost:
+    def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int = 0) -> Cost:
         parts = self._parts[start:stop]
         scratch = max(self._scratch(settings.chunk * settings.batch)[start:stop])
         first = next((part for part in parts if part.first_matrix_end is not None), None)  # it prepares the card
@@ -132,7 +134,8 @@ class ExLlamaV2(Loader):
         # One more small segment holds the temporaries of loading, such as argsort's.
         small = self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
         weights = self._main.nbytes(start, stop) + self._side.nbytes(start, stop)
-        return Cost(weights, sum(cache), peak + small + side - weights - sum(cache))
+        tower = self._tower_cost if settings.vision and not start else Cost(0, 0, 0)
+        return Cost(weights + tower.weights, sum(cache), peak + small + side - weights - sum(cache) + tower.working)
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         layers = self._caches[stop] - self._caches[start]
@@ -200,6 +203,16 @@ class ExLlamaV2(Loader):
     def fragmentation_risk(self, settings: Settings) -> int:
         sizes = Sizes(self._model.dimensions, settings, Chunk(settings.context - 1, 1))
         return sizes.repeated_keys * (settings.attention != "flash")
+
+    @cached_property
+    def _tower_cost(self) -> Cost:
+        """vlm/vision_tower.py loads it in FP16, with a scratch buffer of its own for one picture's rows."""
+        tower, tensors, memory = Tower.of(self.checkpoint), Tensors(), Allocator()
+        for tensor in (tensor for module in tower.modules for tensor in module.parts.values()):
+            tensors.keep(2 * tensor.elements, made_from=[tensor.nbytes])
+        memory.keep(tensors.large)
+        reading = tower.reading().play(Allocator())
+        return Cost(tensors.nbytes, 0, memory.held + Stream([tensors]).small_pool(0, 1) + reading - tensors.nbytes)
 
     def _buffer(self, shape: Shape, dq: int, rows: int) -> int:
         """scratch_space_fixed. A card allocates the largest among its modules."""

@@ -1,0 +1,162 @@
+"""ExLlamaV3."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from autosplit.adapters import cuda
+from autosplit.adapters.base import Adapter, call_text, log, per_card
+from autosplit.adapters.recipe import Recipe
+from autosplit.errors import AutosplitError
+from autosplit.progress import Progress
+
+_NO_DIRECT_COPIES = "EXLLAMA_NO_P2P_COPY"
+# Where its releases keep what they read from that variable when they were imported.
+_SWITCHES = {"exllamav3.util.device_copy": "FORCED", "exllamav3.modules.module": "no_p2p_copy"}
+_PAGE_TOKENS = 256
+
+
+class ExLlamaV3Adapter(Adapter):
+    package = "exllamav3"
+    config_class = "Config"
+    install_command = "pip install exllamav3"
+    tokenizer_files = ("tokenizer.json",)
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(replace(recipe, env=recipe.env | ({_NO_DIRECT_COPIES: "1"} if recipe.peer_fix else {})))
+        self._loading: list[Any] = []
+        self._cache: Any = None
+
+    def load_kwargs(self) -> dict[str, Any]:
+        return {"use_per_device": list(self.recipe.split), "max_chunk_size": self.recipe.chunk}
+
+    def cache_kwargs(self) -> dict[str, Any]:
+        quantized = {"layer_type": _import().CacheLayer_quant} if self.recipe.cache != "fp16" else {}
+        return self._plain_cache_kwargs() | quantized
+
+    def start_cuda(self) -> None:
+        """ExLlamaV3 reads its variable once, on import, which has usually happened by now."""
+        if self.recipe.peer_fix and self.package in sys.modules:
+            found = [(sys.modules[name], key) for name, key in _SWITCHES.items() if hasattr(sys.modules.get(name), key)]
+            for module, key in found:
+                setattr(module, key, True)
+            if not found and os.environ.get(_NO_DIRECT_COPIES) != "1":
+                raise AutosplitError(
+                    "ExLlamaV3 has been imported, so it is too late to send its copies through the host. "
+                    f"Set {_NO_DIRECT_COPIES}=1 before Python starts."
+                )
+        super().start_cuda()
+
+    def finish(self, model: Any) -> None:
+        found = self.placement(model)
+        if getattr(model, "loaded_tp", False) or None in found:
+            raise AutosplitError("This plan is a layer split. Load the model with plan.load_kwargs, without tensor_p.")
+        if found not in self.recipe.placements:  # its own trial has shown that a chunk runs
+            log.warning(
+                "ExLlamaV3 placed the model's blocks %s, and the plan %s. A full context may not fit.",
+                per_card(found),
+                per_card(self.recipe.placements[0]),
+            )
+        self.start_cuda()
+
+    def load_model(self, progress: Progress | None) -> Any:
+        model = self._build("text")
+        self._cache = self.make_cache(model)  # its tensors are made during the load
+        model.load(**self.load_kwargs(), callback=progress)
+        self.finish(model)
+        return model
+
+    def load_vision(self) -> Any:
+        tower = self._build("vision")
+        tower.load(device=self._first_card)
+        return tower
+
+    def make_cache(self, model: Any) -> Any:
+        if self._cache is not None and self._cache.model is model:
+            return self._cache
+        return _import().Cache(model, **self.cache_kwargs())
+
+    def make_tokenizer(self, model: Any) -> Any:
+        return _import().Tokenizer.from_config(model.config)
+
+    def fill_context(self, model: Any, cache: Any) -> Iterator[str]:
+        """One sequence: the generator reads prompts one at a time."""
+        torch, last = cuda.torch(), self.recipe.context - 1
+        params: dict[str, Any] = {}
+        shape = (1, -(-self.recipe.context // _PAGE_TOKENS) * _PAGE_TOKENS)
+        yield "reading a full prompt"
+        for past in [*range(0, last, self.recipe.chunk), last]:
+            states = {name: value for name, value in params.items() if name == "recurrent_states"}
+            params = {"attn_mode": "flash_attn", "cache": cache, "past_len": past, "batch_shape": shape, **states}
+            if past < last:
+                model.prefill(torch.ones((1, min(self.recipe.chunk, last - past)), dtype=torch.long), params)
+        yield "generating a token"
+        model.forward(torch.ones((1, 1), dtype=torch.long), params)
+
+    def hand_over(self) -> None:
+        self._loading, self._cache = [], None
+        super().hand_over()
+
+    def discard(self) -> None:
+        while self._loading:
+            model = self._loading.pop()
+            model.unload()
+            model.config.stc.close()
+        self._cache = None
+        if tensors := sys.modules.get("exllamav3.util.tensor"):
+            tensors.g_tensor_cache.drop_all()
+        for card in self.recipe.used_cards:  # a failed trial leaves its cap on the allocator
+            cuda.torch().cuda.set_per_process_memory_fraction(1.0, card)
+        super().discard()
+
+    def placement(self, model: Any) -> list[int | None]:
+        blocks = [module for module in model.modules if hasattr(module, "mlp")] + model.modules[-1:]
+        return [getattr(module.device, "index", None) for module in blocks]
+
+    def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
+        quantized = self.recipe.cache != "fp16"
+        names = ["Cache", *["CacheLayer_quant"] * quantized, "Config", "Model", *["Tokenizer"] * tokenizer]
+        yield from (f"from exllamav3 import {', '.join(names)}", "")
+        yield f"config = Config.from_directory({str(self.recipe.path)!a})"
+        if self.recipe.vision:
+            yield call_text("vision_model = Model.from_config", "config", component="vision")
+            yield call_text("vision_model.load", device=self._first_card)
+        for prefix, adapter in (("draft_", self.draft), ("", self)):
+            if isinstance(adapter, ExLlamaV3Adapter):
+                yield from [f"draft_config = Config.from_directory({str(adapter.recipe.path)!a})"] * bool(prefix)
+                yield f"{prefix}model = Model.from_config({prefix}config)"
+                arguments = [f"{prefix}model", *["layer_type=CacheLayer_quant"] * quantized]
+                yield call_text(f"{prefix}cache = Cache", *arguments, **adapter._plain_cache_kwargs())
+                yield call_text(f"{prefix}model.load", **adapter.load_kwargs())
+        yield from ["tokenizer = Tokenizer.from_config(config)"] * tokenizer
+
+    @property
+    def _first_card(self) -> str:
+        return f"cuda:{self.recipe.placements[0][0]}"
+
+    def _plain_cache_kwargs(self) -> dict[str, Any]:
+        recipe = self.recipe
+        kwargs: dict[str, Any] = {"max_num_tokens": recipe.cache_tokens or recipe.batch * recipe.context}
+        if recipe.cache != "fp16":
+            bits = [int(word[1:]) for word in recipe.cache.split("_")]
+            kwargs |= {"k_bits": bits[0], "v_bits": bits[-1]}
+        return kwargs | ({"max_batch_size": recipe.options["slots"]} if "slots" in recipe.options else {})
+
+    def _build(self, component: str) -> Any:
+        exllamav3 = _import()
+        try:
+            config = exllamav3.Config.from_directory(str(self.recipe.path))
+            self.configure(config)
+            self._loading.append(exllamav3.Model.from_config(config, component=component))
+        except (ValueError, AssertionError, KeyError, TypeError, FileNotFoundError) as error:
+            raise AutosplitError(f"ExLlamaV3 cannot read this model: {error}") from None
+        return self._loading[-1]
+
+
+def _import() -> Any:
+    return importlib.import_module("exllamav3")

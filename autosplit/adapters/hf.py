@@ -1,0 +1,152 @@
+"""transformers, AutoGPTQ and GPTQModel. Each is handed the device map, and `generate` makes its own cache."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import chain, groupby
+from typing import Any, ClassVar
+
+from autosplit.adapters import cuda
+from autosplit.adapters.base import Adapter, call_text
+from autosplit.adapters.through_host import copy_through_host
+from autosplit.errors import AutosplitError
+from autosplit.progress import Progress
+
+_ATTENTION = {"sdpa": "sdpa", "flash": "flash_attention_2", "unfused": "eager"}
+_BACKENDS = {"gptq_exllamav2": "gptq_exllama_v2"}
+
+
+class MapAdapter(Adapter):
+    tokenizer_files = ("tokenizer.json", "tokenizer.model", "vocab.json")
+    method: ClassVar[str]
+
+    @property
+    def loading_class(self) -> str:
+        return str(self.recipe.options["auto_class"])
+
+    def load_kwargs(self) -> dict[str, Any]:
+        return {"device_map": dict(self.recipe.device_map or {})}
+
+    def cache_kwargs(self) -> dict[str, Any]:
+        return {}
+
+    def configure(self, config: Any) -> None:
+        """The map depends on nothing in a config, so any will do, or None."""
+        self.start_cuda()
+
+    def finish(self, model: Any) -> None:
+        super().finish(model)
+        if self.recipe.peer_fix:
+            copy_through_host(_unwrapped(model))
+
+    def load_model(self, progress: Progress | None) -> Any:
+        self.start_cuda()
+        try:
+            load = getattr(getattr(importlib.import_module(self.package), self.loading_class), self.method)
+            model = load(str(self.recipe.path), **self.load_kwargs())
+        except (ImportError, OSError, ValueError, TypeError) as error:
+            raise AutosplitError(f"{self.recipe.loader} cannot load this model: {error}") from None
+        self.finish(model)
+        return model
+
+    def make_cache(self, model: Any) -> None:
+        return None
+
+    def make_tokenizer(self, model: Any) -> Any:
+        return importlib.import_module("transformers").AutoTokenizer.from_pretrained(str(self.recipe.path))
+
+    def fill_context(self, model: Any, cache: Any) -> Iterator[str]:
+        torch, first = cuda.torch(), self.recipe.placements[0][0]
+        prompt = torch.ones((self.recipe.batch, max(1, self.recipe.context - 2)), dtype=torch.long, device=first)
+        yield "reading a full prompt"
+        lengths = {"min_new_tokens": 2, "max_new_tokens": 2}
+        _unwrapped(model).generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths)
+
+    def placement(self, model: Any) -> list[int | None]:
+        """By where the tensors really are. A module that this release lacks, or that holds none, is as planned."""
+        cards: list[int | None] = []
+        for name, planned in (self.recipe.device_map or {}).items():
+            module: Any = reduce(lambda parent, word: getattr(parent, word, None), name.split("."), _unwrapped(model))
+            tensor = None if module is None else next(chain(module.parameters(), module.buffers()), None)
+            cards.append(planned if tensor is None or name.endswith("rotary_emb") else tensor.device.index)
+        return cards
+
+    def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
+        yield from ["from typing import Any", ""] * self.recipe.peer_fix
+        yield f"from {self.package} import {self.loading_class}"
+        yield from ["from transformers import AutoTokenizer"] * tokenizer
+        if self.recipe.peer_fix:
+            import inspect
+
+            yield f"\n\n{inspect.getsource(copy_through_host)}"
+        kwargs, path = self.load_kwargs(), ascii(str(self.recipe.path))
+        yield from ("", *map_lines(kwargs.pop("device_map")))
+        yield call_text(f"model = {self.loading_class}.{self.method}", path, "device_map=device_map", **kwargs)
+        yield from ["copy_through_host(model)"] * self.recipe.peer_fix
+        yield from [f"tokenizer = AutoTokenizer.from_pretrained({path})"] * tokenizer
+
+
+class TransformersAdapter(MapAdapter):
+    package, method = "transformers", "from_pretrained"
+    install_command = "pip install transformers accelerate torch"
+
+    def load_kwargs(self) -> dict[str, Any]:
+        kwargs = super().load_kwargs()
+        if self.recipe.flash_attn:
+            kwargs["attn_implementation"] = _ATTENTION["flash"]
+        return kwargs | ({"torch_dtype": "auto"} if self.recipe.options["transformers"] == 4 else {})  # or it is FP32
+
+
+class AutoGPTQAdapter(MapAdapter):
+    package, method = "auto_gptq", "from_quantized"
+    install_command = 'pip install auto-gptq "transformers<5" "peft<0.19"'
+
+    @property
+    def loading_class(self) -> str:
+        return "AutoGPTQForCausalLM"
+
+    def load_kwargs(self) -> dict[str, Any]:
+        """Older releases fuse by default, which copies the weights after they have been placed."""
+        kwargs = {"use_safetensors": True, "inject_fused_attention": False, "inject_fused_mlp": False}
+        named = {"model_basename": self.recipe.files[0].rpartition(".")[0]} if len(self.recipe.files) == 1 else {}
+        return super().load_kwargs() | kwargs | named
+
+
+class GPTQModelAdapter(MapAdapter):
+    package, method = "gptqmodel", "load"
+    install_command = "pip install gptqmodel torchvision"
+
+    @property
+    def loading_class(self) -> str:
+        return "GPTQModel"
+
+    def load_kwargs(self) -> dict[str, Any]:
+        """Left alone, it picks the kernel and the attention by what happens to be installed."""
+        kernel = str(self.recipe.options["kernel"])
+        chosen = {"backend": _BACKENDS.get(kernel, kernel), "attn_implementation": _ATTENTION[self.recipe.kernels[0]]}
+        return super().load_kwargs() | chosen
+
+
+def map_lines(device_map: Mapping[str, int]) -> Iterator[str]:
+    """Python that builds the map, with a line for each run of layers. The order counts: the first card comes first."""
+
+    def run_of(entry: tuple[str, int]) -> tuple[str, bool, int]:
+        layer = re.fullmatch(r"([\w.]+\.)\d+", entry[0], re.ASCII)
+        return layer[1] if layer else entry[0], bool(layer), entry[1]
+
+    operator = "="
+    for (name, numbered, card), entries in groupby(device_map.items(), run_of):
+        if numbered:
+            numbers = [int(key[len(name) :]) for key, _ in entries]
+            yield f"device_map {operator} {{f'{name}{{i}}': {card} for i in range({numbers[0]}, {numbers[-1] + 1})}}"
+        else:
+            yield f"device_map {operator} {{{name!a}: {card}}}"
+        operator = "|="
+
+
+def _unwrapped(model: Any) -> Any:
+    """AutoGPTQ and GPTQModel return a wrapper around the transformers model."""
+    return model.model if "quantize_config" in vars(model) else model

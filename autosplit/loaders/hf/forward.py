@@ -1,0 +1,409 @@
+"""What `generate` allocates on one card: a prompt in a single pass, then a step.
+
+The cache grows among far larger passing tensors and pins their segments, which can waste a third of the memory. How
+much depends on every allocation and its order, so the whole pass is followed, layer by layer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autosplit.hardware.machine import Capability
+from autosplit.loaders.allocator import NOTHING, Trace
+from autosplit.loaders.attention import blas_workspace, multiprocessors
+from autosplit.loaders.hf.kernels import Kernel
+from autosplit.loaders.hf.model import Model
+from autosplit.loaders.shapes import Feed, LayerShape, Matrix
+from autosplit.units import KIB, round_up
+
+_TRIFLE = 128 * KIB  # passing tensors below this fit into the small segment that loading leaves
+_EXPERTS_FOLLOWED = 3  # later ones reuse the same places
+_LARGEST_FLASH_HEAD = 256
+
+
+class Run(NamedTuple):
+    """A card's share of the model."""
+
+    layers: tuple[LayerShape, ...]
+    first: bool
+    last: bool
+    elsewhere: tuple[LayerShape, ...] = ()  # on the first card: the other cards' layers
+
+
+@dataclass
+class Generation:
+    model: Model
+    kernel: Kernel
+    attention: str  # sdpa, flash or unfused
+    has_flash_backend: bool  # in PyTorch's own attention
+    capability: Capability
+    run: Run
+    batch: int
+    tokens: int = 0  # in this pass
+    keys: int = 0
+    trace: Trace = field(default_factory=lambda: Trace(_TRIFLE))
+
+    def __post_init__(self) -> None:
+        self._workspace = blas_workspace(self.capability)
+        self._cache: dict[int, list[int]] = {}
+        self._outdated: list[int] = []
+
+    def of(self, prompt: int) -> Trace:
+        logits: list[int] = []
+        for self.tokens, self.keys in ((prompt, prompt), (1, prompt + 1)):
+            before, logits = logits, self._pass()
+            self.trace.give(*before)
+        return self.trace
+
+    @property
+    def _rows(self) -> int:
+        return self.batch * self.tokens
+
+    def _wide(self, width: int) -> int:
+        return self.model.item * self._rows * width
+
+    def _pass(self) -> list[int]:
+        """Returns the logits that stay on this card."""
+        trace, model, run = self.trace, self.model, self.run
+        state, hidden, held = self._wide(model.dimensions.hidden), NOTHING, []
+        if run.first:  # the embeddings live until the end
+            held.append(trace.take(state))
+            if model.is_gemma:
+                held[0] = trace.replace(held[0], state)
+            held += [
+                *(trace.take(state) for _ in range(2 * (not model.rotary))),
+                *self._masks(),
+                *self._rotary_tables(),
+            ]
+        for index, shape in enumerate(run.layers):
+            copies = []
+            if not run.first:  # accelerate's hook brings every argument anew for each layer
+                hidden = trace.take(state) if hidden == NOTHING else hidden
+                copies = [trace.take(size) for size in (self._mask_bytes(shape), *self._table_bytes())]
+            output = self._layer(index, shape, hidden)
+            trace.give(*copies)
+            hidden = output
+            if model.round_trip and not run.first:
+                trace.give(hidden)
+                hidden = NOTHING
+        if run.last:
+            hidden = trace.take(state) if hidden == NOTHING else hidden
+            hidden = self._replaced_by(hidden, self._norm(model.dimensions.hidden))
+        elif model.round_trip and run.first:
+            for index, shape in enumerate(run.elsewhere[: None if model.cache_on_first_card else 2], len(run.layers)):
+                hidden = trace.replace(hidden, state)
+                if model.cache_on_first_card:
+                    self._extend_cache(index, shape, [NOTHING, NOTHING])
+            hidden = trace.replace(hidden, state)
+        if not (run.last and run.first) and not (model.round_trip and run.first):
+            hidden = self._replaced_by(hidden, NOTHING) if model.round_trip or not run.last else hidden
+        trace.give(*held)
+        return self._logits(hidden)
+
+    def _logits(self, hidden: int) -> list[int]:
+        trace, model, run = self.trace, self.model, self.run
+        rows = self._rows if model.keeps_all_logits else self.batch
+        size, logits = model.item * rows * model.dimensions.vocabulary, NOTHING
+        if run.first if model.tied else run.last:
+            hidden = trace.take(model.item * rows * model.dimensions.hidden) if hidden == NOTHING else hidden
+            logits = trace.take(size)
+            self._first_matmul()
+            for _ in range(3 * model.softcap):
+                logits = trace.replace(logits, size)
+        elif run.first:
+            logits = trace.take(size)
+        if run.first or (run.last and not model.round_trip and model.keeps_all_logits):
+            logits = trace.replace(logits, 4 * rows * model.dimensions.vocabulary)
+        trace.give(hidden)
+        if run.first:
+            return [logits]
+        trace.give(logits)
+        return []
+
+    def _replaced_by(self, old: int, new: int) -> int:
+        self.trace.give(old)
+        return new
+
+    def _square(self) -> int:
+        limit = self.model.dimensions.max_context or self.keys
+        return self.model.item * self.batch * (limit if self.keys <= limit else 2 * limit) ** 2
+
+    def _mask_bytes(self, shape: LayerShape) -> int:
+        pairs = self._rows * self.keys
+        if self.attention == "flash":
+            return 0
+        if self.model.has_square_mask:
+            return self._square()
+        if self.attention == "unfused":
+            return self.model.item * pairs
+        padded = self.batch > 1  # prompts of different lengths
+        return (
+            pairs * (padded or self.model.is_windowed(shape, self.tokens)) * (1 if self.model.version >= (4, 53) else 2)
+        )
+
+    def _masks(self) -> list[int]:
+        """On the first card, one for each kind of layer (masking_utils.py)."""
+        trace, pairs, masks = self.trace, self._rows * self.keys, []
+        if self.model.has_square_mask and self.attention != "flash":
+            masks.append(trace.take(self._square()))
+            visible = self._square() // (self.model.dimensions.max_context or self.keys) * self.keys // 2
+            visible //= 1 if self.keys <= (self.model.dimensions.max_context or self.keys) else 2
+            padding = trace.replace(trace.take(visible), visible)
+            trace.give(trace.take(2 * visible), padding)
+            return masks
+        kinds = {self.model.is_windowed(x, self.keys): x for x in (*self.run.layers, *self.run.elsewhere)}
+        for windowed, shape in sorted(kinds.items()):
+            if size := self._mask_bytes(shape):
+                mask = trace.take(pairs)
+                if windowed or self.batch > 1:
+                    mask = trace.replace(mask, pairs)
+                    other = trace.take(pairs)
+                    mask = trace.replace(mask, pairs)
+                    trace.give(other)
+                masks.append(trace.replace(mask, size) if size != pairs else mask)
+        return masks
+
+    def _table_bytes(self) -> list[int]:
+        return (
+            [self._wide(self.model.dimensions.head_dim)] * 2 * (self.model.rotary and self.model.shares_rotary_tables)
+        )
+
+    def _rotary_tables(self, *, in_layer: bool = False) -> list[int]:
+        """Cosine and sine, worked out in FP32."""
+        if not self.model.rotary or in_layer == self.model.shares_rotary_tables:
+            return []
+        trace, table = self.trace, self._wide(self.model.dimensions.head_dim)
+        passing = []
+        if not in_layer or self.model.family in ("llama", "gemma"):  # the others look them up
+            passing = [trace.take(table), trace.take(2 * table)]
+            passing += [
+                trace.take(2 * table) if in_layer else trace.replace(trace.take(2 * table), 2 * table) for _ in "cs"
+            ]
+        tables = [trace.take(table), trace.take(table)]
+        trace.give(*passing)
+        return tables
+
+    def _first_matmul(self) -> None:
+        self.trace.take(self._workspace)
+        self._workspace = 0
+
+    def _linear(self, matrix: Matrix, rows: int = 0) -> int:
+        rows = rows or self._rows
+        if matrix.quantized:
+            output = self.kernel.multiply(self.trace, matrix, rows, multiprocessors(self.capability))
+        else:
+            output = self.trace.take(self.model.item * rows * matrix.outputs)
+        if self._workspace and not (matrix.quantized and self.kernel.name == "marlin"):
+            self._first_matmul()
+        return output
+
+    def _norm(self, width: int, heads: int = 0) -> int:
+        """RMSNorm works on copies in FP32."""
+        trace, size, floats = self.trace, self._wide(width), 4 * self._rows * width
+        if self.model.layer_norm:
+            return trace.take(size)
+        upcast, squares = trace.take(floats), trace.take(floats)
+        means = trace.replace(squares, 4 * self._rows * heads)
+        roots = trace.replace(trace.take(4 * self._rows * heads), 4 * self._rows * heads)
+        scaled = trace.replace(upcast, floats)
+        trace.give(roots)
+        if self.model.is_gemma:
+            return self._replaced_by(means, trace.replace(trace.replace(scaled, floats), size))
+        output = trace.replace(trace.take(size), size)
+        trace.give(scaled, means)
+        return output
+
+    def _layer(self, index: int, shape: LayerShape, hidden: int) -> int:
+        trace, width = self.trace, self.model.dimensions.hidden
+        if self.tokens < self.keys:  # a step's own tensors are nothing beside those that the prompt has left idle
+            held = [NOTHING]
+            self._extend_cache(index, shape, [])
+            trace.give(*self._attend(shape, held), *held)
+            return hidden
+        post_norms = self.model.family.startswith(("gemma2", "gemma3"))
+        attended, weights = self._attention(index, shape, self._norm(width))
+        if post_norms:
+            attended = self._replaced_by(attended, self._norm(width))
+        residual = trace.replace(attended, self._wide(width))
+        normed = self._norm(width)
+        fed = self._experts(shape.expert) if shape.expert else NOTHING
+        if shape.mlp:
+            fed = self._replaced_by(fed, self._mlp(shape.mlp))
+        trace.give(normed)
+        if post_norms:
+            fed = self._replaced_by(fed, self._norm(width))
+        output = trace.replace(fed, self._wide(width))
+        trace.give(residual, weights, hidden)
+        return output
+
+    def _attention(self, index: int, shape: LayerShape, normed: int) -> tuple[int, int]:
+        """Returns its output, and the attention weights where there are any."""
+        trace, model, head = self.trace, self.model, self.model.dimensions.head_dim
+        widths = (shape["o"].inputs, shape.kv_width, shape.kv_width)
+        held, projected = [normed], []
+        if fused := shape.get("qkv"):
+            held.append(self._linear(fused))
+        for role, width in zip("qkv", widths, strict=True):
+            projected.append(trace.take(self._wide(width) * (role != "v")) if fused else self._linear(shape[role]))
+            if shape.head_norms and role != "v":
+                projected[-1] = self._replaced_by(projected[-1], self._norm(width, width // head))
+        if model.rotary:
+            tables = self._rotary_tables(in_layer=True)
+            rotated = [self._rotate(self._wide(width)) for width in widths[:2]]
+            trace.give(*projected[:2])
+            projected[:2] = rotated
+            held += tables if model.family in ("llama", "gemma") else []
+            trace.give(*(table for table in tables if table not in held))
+        held.insert(0, projected[0])
+        self._extend_cache(index, shape, projected[1:])
+        output, weights = self._attend(shape, held)
+        if model.cache_on_first_card and not self.run.first:
+            held += self._cache.pop(index)
+        result = self._linear(shape["o"])
+        trace.give(output, *held)
+        return result, weights
+
+    def _rotate(self, size: int) -> int:
+        """x * cos + rotate_half(x) * sin."""
+        trace = self.trace
+        first = trace.take(size)
+        second = trace.replace(trace.replace(trace.take(size // 2), size), size)
+        total = trace.take(size)
+        trace.give(first, second)
+        return total
+
+    def _extend_cache(self, index: int, shape: LayerShape, new: Sequence[int]) -> None:
+        """By concatenation. A sliding layer keeps the whole prompt until the next step."""
+        trace, old = self.trace, self._cache.get(index)
+        keys = self._visible(shape)
+        cut = keys < self.keys
+        size = max(_TRIFLE, self.model.item * self.batch * keys * shape.kv_width)
+        if old and (cut or self.model.version < (4, 56)):
+            self._cache[index] = [trace.take(size), trace.take(size)]
+            # The caller used to hold the last step's tuple, so for a moment the whole cache is there twice.
+            self._outdated += old if self.model.version < (4, 42) else []
+            trace.give(*(each for each in old if each not in self._outdated[-2:]))
+        elif old:
+            self._cache[index] = [trace.replace(each, size) for each in old]
+        elif self.model.version < (4, 56) and NOTHING not in new:  # the projections themselves are kept
+            self._cache[index] = list(new)
+            return
+        else:
+            self._cache[index] = [trace.take(size), trace.take(size)]
+        trace.give(*new)
+
+    def _visible(self, shape: LayerShape) -> int:
+        cut = self.tokens < self.keys and self.model.version >= (5,) and self.model.is_windowed(shape, self.keys)
+        return self.model.window if cut else self.keys
+
+    def _attend(self, shape: LayerShape, held: list[int]) -> tuple[int, int]:
+        """`held` begins with the queries, and lives until the output has been projected."""
+        trace, model, dimensions = self.trace, self.model, self.model.dimensions
+        queries, mask = self._wide(shape["o"].inputs), self._mask_bytes(shape)
+        all_keys = model.item * self.batch * self._visible(shape) * shape["o"].inputs
+        grouped, sums = shape.kv_width < shape["o"].inputs, 4 * self._rows * dimensions.heads
+        if self.attention == "flash":
+            output = trace.take(queries)
+            trace.give(trace.take(sums))
+            return output, NOTHING
+        flash = self.has_flash_backend and model.item == 2 and dimensions.head_dim <= _LARGEST_FLASH_HEAD
+        left_grouped = grouped and model.groups_queries and not mask and self.attention == "sdpa"
+        repeated = [trace.take(all_keys) for _ in range(2 * (grouped and not left_grouped))]
+        if self.attention == "unfused":
+            output, weights = self._unfused(queries)
+            trace.give(*repeated)
+            return output, weights
+        if (left_grouped and not flash) or (dimensions.head_dim % 8 and (mask or not flash)):
+            output = self._float32_math(queries, all_keys)
+            trace.give(*repeated)
+            return output, NOTHING
+        pairs, passing = model.item * self._rows * self.keys, []
+        if model.version < (4, 48):  # no function of its own holds the temporaries
+            held += repeated
+            repeated = []
+        if mask and model.version < (5,):  # a slice of the mask, and contiguous inputs
+            held.append(trace.take(pairs))
+            if self.tokens > 1:
+                held[0] = trace.replace(held[0], queries)
+                held += [trace.take(all_keys) for _ in range(2 * (not grouped))]
+        if mask and model.version >= (4, 53):
+            passing.append(trace.take(pairs))  # from booleans to something to add
+        if mask and self.keys % 8:
+            aligned = trace.take(model.item * self._rows * round_up(self.keys, 8))
+            trace.give(*passing)
+            passing = [aligned]
+        output = trace.take(queries)
+        trace.give(trace.take(0 if mask else sums), *passing, *repeated)
+        return output, NOTHING
+
+    def _unfused(self, queries: int) -> tuple[int, int]:
+        """eager_attention_forward, whose softmax is in FP32."""
+        trace = self.trace
+        elements = self._rows * self.keys * self.model.dimensions.heads
+        scores = trace.take(self.model.item * elements)
+        for _ in range(2 + 3 * self.model.softcap):  # the scale, the cap and the mask
+            scores = trace.replace(scores, self.model.item * elements)
+        weights = trace.replace(trace.replace(trace.take(4 * elements), 4 * elements), self.model.item * elements)
+        trace.give(scores)
+        return trace.replace(trace.take(queries), queries), weights
+
+    def _float32_math(self, queries: int, all_keys: int) -> int:
+        """PyTorch's last resort. Only its flash backend takes grouped keys."""
+        trace, pairs = self.trace, self._rows * self.keys
+        dimensions, scores = self.model.dimensions, pairs * self.model.dimensions.heads
+        keys = 2 * all_keys * dimensions.kv_heads // dimensions.heads
+        copies = [trace.take(size) for size in (2 * queries, keys, keys, 2 * queries)]
+        copies.append(trace.replace(trace.replace(trace.take(pairs), pairs), 4 * pairs))
+        copies += [trace.take(2 * all_keys), trace.take(2 * all_keys)]
+        product = trace.replace(trace.take(2 * all_keys), 4 * scores)
+        copies.append(trace.take(4 * scores))
+        trace.give(trace.take(scores), product)
+        copies.append(trace.take(2 * scores))
+        output = trace.replace(trace.take(2 * queries), queries)
+        trace.give(*copies)
+        return trace.replace(output, queries)
+
+    def _mlp(self, mlp: Feed, rows: int = 0) -> int:
+        trace, wide = self.trace, self.model.item * (rows or self._rows) * mlp.width
+        first = self._linear(mlp.gate or mlp.up, rows)
+        if mlp.gate:
+            activated = trace.replace(first, wide)
+            other = self._linear(mlp.up, rows)
+            held = [trace.take(wide)]
+            trace.give(activated, other)
+        elif mlp.up.outputs > mlp.width:  # the gate is a part of it
+            held = [first, trace.replace(trace.take(wide), wide)]
+        else:
+            held = [trace.replace(first, wide)]
+        output = self._linear(mlp.down, rows)
+        trace.give(*held)
+        return output
+
+    def _experts(self, expert: Feed) -> int:
+        trace, dimensions = self.trace, self.model.dimensions
+        state, choices = self._wide(dimensions.hidden), self._rows * dimensions.active_experts
+        held = [self._linear(Matrix(dimensions.hidden, dimensions.experts))]
+        floats = 4 * self._rows * dimensions.experts
+        held.append(trace.replace(trace.replace(trace.take(floats), floats), 8 * choices))  # softmax and top-k
+        if self.model.version >= (5,) and not expert.up.quantized:  # grouped_mm_experts_forward: all choices at once
+            every, wide = state * dimensions.active_experts, self.model.item * choices * expert.width
+            held += [trace.take(8 * choices), trace.take(8 * choices), trace.take(every)]
+            both = trace.take(2 * wide)
+            product = trace.replace(trace.take(wide), wide)
+            trace.give(both)
+            held.append(trace.replace(trace.replace(product, every), every))
+            weighted = 2 * every if self.model.family == "mixtral" else every  # its router's weights are FP32
+            total = trace.replace(trace.take(weighted), weighted // dimensions.active_experts)
+            output = trace.replace(total, state) if weighted > every else total
+            trace.give(*held)
+            return output
+        output = trace.take(state)  # one expert at a time, and each may get every token
+        held.append(trace.take(8 * choices * dimensions.experts))
+        chosen = result = NOTHING
+        for _ in range(min(_EXPERTS_FOLLOWED, dimensions.active_experts)):
+            chosen = trace.replace(chosen, state)
+            result = self._replaced_by(result, trace.replace(self._mlp(expert), state))
+        trace.give(*held, chosen, result)
+        return output

@@ -1,0 +1,178 @@
+"""Loading a run of modules onto a card, replayed through PyTorch's allocator."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from autosplit.loaders.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator, Heap
+from autosplit.loaders.hf.kernels import Kernel
+from autosplit.loaders.hf.model import Model
+from autosplit.loaders.shapes import is_expert
+from autosplit.loaders.weights import Stream, Tensors
+from autosplit.profiler.modules import Module
+from autosplit.units import GIB, round_up
+
+WARM_UP_SHORT = int(1.2 * GIB)  # of the card's size (caching_allocator_warmup)
+_REPACK_ORDER = ("q", "k", "v", "o", "gate", "up", "down")
+
+
+class Loaded(NamedTuple):
+    memory: Allocator | Heap  # the large pool afterwards
+    peak: int
+    small: int  # the small pool
+
+
+class Stacked(NamedTuple):
+    """Experts that transformers reads one by one and then joins (core_model_loading.py)."""
+
+    experts: int
+    sizes: tuple[int, ...]  # of one expert's matrices that end in the same tensor
+
+
+@dataclass
+class Part:
+    """One block."""
+
+    steps: list[tuple[str, int | Stacked]]  # large tensors by name, which decides their order
+    repacked: list[list[str]]  # for each matrix: its zeros, weights and scales
+    small: Tensors
+    nbytes: int = 0
+    scratch: int = 0
+    reorder_copy: int = 0  # taken outside PyTorch
+
+
+@dataclass
+class Weights:
+    blocks: Sequence[Sequence[Module]]
+    model: Model
+    kernel: Kernel
+    by_transformers: bool  # or else by accelerate's load_checkpoint_in_model
+    biased: bool  # whether the model's projections have the biases that the file has
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        return [self._part(modules) for modules in self.blocks]
+
+    @cached_property
+    def _small(self) -> Stream:
+        return Stream([part.small for part in self.parts])
+
+    @property
+    def joins_experts(self) -> bool:
+        return self.by_transformers and self.model.version >= (5,) and self.model.dimensions.experts > 0
+
+    def load(self, start: int, stop: int, total: int, expandable: bool, capacity: int | None = None) -> Loaded:
+        """`capacity` is that of the large pool."""
+        parts, memory = self.parts[start:stop], Heap() if expandable else Allocator(capacity)
+        if self.by_transformers and self.model.version >= (4, 50):
+            wanted = sum(part.nbytes for part in parts)
+            memory.give(memory.take(max(1, min(wanted, total - WARM_UP_SHORT)) if total else wanted))
+        steps = [step for part in parts for step in part.steps]
+        steps.sort(key=lambda step: step[0])
+        blocks = {name: _take(memory, size) for name, size in steps}
+        sizes = dict(steps)
+        for zeros, *others in (names for part in parts for names in part.repacked):
+            if zeros in blocks:
+                memory.give(blocks[zeros])
+            for name in filter(blocks.__contains__, others):
+                _take(memory, sizes[name])
+                memory.give(blocks[name])
+        if scratch := max(part.scratch for part in parts):
+            memory.take(scratch)
+        peak = memory.peak
+        if isinstance(memory, Heap):  # only the pages in use count: those that stay, and the largest conversion
+            peak = min(
+                peak, memory.held + max((_passing(size) for _, size in steps if self._converts(size)), default=0)
+            )
+        peak += round_up(max(part.reorder_copy for part in parts), GRANULE)
+        if self.kernel.name != "plain" and isinstance(memory, Allocator):
+            memory.empty_cache()
+        # One more small segment holds what passes while loading, and the prompt.
+        return Loaded(memory, peak, self._small.small_pool(start, stop) + SMALL_SEGMENT)
+
+    def _part(self, modules: Sequence[Module]) -> Part:
+        part = Part([], [], Tensors())
+        experts: dict[bool, list[Module]] = {}
+
+        def keep(name: str, size: int) -> None:
+            part.nbytes += size
+            part.steps.append((self._ordered(name), size)) if size > SMALL_LIMIT else part.small.keep(size)
+
+        for module in modules:
+            if self.joins_experts and module.role and is_expert(module.name):
+                experts.setdefault(module.role == "down", []).append(module)
+                continue
+            bias = "bias" in module.parts and (self.biased or not module.quantized)
+            for name, size in sorted(self.kernel.tensors(module, self.model.item, bias=bias).items()):
+                keep(f"{module.name}.{name}", size)
+            for size in self.kernel.row_maps(module):
+                part.small.keep(size)
+            part.scratch = max(part.scratch, self.kernel.scratch(module))
+            if self.kernel.name.startswith("exllama") and self.kernel.row_maps(module):
+                part.reorder_copy = max(part.reorder_copy, module.parts["qweight"].nbytes)
+            if module.role == "o" and self.model.rotary and not self.model.shares_rotary_tables:
+                table = self.model.item * (self.model.dimensions.max_context or 0) * self.model.dimensions.head_dim
+                for name in ("cos", "sin"):
+                    keep(f"~{module.name}.{name}", table)  # not in the file, so they come last
+        for group in experts.values():
+            count, size = self.model.dimensions.experts, self.model.item * group[0].inputs * group[0].outputs
+            part.steps.append(
+                (self._ordered(min(m.name for m in group)), Stacked(count, (size,) * (len(group) // count)))
+            )
+            part.nbytes += size * len(group)
+        if self.kernel.name == "marlin":
+            quantized = [
+                module for module in modules if module.quantized and module.parts["qweight"].nbytes > SMALL_LIMIT
+            ]
+            quantized.sort(key=self._repack_order)
+            part.repacked = [
+                [self._ordered(f"{m.name}.{name}") for name in ("qzeros", "qweight", "scales")] for m in quantized
+            ]
+        return part
+
+    def _converts(self, size: int | Stacked) -> bool:
+        return isinstance(size, Stacked) or (self.kernel.name == "marlin" and size <= self._largest_matrix)
+
+    @cached_property
+    def _largest_matrix(self) -> int:
+        return max(m.parts["qweight"].nbytes for modules in self.blocks for m in modules if m.quantized)
+
+    def _ordered(self, name: str) -> str:
+        """transformers reads layer 2 before layer 10, and accelerate after it."""
+        return _natural(name) if self.by_transformers else name
+
+    def _repack_order(self, module: Module) -> tuple[object, ...]:
+        owner, _, name = module.name.rpartition(".")
+        rank = (
+            name if self.by_transformers or module.role not in _REPACK_ORDER else str(_REPACK_ORDER.index(module.role))
+        )
+        return not module.in_attention, _natural(owner), rank
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\b\d+\b", lambda digits: digits[0].zfill(8), name)
+
+
+def _passing(size: int | Stacked) -> int:
+    return size if isinstance(size, int) else size.experts * sum(size.sizes)
+
+
+def _take(memory: Allocator | Heap, size: int | Stacked) -> int:
+    if isinstance(size, int):
+        return memory.take(size)
+    groups = [[memory.take(each) for _ in range(size.experts)] for each in size.sizes]
+    stacks = []
+    for group, each in zip(groups, size.sizes, strict=True):
+        stacks.append(memory.take(size.experts * each))
+        for block in group:
+            memory.give(block)
+    if len(stacks) == 1:
+        return stacks[0]
+    joined = memory.take(size.experts * sum(size.sizes))
+    for block in stacks:
+        memory.give(block)
+    return joined
