@@ -87,7 +87,9 @@ class Packer:
             for card, limit in enumerate(limits):
                 start, without = max(before[card], default=0), max(farthest[card], default=0)
                 # A card that could not beat the others even by reaching one block further is left out.
-                worthwhile = max(start, without) < self.blocks and self.need(card, start, max(start, without) + 1) <= limit
+                worthwhile = (
+                    max(start, without) < self.blocks and self.need(card, start, max(start, without) + 1) <= limit
+                )
                 stop = self._reach(card, start, limit) if worthwhile or start > without else without
                 farthest.append((*before[card], stop) if stop > without else (*farthest[card], without))
             if farthest[-1][-1] == self.blocks:

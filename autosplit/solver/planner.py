@@ -225,7 +225,7 @@ class Planner:
 
     def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
         found = self.slots[card].card
-        key = (settings, start, stop, found.capability, found.total_bytes * self.loader.takes_map)
+        key = (settings, start, stop, found.capability, (found.free_bytes + found.used_bytes) * self.loader.takes_map)
         if (cost := self._memo.costs.get(key)) is None:
             cost = self._memo.costs[key] = self.loader.cost(*key)
             if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical

@@ -12,6 +12,8 @@ HOME = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
 PYTHON = HOME / "bin" / "python"
 MIB = 2**20
 CONTEXT_MIB = 300  # the rig's default
+# Loaders that setup.sh keeps in folders of their own, where --python does not look.
+RELEASES = {"autogptq": "auto-gptq=0.7.1,transformers=4.38.2", "gptqmodel": "gptqmodel=7.3.4"}
 
 
 def commas(values):
@@ -50,9 +52,16 @@ def layers_placed(report, cards):
     return [blocks.count(f"cuda:{index}") for index in range(len(cards))]
 
 
-def machine_options(cards, *, exact=True):
+def blocks_placed(report):
+    """The card of every block in an ExLlama."""
+    names = {name: device for name, device in report["placement"].items() if ".layers." in name or "lm_head" in name}
+    return [device and int(device.removeprefix("cuda:")) for name, device in names.items() if "deepstack" not in name]
+
+
+def machine_options(cards, *, exact=True, loader=None):
     """Options of autosplit.plan for these virtual cards. With `exact`, the overhead is the rig's own."""
     options = {"gpus": commas(f"{size}MB" for size in cards), "platform": "linux", "python": PYTHON}
+    options |= {"assume": RELEASES[loader]} if loader in RELEASES else {}
     return options | ({"overhead": f"{CONTEXT_MIB}MB"} if exact else {})
 
 
@@ -73,9 +82,14 @@ def run_command(environment, *args):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
-def program_environment(cards, **variables):
-    """Virtual cards, PyTorch and the stand-ins for any program in the rig's Python, and for its children."""
-    preload = {"LD_PRELOAD": str(HOME / "vgpu" / "libvgpu.so"), "PYTHONPATH": str(HERE / "hook")}
+def program_environment(cards, libraries=None, **variables):
+    """Virtual cards, PyTorch and the stand-ins for any program in the rig's Python, and for its children.
+
+    `libraries` names a folder of setup.sh's, such as autogptq or exllamav3-0.0.30.
+    """
+    path = os.pathsep.join(map(str, [HERE / "hook", *([HOME / "vgpu" / libraries] if libraries else [])]))
+    preload = {"LD_PRELOAD": str(HOME / "vgpu" / "libvgpu.so"), "PYTHONPATH": path, "USE_HUB_KERNELS": "NO"}
+    preload["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the rig keeps values only on one thread
     return card_environment(cards, **variables) | preload | {"OMP_NUM_THREADS": "1", "TORCH_DISABLE_NATIVE_JIT": "1"}
 
 

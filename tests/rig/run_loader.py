@@ -104,8 +104,15 @@ def device_name(device: Any) -> str | None:
     return None if device is None else str(device)
 
 
+def ran_out() -> bool:
+    import torch
+
+    return any(torch.cuda.memory_stats(index).get("num_ooms") for index in range(torch.cuda.device_count()))
+
+
 def classify(error: Exception) -> str:
-    if "out of memory" in str(error):
+    # transformers catches what goes wrong while it joins experts, and reports it later in other words.
+    if "out of memory" in str(error) or ("conversion of the weights" in str(error) and ran_out()):
         return "oom"
     return "refused" if any(words in str(error) for words in REFUSALS) else "error"
 

@@ -161,9 +161,12 @@ class _Exl3Module:
         return output
 
 
-def _exl3_route(x: Tensor, gate: Tensor, logits: Tensor, chosen: Tensor, *args: Any) -> None:
-    """Deal the tokens evenly among the experts."""
-    torch.empty((2, *x.shape), dtype=torch.int8, device=x.device)  # the input, as two int8 halves
+def _exl3_route(*args: Any) -> None:
+    """Deal the tokens evenly among the experts. Release 0.0.30 is handed the logits, and later ones the input."""
+    if args[1].dtype != torch.long:
+        torch.empty((2, *args[0].shape), dtype=torch.int8, device=args[0].device)  # the input, as two int8 halves
+        args = args[2:]
+    logits, chosen = args[:2]
     on_host(chosen).copy_(torch.arange(chosen.numel()).view(chosen.shape) % logits.shape[-1])
 
 
@@ -187,7 +190,7 @@ def exllamav3() -> None:
         "rms_norm rms_norm_res_in rope softcap silu_mul silu_oai_mul gelu_mul relu_mul relu2_mul "
         "paged_kv_cache_update quant_cache_paged dequant_cache_paged dequant_cache_paged_window "
         "det_quant_weight exl3_moe_gather had_r_128_batch reconstruct_batch reconstruct_had_batch "
-        "deinterleave_qg mul_sigmoid_ add_sigmoid_gate add_sigmoid_gate_proj gated_rms_norm "
+        "deinterleave_qg mul_sigmoid_ add_sigmoid_gate add_sigmoid_gate_proj gated_rms_norm quant_cache_cont "
         "gated_delta_net_fused_op gated_delta_net_fused_op_2 cuda_recurrent_gated_delta_rule",
         HAS_DET_GEMM=True,
         routing_std=_exl3_route,

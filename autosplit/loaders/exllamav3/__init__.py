@@ -18,7 +18,7 @@ from autosplit.loaders.exllamav3.architectures import PAGE_TOKENS, Release, arch
 from autosplit.loaders.exllamav3.forward import Pass
 from autosplit.loaders.exllamav3.layers import Model, cache_bits
 from autosplit.loaders.exllamav3.trial import EXTENSION_BYTES, TRIAL_LOGITS, CardTrial, Load, Reach, TrialRule
-from autosplit.loaders.exllamav3.weights import Slabs, layer_weights, plain_weights
+from autosplit.loaders.exllamav3.weights import Original, Slabs, layer_weights, plain_weights
 from autosplit.loaders.rule import Room
 from autosplit.loaders.shapes import LayerShape, Matrix, shape_of
 from autosplit.loaders.vision import Tower
@@ -108,7 +108,7 @@ class ExLlamaV3(Loader):
         return replace(settings, chunk=chunk, cache_tokens=tokens if rounded else None)
 
     def adapter_options(self, settings: Settings) -> dict[str, str | int]:
-        return {"slots": self._slots(settings)} if self._has_states and self._release.has_slots else {}
+        return {"slots": self._slots(settings)} if self._has_states else {}
 
     def context_limit(self, settings: Settings) -> int | None:
         return None
@@ -160,7 +160,7 @@ class ExLlamaV3(Loader):
             notes.append(f"Give the loader's cache {settings.tokens_cached} tokens: cache_size in TabbyAPI.")
         if self._has_states and settings.batch_given:
             notes.append(f"The split holds only with max_batch_size = {settings.batch} for the loader's cache.")
-        elif self._has_states and self._release.has_slots:
+        elif self._has_states:
             each = self._cache_sums("fp16", 0, 1)[-1]
             notes.append(
                 f"This model keeps a state of {format_size(each)} for each sequence, and the plan has room for "
@@ -190,12 +190,12 @@ class ExLlamaV3(Loader):
         weights = plain_weights(tower.modules)
         packed = Slabs([weights], self._release.slab_limit)[0]
         for size in packed.large:
-            memory.take(size)
+            memory.take(size * (not isinstance(size, Original)))
         reading = tower.reading().play(Heap() if self.expandable else Allocator())
         return memory.held + packed.small_reserved + PAGE, max([reading, *weights.staged])
 
     def _slots(self, settings: Settings) -> int:
-        return settings.batch if settings.batch_given or not self._release.has_slots else _DEFAULT_SLOTS
+        return settings.batch if settings.batch_given else _DEFAULT_SLOTS
 
     def _load(self, settings: Settings, capability: Capability | None) -> Load:
         run, capability = self.as_run(settings), capability or USUAL_CAPABILITY
@@ -205,7 +205,7 @@ class ExLlamaV3(Loader):
         return Load(run.cache, run.tokens_cached, self._slots(run), run.chunk, *card, self.expandable)
 
     def _start_trial(self, load: Load, start: int) -> CardTrial:
-        return CardTrial(self._model, load, self._shapes[start:], self._weights[start:], self._slabs(start))
+        return CardTrial(self._model, load, self._shapes[start:], self._slabs(start))
 
     def _add_up_caches(self, cache: str, tokens: int, slots: int) -> list[int]:
         sizes = {shape: sum(self._model.cache(shape, cache, tokens, slots)) for shape in set(self._layers)}
@@ -228,4 +228,5 @@ def _running(model: Model, kinds: tuple[LayerShape | Matrix, ...], load: Load, c
         step.head(kinds[-1], logits)
     if load.expandable:  # one page more, for the ends of the gaps that it uses
         return step.trace.play(Heap()) + PAGE
-    return step.trace.need((), segment_for(step.trace.largest)) + SMALL_SEGMENT
+    # PyTorch keeps idle segments to itself, and the extension takes its buffers only at the first step of generation.
+    return step.trace.play(Allocator()) + segment_for(step.trace.largest) + SMALL_SEGMENT

@@ -42,11 +42,6 @@ class Release:
         return self.version < (1, 4)
 
     @property
-    def has_slots(self) -> bool:
-        """Before, recurrent states belonged to a job, not to the cache."""
-        return self.version >= (1,)
-
-    @property
     def bounds_staging(self) -> bool:
         return self.version >= (1, 6, 5)
 
@@ -64,6 +59,7 @@ class Release:
 @dataclass(frozen=True)
 class Architecture:
     wide_mlp: bool = False  # FP32 intermediates
+    copying_mlp: bool = False  # FP16 ones, but not in place
     wide_experts: bool = False
     ring: bool = False  # sliding layers keep only their window
     scheme: Attention | None = None  # the unusual kind of layer that it has
@@ -83,16 +79,19 @@ _ARCHITECTURES = {
     ),
     **_family(
         Architecture(),
-        "Qwen3 Qwen3Moe Mixtral Gemma2 Gemma3 Phi3 Ministral3 Glm4 Glm4Moe SolarOpen Dots1 Ernie4_5_ Exaone4 "
+        "Qwen3 Qwen3Moe Mixtral Glm4 Glm4Moe SolarOpen Dots1 Ernie4_5_ Exaone4 "
         "MiniMaxM2 Olmo3 SmolLM3 HyperCLOVAX Arcee",
-        "Gemma3 Mistral3 Qwen3VL Qwen3VLMoe Glm4v Glm4vMoe",
+        "Qwen3VL Qwen3VLMoe Glm4v Glm4vMoe",
     ),
+    **_family(Architecture(copying_mlp=True), "Gemma2 Gemma3 Phi3 Ministral3", "Gemma3 Mistral3"),
     **_family(Architecture(since=(1, 4)), "HYV3"),
     **_family(Architecture(wide_experts=True), "Ernie4_5_Moe"),
-    **_family(Architecture(scheme=Attention.NONE), "DeciLM"),
+    **_family(Architecture(copying_mlp=True, scheme=Attention.NONE), "DeciLM"),
     **_family(Architecture(ring=True, since=(1, 4)), "GptOss Afmoe Step3p5", "Gemma4 Step3p7"),
     **_family(Architecture(scheme=Attention.LATENT, since=(1, 6)), "DeepseekV3 Glm4MoeLite"),
-    **_family(Architecture(scheme=Attention.RECURRENT), "Qwen3Next Qwen3_5 Qwen3_5Moe", "Qwen3_5 Qwen3_5Moe"),
+    **_family(
+        Architecture(scheme=Attention.RECURRENT, since=(1, 6)), "Qwen3Next Qwen3_5 Qwen3_5Moe", "Qwen3_5 Qwen3_5Moe"
+    ),
 }
 # ExLlamaV3 runs these, but the virtual cards cannot yet, so their costs would be guesses.
 _UNSIZED = {

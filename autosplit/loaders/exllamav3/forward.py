@@ -140,16 +140,13 @@ class Pass:
         """GatedDeltaNet.forward and chunk_gated_delta_rule."""
         trace, delta = self.trace, self.model.delta
         keys, values, mixed = (2 * self.rows * size for size in (delta.keys, delta.values, delta.mixed))
-        older = self.worst and not self.model.release.bounds_staging  # in FP32, and with a key head for each value's
         if fused := shape.get("in_proj_qkvz"):
             projected = self._linear(fused, 4)
             inputs, gate = trace.take(mixed), trace.take(values)
             trace.give(projected)
         else:
-            inputs, gate = self._linear(shape["in_proj_qkv"], 4 if older else 2), self._linear(shape["in_proj_z"], 4)
-        scan = [trace.take(2 * mixed) for _ in range(2 * older)]
-        scan.append(trace.replace(inputs, mixed))  # the convolution
-        keys = values if older else keys
+            inputs, gate = self._linear(shape["in_proj_qkv"], 2), self._linear(shape["in_proj_z"], 4)
+        scan = [trace.replace(inputs, mixed)]  # the convolution
         states = 2 * -(-self.rows // _SCAN_TILE) * delta.state
         products = 2 * self.rows * delta.heads * delta.key_dim
         sizes = (4 * delta.state, keys, keys, values, keys, keys, 2 * self.rows * delta.heads * _SCAN_TILE)
@@ -168,7 +165,7 @@ class Pass:
         held = [self._linear(matrix, 4 if wide else 2) for matrix in (mlp.gate, mlp.up) if matrix]
         if not mlp.gate:  # its activation works on a copy, by way of as many again
             held += [self.trace.take((4 if wide else 2) * self.rows * mlp.width) for _ in range(1 + 2 * self.worst)]
-        held.append(self.trace.take(2 * self.rows * mlp.width * wide))
+        held.append(self.trace.take(2 * self.rows * mlp.width * (wide or self.model.architecture.copying_mlp)))
         output = self._output(mlp.down)
         self.trace.give(*held)
         return output

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap, Trace
 from autosplit.loaders.exllamav3.forward import Pass
 from autosplit.loaders.exllamav3.layers import Model
-from autosplit.loaders.exllamav3.weights import CACHE_HERE, Slabs, Weights
+from autosplit.loaders.exllamav3.weights import CACHE_HERE, Original, Slabs
 from autosplit.loaders.rule import Landing, Placement, Room, runs, shortest_decimal
 from autosplit.loaders.shapes import LayerShape, Matrix
 from autosplit.units import GIB, MIB
@@ -72,11 +72,9 @@ def trial_pass(model: Model, shape: LayerShape | Matrix, chunk: int, quantized_t
 class CardTrial:
     """The modules from one start on, tried on a card with no limit. It goes only as far as it is asked."""
 
-    def __init__(
-        self, model: Model, load: Load, shapes: Sequence[LayerShape | Matrix], weights: Sequence[Weights], slabs: Slabs
-    ) -> None:
+    def __init__(self, model: Model, load: Load, shapes: Sequence[LayerShape | Matrix], slabs: Slabs) -> None:
         self._reaches: list[Reach] = []
-        self._steps = _try_modules(model, load, shapes, weights, slabs)
+        self._steps = _try_modules(model, load, shapes, slabs)
 
     def __getitem__(self, count: int) -> Reach:
         while len(self._reaches) < count:
@@ -84,22 +82,23 @@ class CardTrial:
         return self._reaches[count - 1]
 
 
-def _try_modules(
-    model: Model, load: Load, shapes: Sequence[LayerShape | Matrix], weights: Sequence[Weights], slabs: Slabs
-) -> Iterator[Reach]:
+def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix], slabs: Slabs) -> Iterator[Reach]:
     memory = Heap() if load.expandable else Allocator()
     memory.take(load.workspace)  # touch_device
     kept, shared, seen = load.workspace, 0, set()
     state = 4 * load.chunk * model.dimensions.hidden
     quantized_tokens = load.tokens * (load.cache != "fp16")
     least = most = largest = least_largest = 0
-    for position, (shape, module) in enumerate(zip(shapes, weights, strict=True)):
+    for position, shape in enumerate(shapes):
         packed, layer = slabs[position], shape if isinstance(shape, LayerShape) else None
         cache = model.cache(layer, load.cache, load.tokens, load.slots) if layer else []
-        originals = [memory.take(size) for size in module.staged]
+        originals = []
         for size in (each for step in packed.large for each in (cache if step == CACHE_HERE else [step])):
-            kept += size
-            memory.take(size)
+            block = memory.take(size)
+            if isinstance(size, Original):
+                originals.append(block)
+            else:
+                kept += size
         for key, size in (model.shared_buffers(layer, load.multiprocessors) if layer else {}).items():
             if key not in seen:
                 seen.add(key)
@@ -119,7 +118,10 @@ def _try_modules(
         output = 2 * TRIAL_LOGITS * shape.outputs if isinstance(shape, Matrix) else state
         live = kept + packed.small_bytes
         small = packed.small_reserved + _TRIFLES
-        least = max(least, live + state * bool(layer) // 2 + best.peak_live, live + sum(module.staged))
+        passing = max(
+            state * bool(layer) + best.peak_live, sum(size for size in packed.large if isinstance(size, Original))
+        )
+        least = max(least, kept + packed.small_reserved + passing)
         most = max(most, memory.peak + small + PAGE, kept + small + shared + output + largest)
         yield Reach(
             least=least,

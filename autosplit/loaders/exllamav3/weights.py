@@ -18,30 +18,36 @@ _SLAB, _SLAB_ALIGNMENT, _MOST_OPEN_SLABS, _FULL_SLAB = 128 * MIB, 256, 8, 4 * KI
 _ORDER = ("q", "k", "v", "o", "router", "up", "gate", "down")
 
 
+class Original(int):
+    """The size of a tensor as it is in the file, which lives until the whole module has been read."""
+
+
 @dataclass
 class Weights:
     """One module's allocations, in the loader's order."""
 
     sizes: list[int] = field(default_factory=list)  # negative for one that may not go into a slab
-    staged: list[int] = field(default_factory=list)  # originals, which live until the whole module is read
+
+    @property
+    def staged(self) -> list[int]:
+        return [size for size in self.sizes if isinstance(size, Original)]
 
     @property
     def nbytes(self) -> int:
-        return sum(map(abs, self.sizes))
+        return sum(map(abs, self.sizes)) - sum(self.staged)
 
-    def add(self, module: Module, *, matrix: bool) -> None:
+    def add(self, module: Module) -> None:
         if module.format == "exl3":  # old files pack the sign vectors into bits, which are then unpacked
             self.sizes += [2 * module.inputs, 2 * module.outputs, module.parts["trellis"].nbytes]
             self.sizes += [2 * module.outputs] * ("bias" in module.parts)
         elif module.name.endswith(".kv_b_proj"):  # MLAttention.load_local takes it apart
-            self.staged.append(2 * module.inputs * module.outputs)
+            self.sizes.append(Original(2 * module.inputs * module.outputs))
             self.sizes += [-module.inputs * module.outputs] * 2
-        elif module.format and matrix:  # read, then transposed and padded
+        elif module.format:  # read, then transposed and padded
             padded = module.role is not None or not module.in_attention
             outputs = round_up(module.outputs, PADDING) if padded and module.role != "router" else module.outputs
             self.sizes.append(2 * round_up(module.inputs, PADDING) * outputs)
-            self.sizes += [2 * outputs] * ("bias" in module.parts)
-            self.staged.append(module.parts["weight"].nbytes)
+            self.sizes += [Original(module.parts["weight"].nbytes), *[2 * outputs] * ("bias" in module.parts)]
             # Routers get a transposed and an int8 copy, and a recurrent layer's gates a joint one.
             self.sizes += [-2 * module.inputs * outputs] * (2 if module.role == "router" else not padded)
         elif any(len(tensor.shape) == 3 and tensor.shape[1] > 1 for tensor in module.parts.values()):
@@ -65,7 +71,7 @@ def layer_weights(modules: Mapping[str, Module]) -> Weights:
         if part and not cached:
             weights.sizes.append(CACHE_HERE)
             cached = True
-        weights.add(modules[name], matrix=True)
+        weights.add(modules[name])
     weights.sizes += [CACHE_HERE] * (not cached)
     return weights
 
@@ -74,7 +80,7 @@ def plain_weights(modules: Iterable[Module]) -> Weights:
     weights = Weights()
     for module in modules:
         if module.format or not any(len(tensor.shape) > 2 for tensor in module.parts.values()):
-            weights.add(module, matrix=True)
+            weights.add(module)
         else:  # a vision tower's convolution
             weights.sizes.append(module.nbytes)
     return weights
@@ -102,9 +108,12 @@ class Slabs:
 
     def _pack(self, module: Weights) -> Packed:
         """_arena_alloc: the first open slab with room."""
-        large, small, slabs = [], [], self._open
+        large: list[int] = []
+        small, slabs = [], self._open
         for size in module.sizes:
-            if 0 < size <= self._limit:
+            if isinstance(size, Original):
+                large.append(size)
+            elif 0 < size <= self._limit:
                 size += -size % _SLAB_ALIGNMENT
                 for index, left in enumerate(slabs):  # noqa: B007 - used below
                     if left >= size:

@@ -30,7 +30,7 @@ class Kernel:
         if not module.quantized:
             return {part: item * tensor.elements for part, tensor in module.parts.items()}
         sizes = {"qweight": module.parts["qweight"].nbytes, "qzeros": module.parts["qzeros"].nbytes}
-        sizes |= {"scales": 2 * module.parts["scales"].elements, "g_idx": 4 * module.inputs}
+        sizes |= {"scales": 2 * module.parts["scales"].elements, "g_idx": 4 * module.inputs * (module.format == "gptq")}
         return sizes | ({"bias": 2 * module.outputs} if bias else {})
 
     def row_maps(self, module: Module) -> list[int]:

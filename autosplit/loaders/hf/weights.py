@@ -72,15 +72,21 @@ class Weights:
             wanted = sum(part.nbytes for part in parts)
             memory.give(memory.take(max(1, min(wanted, total - WARM_UP_SHORT)) if total else wanted))
         steps = [step for part in parts for step in part.steps]
-        steps.sort(key=lambda step: step[0])
+        steps.sort(key=lambda step: step[0] if self.by_transformers else step[0].startswith("~"))
         blocks = {name: _take(memory, size) for name, size in steps}
         sizes = dict(steps)
         for zeros, *others in (names for part in parts for names in part.repacked):
-            if zeros in blocks:
+            if zeros in blocks and not self._is_awq:
                 memory.give(blocks[zeros])
             for name in filter(blocks.__contains__, others):
                 _take(memory, sizes[name])
                 memory.give(blocks[name])
+            if self._is_awq and others[-1] in blocks:  # awq_to_marlin_zero_points unpacks them to int32, twice
+                unpacked = 2 * _passing(sizes[others[-1]])
+                first, second = memory.take(unpacked), memory.take(unpacked)
+                memory.give(first)
+                for block in (memory.take(unpacked), memory.take(unpacked), second):
+                    memory.give(block)
         if scratch := max(part.scratch for part in parts):
             memory.take(scratch)
         peak = memory.peak
@@ -132,7 +138,12 @@ class Weights:
             part.repacked = [
                 [self._ordered(f"{m.name}.{name}") for name in ("qzeros", "qweight", "scales")] for m in quantized
             ]
+        part.steps.sort(key=lambda step: step[0])
         return part
+
+    @cached_property
+    def _is_awq(self) -> bool:
+        return any(module.format == "awq" for module in self.blocks[1])
 
     def _converts(self, size: int | Stacked) -> bool:
         return isinstance(size, Stacked) or (self.kernel.name == "marlin" and size <= self._largest_matrix)
@@ -142,13 +153,15 @@ class Weights:
         return max(m.parts["qweight"].nbytes for modules in self.blocks for m in modules if m.quantized)
 
     def _ordered(self, name: str) -> str:
-        """transformers reads layer 2 before layer 10, and accelerate after it."""
+        """transformers reads in the order of names and numbers. accelerate goes by the map, then by the alphabet."""
         return _natural(name) if self.by_transformers else name
 
     def _repack_order(self, module: Module) -> tuple[object, ...]:
         owner, _, name = module.name.rpartition(".")
         rank = (
-            name if self.by_transformers or module.role not in _REPACK_ORDER else str(_REPACK_ORDER.index(module.role))
+            name
+            if (self.by_transformers and not self._is_awq) or module.role not in _REPACK_ORDER
+            else str(_REPACK_ORDER.index(module.role))
         )
         return not module.in_attention, _natural(owner), rank
 

@@ -1,9 +1,12 @@
-"""Installs the stand-ins right after a program first imports torch, whenever that is."""
+"""Installs the stand-ins right after a program first imports torch, and a loader's own just before it is imported."""
 
 import importlib.util
 import os
 import sys
 from pathlib import Path
+
+# These take a while, or replace what another loader needs.
+ON_DEMAND = {"exllamav3": "exllamav3", "auto_gptq": "autogptq", "gptqmodel": "gptqmodel"}
 
 
 def install():
@@ -22,15 +25,27 @@ def install():
     SmallValues().__enter__()
 
 
-class AfterTorch:
+def install_for(package):
+    importlib.import_module("torch")
+    getattr(sys.modules["standins"], ON_DEMAND[package])()
+
+
+class Finder:
+    busy = False
+
     def find_spec(self, name, path, target=None):
-        if name != "torch":
+        if self.busy or name not in ("torch", *ON_DEMAND):
             return None
-        sys.meta_path.remove(self)
-        if spec := importlib.util.find_spec(name):
+        self.busy = True
+        spec = importlib.util.find_spec(name)
+        self.busy = False
+        if spec:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), install())
+            if name == "torch":
+                spec.loader.exec_module = lambda module: (execute(module), install())
+            else:
+                spec.loader.exec_module = lambda module: (install_for(name), execute(module))
         return spec
 
 
-sys.meta_path.insert(0, AfterTorch())
+sys.meta_path.insert(0, Finder())
