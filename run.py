@@ -5,6 +5,7 @@ python run.py plan MODEL ...   any autosplit command
 python run.py test             the quick tests
 python run.py lint             ruff and mypy
 python run.py test-rig         the real loaders on virtual cards (sets up .rig: Linux, gcc, Python 3.11, 6 GB)
+python run.py test-rig-all     the same with every case, which takes an hour
 python run.py test-network     installing from a wheel and from git, and the Hugging Face Hub
 """
 
@@ -18,6 +19,12 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 RIG = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
+TESTS = {
+    "test": [],
+    "test-rig": ["-m", "rig and not thorough", "-n", "auto", "--dist", "worksteal"],
+    "test-rig-all": ["-m", "rig", "-n", "auto", "--dist", "worksteal"],
+    "test-network": ["-m", "network"],
+}
 
 
 def call(*command, **options):
@@ -51,14 +58,13 @@ def main(command="--help", *args):
         install("dev")
         for tool in (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy", "--strict", "autosplit"]):
             call(PYTHON, "-m", *tool, cwd=ROOT)
-    elif command in ("test", "test-rig", "test-network"):
+    elif command in TESTS:
         install("test")
-        if command == "test-rig":
+        if command.startswith("test-rig"):
             script, source = ROOT / "tests/rig/setup.sh", ROOT / "tests/rig/vgpu.c"
             environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}
             set_up_once(RIG / "installed", [script, source], RIG, lambda: call("sh", script, RIG, env=environment))
-        selection = {"test": [], "test-rig": ["-m", "rig", "-n", "auto"], "test-network": ["-m", "network"]}[command]
-        call(PYTHON, "-m", "pytest", "-q", *selection, *args, cwd=ROOT)
+        call(PYTHON, "-m", "pytest", "-q", *TESTS[command], *args, cwd=ROOT)
     else:
         install()
         call(PYTHON, "-m", "autosplit", command, *args)

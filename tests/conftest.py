@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from autosplit.cli import main
-from tests.checkpoints import write_folder, write_snapshot_of
+from tests.checkpoints import add_tokenizer, write_folder, write_snapshot_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,6 +49,11 @@ def snapshot(tmp_path_factory):
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return _made_once(tmp_path_factory, write_folder, "")
+
+
+@pytest.fixture(scope="session")
+def folder_with_tokenizer(tmp_path_factory):
+    return _made_once(tmp_path_factory, lambda recipe, out: add_tokenizer(write_folder(recipe, out)), "")
 
 
 @dataclass

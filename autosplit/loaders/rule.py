@@ -29,6 +29,7 @@ class Room(NamedTuple):
 class Landing(NamedTuple):
     placement: Placement
     short: float = 0  # bytes by which the loader finds the numbers too small
+    ceilings: tuple[int, ...] = ()  # the most that each card can need, given that a trial has accepted its run
 
 
 class Rule(Protocol):

@@ -196,7 +196,7 @@ class Planner:
         return None
 
     def outcome(self, settings: Settings, landing: Landing) -> Outcome:
-        placement, numbers_short = landing
+        placement, numbers_short, ceilings = landing
         costs = tuple(
             slot.with_guest(self._cost(settings, card, start, stop) if start < stop else None)
             for card, (slot, (start, stop)) in enumerate(zip(self.slots, runs(placement), strict=True))
@@ -205,6 +205,12 @@ class Planner:
             cost and slot.budget + slot.held - cost.total - self._adjustment(start, stop) * (start < stop)
             for slot, cost, (start, stop) in zip(self.slots, costs, runs(placement), strict=True)
         )
+        if ceilings:
+            vouched = (slot.budget - ceiling for slot, ceiling in zip(self.slots, ceilings, strict=True))
+            headroom = tuple(
+                room if room is None or stop == len(self.loader.blocks) else max(room, other)
+                for room, other, stop in zip(headroom, vouched, placement, strict=True)
+            )
         if self.first_card_short and costs[0] is None:
             headroom = (-self.first_card_short, *headroom[1:])
         return Outcome(settings, placement, costs, headroom, max(1, round(numbers_short)) if numbers_short else 0)

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.checkpoints import GUANACO, write_folder
+from tests.real_loaders.cases import sample
 from tests.rig.harness import HOME, PYTHON, program_environment, run_command, run_program
 
 pytestmark = pytest.mark.rig
@@ -38,7 +39,7 @@ starts = []
 """
 
 
-@pytest.mark.parametrize("machine", [EQUAL, REVERSED], ids=["2x24GB", "reversed"])
+@pytest.mark.parametrize("machine", sample([EQUAL, REVERSED], 1), ids=["2x24GB", "reversed"])
 @pytest.mark.parametrize(
     ("recipe", "loader"),
     [(GUANACO, "exllama"), (GUANACO, "exllamav2"), ("llama-3.3-70b exl2 --bits 4.65", "exllamav2")],

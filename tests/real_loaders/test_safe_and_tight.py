@@ -3,39 +3,18 @@
 import bisect
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
 
 import autosplit
 from autosplit.api.job import Job
+from autosplit.loaders.rule import Room
 from tests.checkpoints import GUANACO
-from tests.rig.harness import PYTHON, hidden_mib, layers_placed, machine_options, no_room, run_loader, run_plan
+from tests.real_loaders.cases import HUGE_MIB, Case, sample
+from tests.rig.harness import PYTHON, layers_placed, machine_options, no_room, run_loader, run_plan
 
 pytestmark = pytest.mark.rig
-HUGE_MIB = 400_000
-
-
-@dataclass
-class Case:
-    recipe: str
-    cards: list
-    options: dict = field(default_factory=dict)  # for autosplit and for the rig
-    loader: str = "exllamav2"
-
-    def __str__(self):
-        settings = (f"{name}={value}" for name, value in self.options.items())
-        return "-".join([self.loader, *self.recipe.split()[:2], f"{len(self.cards)}cards", *settings])
-
-    def longest(self, model, **more):
-        options = {"loader": self.loader, "flash_attn": False} | self.options | more
-        return autosplit.plan(
-            model, context=autosplit.plan(model, context=256, **options).memory_max_context, **options
-        )
-
-    def run(self, plan, model, **rig):
-        rig = {"flash_attn": self.options.get("flash_attn"), "driver_mib": hidden_mib(plan, self.cards)} | rig
-        return run_plan(plan, model, rig.pop("cards", self.cards), **rig)
 
 
 FLASH = {"flash_attn": True}
@@ -84,7 +63,7 @@ def assert_runs_as_planned(case, plan, model, **rig):
     return report
 
 
-@pytest.mark.parametrize("case", TIGHT + SAFE, ids=str)
+@pytest.mark.parametrize("case", [*sample(TIGHT, 0, 1, 2, 3, 5, 7, 8, 9, 11, 13), *sample(SAFE, 3, 6, 10, 16)], ids=str)
 def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))
@@ -96,7 +75,7 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     assert blocks == [f"cuda:{sum(stop <= block for stop in stops)}" for block in range(stops[-1])]
 
 
-@pytest.mark.parametrize("case", TIGHT, ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT, 0, 4, 9, 10), ids=str)
 def test_no_manual_split_runs_much_longer(case, folder):
     """Each card in turn takes all that it can run, with the others made huge. What is left must sink the last."""
     model, machine = folder(case.recipe), machine_options(case.cards)
@@ -108,7 +87,7 @@ def test_no_manual_split_runs_much_longer(case, folder):
 
     def runs_on(card, start, stop):
         sizes = [HUGE_MIB, case.cards[card], HUGE_MIB]
-        split = loader.rule(settings).encode((start, stop, end), [size * 2**20 for size in sizes])
+        split = loader.rule(settings).encode((start, stop, end), [Room(size * 2**20) for size in sizes])
         report = case.run(replace(beyond, split=split), model, cards=sizes, driver_mib=None)
         assert report["status"] == "ok" or "GPU 1" in report["message"]
         return report["status"] == "ok"
@@ -123,14 +102,14 @@ def test_no_manual_split_runs_much_longer(case, folder):
     assert not runs_on(count - 1, start, end)
 
 
-@pytest.mark.parametrize("case", [case for case in TIGHT if case.loader == "exllamav2"], ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT[4:], 0, 5, 6), ids=str)
 def test_the_loaders_own_autosplit_does_not_reach_further(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))
     assert case.run(replace(plan, split="auto", context=plan.context + 1), model)["status"] in ("oom", "refused")
 
 
-@pytest.mark.parametrize("case", [TIGHT[1], TIGHT[5], TIGHT[11]], ids=str)
+@pytest.mark.parametrize("case", sample([TIGHT[1], TIGHT[5], TIGHT[11]], 1), ids=str)
 def test_the_default_overhead_covers_a_context_of_500_mib_under_a_recent_driver(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards, exact=False))
@@ -138,7 +117,7 @@ def test_the_default_overhead_covers_a_context_of_500_mib_under_a_recent_driver(
 
 
 @pytest.mark.parametrize("installed", [False, True], ids=["without", "with"])
-@pytest.mark.parametrize("case", [TIGHT[5], TIGHT[7]], ids=str)
+@pytest.mark.parametrize("case", sample([TIGHT[5], TIGHT[7]], 0), ids=str)
 def test_a_plan_made_without_knowing_of_flash_attn_runs_either_way(case, installed, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards) | {"python": None, "flash_attn": None})
@@ -196,7 +175,7 @@ def test_a_cache_larger_than_the_context(folder):
     assert run_plan(plan, model, cards, cache_tokens=tokens, flash_attn=True, other_mib=no_room(plan))["status"] == "ok"
 
 
-@pytest.mark.parametrize("recipe", ["llama-2-70b gptq --act-order", "cohere exl2"])
+@pytest.mark.parametrize("recipe", sample(["llama-2-70b gptq --act-order", "cohere exl2"], 1))
 def test_check_knows_when_the_loader_refuses_the_numbers(recipe, folder):
     model, options = folder(recipe), {"gpus": "2x48GB", "python": PYTHON, "context": 2048, "loader": "exllamav2"}
     enough = bisect.bisect(range(480), False, key=lambda n: autosplit.check(model, [1.5, n / 10], **options).fits) / 10
@@ -204,6 +183,7 @@ def test_check_knows_when_the_loader_refuses_the_numbers(recipe, folder):
         assert run_loader(model, [49152] * 2, loader="exllamav2", split=f"1.5,{number}")["status"] == status
 
 
+@pytest.mark.thorough
 def test_a_long_chat_without_flash_attn_needs_what_the_warning_says(folder, monkeypatch):
     case = TIGHT[2]
     model = folder(case.recipe)

@@ -160,7 +160,10 @@ def _accelerate_options(run: Run) -> dict[str, Any]:
     if run.split is not None:
         limits = {index: int(size * 2**30) for index, size in enumerate(run.split)}
         options = {"device_map": "sequential", "max_memory": limits}
-    return options | run.options
+    options |= run.options
+    if "max_memory" in options:  # JSON has only text for keys
+        options["max_memory"] = {int(card): size for card, size in options["max_memory"].items()}
+    return options
 
 
 def _generate(model: Any, run: Run) -> Iterator[str]:

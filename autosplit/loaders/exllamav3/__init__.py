@@ -115,19 +115,17 @@ class ExLlamaV3(Loader):
 
     def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int = 0) -> Cost:
         load = self._load(settings, capability)
-        reach, kinds = self._trials(load, start)[stop - start], self._kinds(start, stop)
-        context = min(settings.context, load.tokens)
-        passing = _running(self._model, kinds, load, context, max(settings.batch, TRIAL_LOGITS))
-        decoding = max(
-            (self._model.decode_buffers(x, load.multiprocessors) for x in kinds if isinstance(x, LayerShape)), default=0
+        reach, tower = (
+            self._trials(load, start)[stop - start],
+            self._tower_cost[0] if settings.vision and not start else 0,
         )
-        tower, reading = self._tower_cost if settings.vision and not start else (0, 0)
-        total = max(reach.most, reach.live + self._release.margin, reach.resting + decoding + max(passing, reading))
+        resting, running = self._after_load(settings, load, start, stop)
+        total = max(reach.most, reach.live + self._release.margin, running)
         weights = self._sums[stop] - self._sums[start] + tower
         cache = self._cache_sums(load.cache, load.tokens, load.slots)
         total += tower + EXTENSION_BYTES
         held = weights + cache[stop] - cache[start]
-        return Cost(weights, cache[stop] - cache[start], total - held, total - tower - reach.resting - decoding)
+        return Cost(weights, cache[stop] - cache[start], total - held, total - tower - resting - EXTENSION_BYTES)
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         load = self._load(settings, None)
@@ -139,8 +137,11 @@ class ExLlamaV3(Loader):
         def reach(start: int, stop: int, room: Room) -> Reach:
             return self._trials(self._load(settings, room.capability), start)[stop - start]
 
+        def running(start: int, stop: int, room: Room) -> int:
+            return self._after_load(settings, self._load(settings, room.capability), start, stop)[1]
+
         tower = self._tower_cost[0] if settings.vision else 0
-        return TrialRule(len(self.blocks), reach, tower, self._release.margin, self._release.caps_each_load)
+        return TrialRule(len(self.blocks), reach, running, tower, self._release.margin, self._release.caps_each_load)
 
     def flags(self, settings: Settings, split: str) -> list[str]:
         flags = ["--gpu_split", split, "--cache_size", str(settings.tokens_cached)]
@@ -193,6 +194,15 @@ class ExLlamaV3(Loader):
             memory.take(size * (not isinstance(size, Original)))
         reading = tower.reading().play(Heap() if self.expandable else Allocator())
         return memory.held + packed.small_reserved + PAGE, max([reading, *weights.staged])
+
+    def _after_load(self, settings: Settings, load: Load, start: int, stop: int) -> tuple[int, int]:
+        """What is reserved between passes, and at the worst moment of one."""
+        kinds, context = self._kinds(start, stop), min(settings.context, load.tokens)
+        layers = (shape for shape in kinds if isinstance(shape, LayerShape))
+        resting = self._trials(load, start)[stop - start].resting
+        resting += max((self._model.decode_buffers(shape, load.multiprocessors) for shape in layers), default=0)
+        passing = _running(self._model, kinds, load, context, max(settings.batch, TRIAL_LOGITS))
+        return resting, resting + max(passing, self._tower_cost[1] if settings.vision and not start else 0)
 
     def _slots(self, settings: Settings) -> int:
         return settings.batch if settings.batch_given else _DEFAULT_SLOTS

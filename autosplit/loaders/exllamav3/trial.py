@@ -115,7 +115,7 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
         # The first module on a card counts the state's arrival as a part of its pass.
         largest = max(largest, worst.peak_live + state * (not position))
         least_largest = max(least_largest, best.peak_live)
-        output = 2 * TRIAL_LOGITS * shape.outputs if isinstance(shape, Matrix) else state
+        output = state + (2 * TRIAL_LOGITS * shape.outputs if isinstance(shape, Matrix) else 0)  # `params` holds both
         live = kept + packed.small_bytes
         small = packed.small_reserved + _TRIFLES
         passing = max(
@@ -137,6 +137,7 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
 class TrialRule:
     blocks: int
     reach: Callable[[int, int, Room], Reach]
+    running: Callable[[int, int, Room], int]  # what a full context needs once the run is loaded
     beside: int  # a vision tower, loaded before on the first card used
     margin: int
     caps_each_load: bool
@@ -170,7 +171,8 @@ class TrialRule:
                 for stop in range(stop_of(card, start, "most"), stop_of(card, start, "least") + 1):
                     paths.setdefault(stop, (*path, stop))
                     landings.append(finished((*path, stop), "most"))
-        return list(dict.fromkeys(landings))
+        likeliest, *others = dict.fromkeys(landings)
+        return [likeliest, *(each._replace(ceilings=self._ceilings(each.placement, numbers, rooms)) for each in others)]
 
     def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
         numbers = []
@@ -184,9 +186,27 @@ class TrialRule:
                 numbers.append(str(max(round(room.total / GIB), math.ceil(low))))
                 continue
             # Within the card's budget too, so that it is safe even if the loader should take more than foreseen.
-            high = min(self.reach(start, stop + 1, room).least, room.budget - EXTENSION_BYTES) + already
+            high = min(self.reach(start, stop + 1, room).least, self._safe_cap(start, stop, room)) + already
             numbers.append(shortest_decimal(low, max(high / GIB, low + 0.01)))
         return ",".join(numbers)
+
+    def _beyond_trial(self, start: int, stop: int, room: Room) -> int:
+        """What a card needs on top of the most that its trial has seen."""
+        excess = max(0, self.running(start, stop, room) - self.reach(start, stop, room).live)
+        return excess + EXTENSION_BYTES + self.beside * (start == 0)
+
+    def _safe_cap(self, start: int, stop: int, room: Room) -> int:
+        return room.budget - self._beyond_trial(start, stop, room)
+
+    def _ceilings(self, placement: Placement, numbers: Sequence[float], rooms: Sequence[Room]) -> tuple[int, ...]:
+        def ceiling(start: int, stop: int, number: float, room: Room) -> int:
+            free = room.usable - self.margin - _LEAST_EXTENSION_BYTES - self.beside * (start == 0)
+            return min(int(number * GIB) - self._already(start, room), free) + self._beyond_trial(start, stop, room)
+
+        return tuple(
+            ceiling(*run, number, room) if run[0] < run[1] else 0
+            for run, number, room in zip(runs(placement), numbers, rooms, strict=True)
+        )
 
     def _already(self, start: int, room: Room) -> int:
         return 0 if self.caps_each_load else room.held + self.beside * (start == 0)
