@@ -56,7 +56,7 @@ def assemble(job: Job, verdict: Verdict, *, judged: bool) -> Plan:
         cache_bytes_per_token=sum(each.cache_bytes_per_token(settings.cache) for each in job.loaders),
         host_bytes=sum(each.host_bytes for each in job.loaders),
         gpus=gpus,
-        remedies=[] if verdict.fits else find_remedies(planner, asked, with_split=judged),
+        remedies=[] if verdict.fits else find_remedies(planner, asked, judged=verdict.split if judged else None),
         assumptions=list(explain.assumptions(job, settings, judged)),
         warnings=[
             *explain.about_max_memory(planner, verdict, judged=judged),

@@ -129,8 +129,6 @@ class Job:
                 "reserve_last": reserve_last_from(options),
                 "strategy": strategy_from(options),
                 "flash_attn": options.get("flash_attn"),
-                "batch": count_of(options, "batch") or 1,
-                "batch_given": None,
             }
 
         ours, theirs = meaning(self.options), meaning(others)

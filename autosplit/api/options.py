@@ -82,7 +82,6 @@ def settings_from(options: Options, loader: Loader | type[Loader], context: int)
         batch=count_of(options, "batch") or 1,
         cache_tokens=count_of(options, "cache_tokens"),
         chunk=chunk,
-        batch_given=options.get("batch") is not None,
         vision=bool(options.get("vision")),
     )
 

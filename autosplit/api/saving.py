@@ -66,7 +66,7 @@ def profile_of(plan: Plan) -> Profile:
     settings = SavedSettings(
         context=plan.context,
         cache=plan.cache,
-        batch=plan.batch if options.get("batch") else None,
+        batch=plan.batch,
         cache_tokens=origin.recipe.cache_tokens if options.get("cache_tokens") else None,
         chunk=count_of(options, "chunk") or loader_named(plan.loader).default_chunk or None,
         vision=options.get("vision") or None,

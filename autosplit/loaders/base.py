@@ -40,7 +40,6 @@ class Settings:
     cache_tokens: int | None = None  # None follows batch and context
     chunk: int = 2048
     attention: str = "sdpa"  # the kernel: flash, xformers, sdpa or unfused
-    batch_given: bool = False  # without it, a loader that has a default of its own keeps that
     vision: bool = False
 
     @property

@@ -25,7 +25,7 @@ _SPELLINGS = {
         "model_max_length",
     ),
     "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-    "active_experts": ("num_experts_per_tok", "experts_per_token", "moe_top_k"),
+    "active_experts": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_k", "top_k_experts"),
     "window": ("sliding_window", "sliding_window_size"),
 }
 _MOST = {"layers": 4096, "experts": 65536}

@@ -14,6 +14,7 @@ from autosplit.units import format_size
 
 SHORTEST_USEFUL_CONTEXT = 256
 _SMALLER_CHUNKS = (1024, 512, 256)
+_CONTEXT_STEP = 64
 _BITRATE_STEP = 0.05
 _LOWEST_BITRATE = 2.2  # about where the EXL2 converter's cheapest settings end
 
@@ -26,12 +27,15 @@ class Remedy:
     flags: tuple[str, ...] = ()
 
 
-def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> list[Remedy]:
-    """In order of what they cost the user: speed, other programs, precision, context, then another download."""
+def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -> list[Remedy]:
+    """In order of what they cost the user: speed, other programs, precision, context, then another download.
+
+    With a `judged` split they are for `check`, and carry a split of their own.
+    """
 
     def offer(description: str, changed: Settings, changed_planner: Planner = planner, *more: str) -> Remedy:
         flags = [*_flags(settings, changed), *more]
-        if not with_split:
+        if judged is None:
             return Remedy(description, tuple(flags))
         split = changed_planner.plan(changed).split
         if changed_planner.judge(changed, split).fits:
@@ -41,7 +45,7 @@ def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> 
         return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
 
     if planner.fits(settings):
-        return [offer("Use a split that fits", settings)]
+        return [offer("Use a split that fits", settings), *_same_split(planner, settings, judged)]
     remedies = []
     if planner.first_card_short and len(planner.slots) > 1:
         remedies.append(Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again"))
@@ -59,8 +63,6 @@ def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> 
     caches = [replace(settings, cache=cache) for cache in planner.loader.smaller_caches(settings.cache)]
     fitting = [changed for changed in caches if planner.fits(changed)]
     remedies += [offer(f"Use the {c.cache.upper()} cache, and keep {c.context:,} tokens", c) for c in fitting]
-    if settings.batch == 1 and not settings.batch_given and planner.fits(single := replace(settings, batch_given=True)):
-        remedies.append(offer("Keep the state of only one sequence", single, planner, "--batch", "1"))
     if settings.batch > 1:
         batch = last_true(lambda size: planner.fits(replace(settings, batch=size)), 0, settings.batch - 1)
         if batch:
@@ -76,7 +78,22 @@ def find_remedies(planner: Planner, settings: Settings, *, with_split: bool) -> 
         if shorter and shorter.tokens_cached > longest:
             longest = shorter.tokens_cached
             remedies.append(offer(_describe_shortening(settings, shorter), shorter))
+    remedies += _same_split(planner, settings, judged)
     return [*remedies, *_smaller_quantization(planner, settings)] or [Remedy("Add a card, or use a smaller model")]
+
+
+def _same_split(planner: Planner, settings: Settings, split: str | None) -> Iterator[Remedy]:
+    """For a host that takes nothing but a max_memory."""
+    if split is not None and planner.loader.takes_map:
+
+        def fits(steps: int) -> bool:
+            return planner.judge(replace(settings, context=steps * _CONTEXT_STEP), split).fits
+
+        tokens = _CONTEXT_STEP * last_true(fits, 0, settings.context // _CONTEXT_STEP)
+        if tokens >= SHORTEST_USEFUL_CONTEXT:
+            yield Remedy(
+                f"Keep this max_memory, and shorten the context to {tokens:,} tokens", ("--context", str(tokens))
+            )
 
 
 def _flags(before: Settings, after: Settings) -> Iterator[str]:

@@ -17,9 +17,12 @@ def test_every_loader_has_an_adapter():
     assert set(ADAPTERS) == set(LOADERS)
 
 
-@pytest.mark.parametrize(("loader", "command"), [("exllama", "--no-deps exllama"), ("exllamav2", "install exllamav2")])
+@pytest.mark.parametrize(
+    ("loader", "command"),
+    [("exllama", "--no-deps exllama"), ("exllamav2", "install exllamav2"), ("autogptq", "install auto-gptq")],
+)
 def test_a_missing_loader_gets_its_install_command(loader, command, folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, loader, None)
+    monkeypatch.setitem(sys.modules, ADAPTERS[loader].package, None)
     with pytest.raises(autosplit.AutosplitError, match=command):
         autosplit.load(folder("tiny gptq"), loader=loader, gpus="3090")
 
@@ -42,17 +45,23 @@ def test_kwargs(snapshot):
     ("gpus", "peer_fix", "carried"), [("2x3090", "auto", True), ("2x3090", False, False), ("48GB", "auto", False)]
 )
 def test_flags_and_snippets_carry_the_peer_fix_for_untested_pairs(gpus, peer_fix, carried, snapshot):
-    v1, v2 = (autosplit.plan(snapshot(GUANACO), gpus=gpus, peer_fix=peer_fix, loader=name) for name in sorted(LOADERS))
+    def plan(loader, form="gptq"):
+        return autosplit.plan(snapshot(f"llama-7b@4 {form}"), gpus=gpus, peer_fix=peer_fix, loader=loader, strategy="spread")
+
+    v1, v2, v3 = plan("exllama"), plan("exllamav2"), plan("exllamav3", "exl3")
+    assert ("EXLLAMA_NO_P2P_COPY" in v3.env) == ("EXLLAMA_NO_P2P_COPY" in v3.to_python()) == carried
+    assert ("copy_through_host(model)" in plan("autogptq").to_python()) == carried
     assert ("--gpu_peer_fix" in v1.flags) == ("gpu_peer_fix = True" in v1.to_python()) == carried
     assert ("tested_peer_copy" in v2.to_python()) == carried
 
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_path_stays_text_in_the_snippet(loader, tmp_path, cli):
-    model = write_folder("tiny gptq", tmp_path / "it's {x}'); 模型 #")
+    model = write_folder("tiny exl3" if loader == "exllamav3" else "tiny gptq", tmp_path / "it's {x}'); 模型 #")
     program = ast.parse(cli("plan", model, "--gpus", "3090", "--loader", loader, "--print", "python").out)
     texts = [node.value for node in ast.walk(program) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
-    assert texts and all(text.startswith(str(model)) for text in texts)
+    paths = [text for text in texts if "模型" in text]
+    assert paths and all(text.startswith(str(model)) for text in paths)
 
 
 @pytest.mark.parametrize(

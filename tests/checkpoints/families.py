@@ -289,9 +289,7 @@ def _gated_delta(architecture, projections, feed, **config):
 def recurrent():
     """Qwen3.5."""
     projections = [("qkv", 8192, "q"), ("z", 4096, "q"), ("b", 32, ""), ("a", 32, "")]
-    model = _gated_delta("Qwen3_5ForCausalLM", projections, mlp(4096, 12288), model_type="qwen3_5_text")
-    renamed = [each | {"name": each["name"].replace("model.", "model.language_model.")} for each in model["modules"]]
-    return model | {"modules": renamed}
+    return _nested(_gated_delta("Qwen3_5ForCausalLM", projections, mlp(4096, 12288), model_type="qwen3_5_text"))
 
 
 def recurrent_experts():
@@ -319,3 +317,65 @@ def deci(plan=((8, 2.625), (8, 5.25), (None, 5.25), (None, 1.0), (16, 1.3125), (
         )
     config = {"block_configs": blocks, "max_position_embeddings": 131072, "model_type": "nemotron-nas"}
     return _with_layers(decoder("DeciLMForCausalLM", [], **sizes, **config), layers)
+
+
+def gemma4():
+    """Rings, and every sixth layer global, with wider heads whose keys serve as values."""
+    norms = vectors(2816, *NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
+    rest = [*norms, *mlp(2816, 11264), {"name": "layer_scalar", "shape": [1], "bare": True}]
+    local = [*attention(2816, 4096, 2048), *vectors(256, "self_attn.q_norm", "self_attn.k_norm"), *rest]
+    q, k, _, o = attention(2816, 8192, 1024)
+    whole = [q, k, o, *vectors(512, "self_attn.q_norm", "self_attn.k_norm"), *rest]
+    sizes = {"hidden": 2816, "heads": 16, "kv_heads": 8, "width": 11264, "layers": 18, "vocabulary": 262144}
+    text = {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+    text |= {"sliding_window": 1024, "layer_types": [*["sliding_attention"] * 5, "full_attention"] * 3}
+    model = decoder("Gemma4ForConditionalGeneration", [], **sizes, **text, tied=True, max_position_embeddings=262144)
+    vision = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim", "position_embedding_size"), 128)
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "patch_size": 16, "pooling_kernel_size": 3}
+    config = {"architectures": model["config"].pop("architectures"), "vision_soft_tokens_per_image": 280}
+    config |= {"model_type": "gemma4", "text_config": model["config"], "vision_config": vision | {"rms_norm_eps": 1e-6}}
+    images = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "resample": 3, "rescale_factor": 1 / 255}
+    images |= dict.fromkeys(("do_normalize", "do_rescale", "do_resize", "do_convert_rgb"), True)
+    images |= {"max_soft_tokens": 280, "patch_size": 16, "pooling_kernel_size": 3}
+    files = {"processor_config.json": {"image_processor": images}}
+    return _nested(_with_layers(model, [*[local] * 5, whole] * 3)) | {"config": config, "files": files}
+
+
+def _nested(model):
+    renamed = [each | {"name": each["name"].replace("model.", "model.language_model.")} for each in model["modules"]]
+    return model | {"modules": renamed}
+
+
+# The true dimensions of models that have published figures.
+
+
+def _qwen2(hidden, heads, kv_heads, width, layers, vocabulary, **more):
+    model = llama(hidden, heads, kv_heads, width, layers, vocabulary, max_position_embeddings=131072, **more)
+    for module in model["modules"][1]["modules"]:
+        module["bias"] = module.get("role") in ("q", "k", "v")
+    model["config"] |= {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+    return model
+
+
+def qwen2_1b5():
+    return _qwen2(1536, 12, 2, 8960, 28, 151936, tied=True)
+
+
+def qwen2_32b():
+    return _qwen2(5120, 40, 8, 27648, 64, 152064)
+
+
+def nemotron_49b():
+    """The same layers as the real one, but sorted."""
+    widths = {5.25: 1, 3.28125: 1, 2.625: 5, 1.3125: 10, 1.0: 8, 0.5: 6}
+    plan = [(8, 2.625), *[(8, 5.25)] * 48, *((None, factor) for factor, count in widths.items() for _ in range(count))]
+    return deci(plan, hidden=8192, heads=64, vocabulary=128256)
+
+
+def ernie_300b():
+    """From memory; they add up to 299.5 billion weights."""
+    mixer = [*vectors(8192, *NORMS), *attention(8192, 8192, 1024)]
+    sparse = [matrix("mlp.gate", 64, 8192), _experts(8192, 3584, 64)]
+    sizes = {"hidden": 8192, "heads": 64, "kv_heads": 8, "width": 28672, "layers": 54, "vocabulary": 103424}
+    model = decoder("Ernie4_5_MoeForCausalLM", [], **sizes, moe_num_experts=64, moe_k=8, max_position_embeddings=131072)
+    return _with_layers(model, [*[mixer + mlp(8192, 28672)] * 3, *[mixer + sparse] * 51])

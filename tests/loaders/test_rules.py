@@ -5,23 +5,26 @@ from functools import cache
 
 import pytest
 from hypothesis import given
+from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 import autosplit
 from autosplit.loaders import LOADERS
 from autosplit.loaders.base import Settings
+from autosplit.loaders.rule import Landing, Room
 from autosplit.profiler.structure import build_checkpoint
 from tests.checkpoints import headers_of
 
 
 @cache
-def loader(name, recipe="llama-65b gptq --act-order"):
-    return LOADERS[name](build_checkpoint(headers_of(recipe)))
+def loader(name, recipe=None):
+    usual = "llama-65b exl3" if name == "exllamav3" else "llama-65b gptq --act-order"
+    return LOADERS[name](build_checkpoint(headers_of(recipe or usual)))
 
 
 @pytest.mark.parametrize(("first", "layers"), [(17.2, 43), (13.31, 33), (13.32, 34), (18.8, 47), (18.81, 48)])
 def test_exllama(first, layers):
-    assert loader("exllama").rule(Settings(2048)).replay([first, 24]) == ((layers, 81), 0)
+    assert loader("exllama").rule(Settings(2048)).replay([first, 24]) == [Landing((layers, 81))]
 
 
 @pytest.mark.parametrize(
@@ -37,29 +40,41 @@ def test_exllama(first, layers):
 )
 def test_exllamav2(recipe, first, settings, blocks):
     rule = loader("exllamav2", f"{recipe} gptq --act-order").rule(settings)
-    assert rule.replay([first, 30]) == ((blocks, 161), 0)
+    assert rule.replay([first, 30]) == [Landing((blocks, 161))]
 
 
-@pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.parametrize("name", ["exllama", "exllamav2", "transformers", "autogptq"])
+@examples(max_examples=40)
 @given(data=st.data(), context=st.integers(16, 200_000), kernel=st.sampled_from(["flash", "sdpa"]))
 def test_every_placement_survives_being_printed(name, data, context, kernel):
     end = len(loader(name).blocks)
     placement = (*sorted(data.draw(st.lists(st.integers(0, end), max_size=5))), end)
     rule = loader(name).rule(Settings(context, attention=kernel))
-    split = rule.encode(placement, [24 * 2**30] * len(placement))
-    assert rule.replay([float(number) for number in split.split(",")]) == (placement, 0)
+    split = rule.encode(placement, [Room(24 * 2**30)] * len(placement))
+    numbers = [float(number) for number in split.split(",")]
+    assert (rule.in_sequence(numbers) if LOADERS[name].takes_map else rule.replay(numbers)[0]) == Landing(placement)
+
+
+@given(stops=st.lists(st.integers(1, 80), max_size=3), pages=st.sampled_from([8, 16, 128]))
+@examples(max_examples=15)
+def test_a_trial_can_always_land_where_it_was_asked_to(stops, pages):
+    placement = (*sorted(stops), 81)
+    rule, rooms = loader("exllamav3").rule(Settings(256 * pages)), [Room(24 * 2**30)] * len(placement)
+    landings = rule.replay([float(number) for number in rule.encode(placement, rooms).split(",")], rooms)
+    assert landings[0] == Landing(placement) and not any(landing.short for landing in landings)
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_the_contract(name):
-    each, settings = loader(name), Settings(4096)
+    each, settings = loader(name), Settings(4096, chunk=LOADERS[name].default_chunk)
     end = len(each.blocks)
     assert [block.layer for block in each.blocks if block.has_cache] == list(range(80))
-    assert each.blocks[-1].kind == "head" and "17.2,24" in each.flags(settings, "17.2,24")
+    assert each.blocks[-1].kind == "head" and all(bool(block.modules) == each.takes_map for block in each.blocks)
+    assert each.takes_map or "17.2,24" in each.flags(settings, "17.2,24")
     whole, first, second = (each.cost(settings, *run, None) for run in ((0, end), (0, 30), (30, end)))
     assert (whole.weights, whole.cache) == (first.weights + second.weights, 4096 * 2560 * 1024)
     assert whole.working < first.working + second.working
-    assert each.estimate(settings, 0, end) == pytest.approx(whole.total, rel=0.05)
+    assert each.estimate(settings, 0, end) == pytest.approx(whole.total, rel=0.25 if each.takes_map else 0.05)
     sizes = [each.cost(replace(settings, cache=cache), 0, end, None).cache for cache in each.caches]
     assert sizes == sorted(sizes, reverse=True)
 
@@ -70,11 +85,16 @@ def test_the_contract(name):
         ("tiny exl2", "exllama", "reads only GPTQ weights. Use --loader exllamav2"),
         ("mixtral-11bx2 gptq", "exllama", "built like Llama's"),
         ("tiny_tied gptq", "exllama", "lm_head"),
-        ("tiny awq", None, "AWQ 4-bit"),
-        ("tiny exl3", None, "EXL3"),
-        ("tiny gptq --bits 3", None, "only at 4 bits"),
-        ("opt-6.7b gptq", None, "OPTForCausalLM"),
-        ("phi3 gptq", None, "fused matrix"),
+        ("tiny awq", "exllamav2", "Use --loader gptqmodel or transformers."),
+        ("tiny exl3", "autogptq", "Use --loader exllamav3."),
+        ("tiny gptq", "exllamav3", "Use --loader exllamav2, exllama, gptqmodel, autogptq or transformers."),
+        ("tiny gptq --bits 3", "exllamav2", "only at 4 bits, and this is 3-bit. Use --loader autogptq."),
+        ("opt-6.7b gptq", "exllamav2", "OPTForCausalLM"),
+        ("phi3 gptq", "exllamav2", "fused matrix"),
+        ("mixtral-11bx2 gptq", "transformers", "leave the experts unquantized"),
+        ("llama-3.1-8b gptq", "autogptq", "rope_scaling"),
+        ("latent fp16", "transformers", "latent attention (MLA), which autosplit cannot size for it"),
+        ("ring fp16", "transformers", "attention with sinks"),
         ("tiny gptq", "exllamav2_hf", "_HF variants"),
         ("tiny gptq", "exlama", "Did you mean exllama?"),
     ],

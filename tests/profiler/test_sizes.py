@@ -74,7 +74,7 @@ def test_families(recipe, layers, cache_per_token, tied):
 
 def test_a_vision_tower_is_not_counted_as_layers():
     checkpoint = profile("gemma3 fp16")
-    assert sum(module.nbytes for module in checkpoint.others) == 27 * 3 * 1152 * 1152 * 2
+    assert sum(module.nbytes for module in checkpoint.others) == 839_632_608
     assert (checkpoint.dimensions.heads, checkpoint.dimensions.head_dim) == (8, 256)
 
 

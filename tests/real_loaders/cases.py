@@ -43,4 +43,5 @@ class Case:
 
 def sample(cases, *in_ci):
     """CI runs the cases at these positions, and `run.py test-rig-all` runs them all."""
-    return [pytest.param(case, marks=() if i in in_ci else pytest.mark.thorough) for i, case in enumerate(cases)]
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=() if i in in_ci else pytest.mark.thorough) for i, row in enumerate(rows)]

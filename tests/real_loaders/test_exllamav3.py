@@ -26,12 +26,13 @@ USUAL = [
     case("many_experts exl3 --bits 4", [3072, 2816, 3584]),
     case("ring exl3", [3072, 3072]),
     case("latent exl3", [3072, 2816]),
-    case("recurrent exl3 --bits 4.29 --seed 73", [4592]),
-    case("recurrent_experts exl3", [4096, 4096], cache="q4"),
+    case("recurrent exl3 --bits 4.29 --seed 73", [4096]),
+    case("recurrent_experts exl3", [3840, 3840], cache="q4"),
     case("deci exl3", [2048, 2560]),
     case("cohere exl3", [2048, 2560]),
     case("phi3 exl3", [2048, 2560]),
     case("gemma3 exl3", [2048, 2560]),
+    case("gemma4 exl3", [2560, 2816]),
 ]
 OTHERS = [
     case("llama-3.1-8b exl3", [4096, 4096], {"release": "0.0.30"}, cache="q4"),
@@ -43,7 +44,7 @@ OTHERS = [
     case("llama-3.1-8b fp16", [12288, 8192]),
     case("mixtral-8x7b@4 fp16", [12288, 12288]),
     case("latent exl3", [2816, 2816], cache="q4", chunk=1024),
-    case("recurrent exl3", [2560, 2560], {"slots": 1}, batch=1),
+    case("recurrent exl3", [2560, 2816], {"cache_tokens": 16384}, batch=4, cache_tokens=16384),
 ]
 
 

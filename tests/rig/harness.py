@@ -36,6 +36,8 @@ def run_loader(model, cards, **options):
 def run_plan(plan, model, cards, **options):
     """Load with the plan's split and settings, and fill its context."""
     settings = {name: getattr(plan, name) for name in ("loader", "split", "context", "cache", "chunk", "batch")}
+    if "slots" in plan._origin.recipe.options:
+        settings["slots"] = plan.batch
     if plan.device_map:
         settings |= {"split": None, "option": f"device_map={json.dumps(plan.device_map)}"}
     return run_loader(model, cards, **settings | options)

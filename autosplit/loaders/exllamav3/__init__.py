@@ -26,7 +26,6 @@ from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.text import listed
 from autosplit.units import MIB, format_size, round_up
 
-_DEFAULT_SLOTS = 16  # Cache(max_batch_size=)
 _CACHE = re.compile(r"[qk]?([2-8])(?:bits?)?(?:[,_/ -]*[qv]?([2-8]))?")
 
 
@@ -108,7 +107,7 @@ class ExLlamaV3(Loader):
         return replace(settings, chunk=chunk, cache_tokens=tokens if rounded else None)
 
     def adapter_options(self, settings: Settings) -> dict[str, str | int]:
-        return {"slots": self._slots(settings)} if self._has_states else {}
+        return {"slots": settings.batch} if self._state_bytes else {}
 
     def context_limit(self, settings: Settings) -> int | None:
         return None
@@ -159,13 +158,10 @@ class ExLlamaV3(Loader):
             )
         if settings.tokens_cached != settings.context:
             notes.append(f"Give the loader's cache {settings.tokens_cached} tokens: cache_size in TabbyAPI.")
-        if self._has_states and settings.batch_given:
-            notes.append(f"The split holds only with max_batch_size = {settings.batch} for the loader's cache.")
-        elif self._has_states:
-            each = self._cache_sums("fp16", 0, 1)[-1]
+        if each := self._state_bytes:
             notes.append(
-                f"This model keeps a state of {format_size(each)} for each sequence, and the plan has room for "
-                f"ExLlamaV3's default of {_DEFAULT_SLOTS}. If your cache has fewer, say so with --batch."
+                f"Give the loader's cache max_batch_size={settings.batch}. Each further sequence takes "
+                f"{format_size(each)} of state, and the default is 16 in Cache and 4 in TabbyAPI."
             )
         if rivals := self.checkpoint.headers.rivals:
             notes.append(f"ExLlamaV3 reads every weights file in the folder. Move {listed(rivals)} out of it first.")
@@ -181,8 +177,9 @@ class ExLlamaV3(Loader):
         return [name for name in self.caches if sum(cache_bits(name)) < sum(cache_bits(cache))]
 
     @cached_property
-    def _has_states(self) -> bool:
-        return self._cache_sums("fp16", 0, 1)[-1] > 0
+    def _state_bytes(self) -> int:
+        """Of one sequence's rings and recurrent layers."""
+        return self._cache_sums("fp16", 0, 1)[-1]
 
     @cached_property
     def _tower_cost(self) -> tuple[int, int]:
@@ -204,15 +201,12 @@ class ExLlamaV3(Loader):
         passing = _running(self._model, kinds, load, context, max(settings.batch, TRIAL_LOGITS))
         return resting, resting + max(passing, self._tower_cost[1] if settings.vision and not start else 0)
 
-    def _slots(self, settings: Settings) -> int:
-        return settings.batch if settings.batch_given else _DEFAULT_SLOTS
-
     def _load(self, settings: Settings, capability: Capability | None) -> Load:
         run, capability = self.as_run(settings), capability or USUAL_CAPABILITY
         if run.cache != "fp16" and self._model.dimensions.head_dim % 32 and self._model.architecture.scheme is None:
             raise Unsupported("ExLlamaV3 cannot quantize the cache of heads of this size. Use --cache fp16.")
         card = (multiprocessors(capability), blas_workspace(capability))
-        return Load(run.cache, run.tokens_cached, self._slots(run), run.chunk, *card, self.expandable)
+        return Load(run.cache, run.tokens_cached, run.batch, run.chunk, *card, self.expandable)
 
     def _start_trial(self, load: Load, start: int) -> CardTrial:
         return CardTrial(self._model, load, self._shapes[start:], self._slabs(start))
@@ -239,4 +233,5 @@ def _running(model: Model, kinds: tuple[LayerShape | Matrix, ...], load: Load, c
     if load.expandable:  # one page more, for the ends of the gaps that it uses
         return step.trace.play(Heap()) + PAGE
     # PyTorch keeps idle segments to itself, and the extension takes its buffers only at the first step of generation.
-    return step.trace.play(Allocator()) + segment_for(step.trace.largest) + SMALL_SEGMENT
+    varying = staged or any(shape.expert for shape in layers)  # from chunk to chunk, which can strand a segment
+    return step.trace.play(Allocator()) + (segment_for(step.trace.largest) if varying else PAGE) + SMALL_SEGMENT

@@ -115,8 +115,10 @@ def architecture_for(checkpoint: Checkpoint, release: Release) -> Architecture:
     for scheme_found in checkpoint.unsized_attention:
         if scheme_found is not architecture.scheme:
             raise Unsupported(f"{name} has no {scheme_found.value} in it")
-    if checkpoint.norm is None:
-        raise Unsupported("the final norm is missing")
+    if checkpoint.config.get("enable_moe_block") or checkpoint.config.get("hidden_size_per_layer_input"):
+        raise Unsupported(f"autosplit sizes only the dense {name}, without inputs for each layer")
+    if checkpoint.norm is None or (checkpoint.dimensions.experts and not checkpoint.dimensions.active_experts):
+        raise Unsupported("the final norm, or the number of experts that a token uses, is missing")
     for module in (*checkpoint.matrices(), checkpoint.head or checkpoint.embedding):
         if module.format not in ("exl3", "unquantized"):
             raise Unsupported(f"it cannot read the packing of {module.name}")

@@ -51,13 +51,19 @@ class Model:
 
     @property
     def shares_rotary_tables(self) -> bool:
-        """Before, every layer had its own, as long as the model's whole context."""
-        return self.version >= (4, 48)
+        """Before, every layer had a rotary module of its own."""
+        return self.version >= {"llama": (4, 43), "qwen2": (4, 45)}.get(self.family, (4, 48))
+
+    @property
+    def stores_rotary_tables(self) -> bool:
+        """In every layer, as long as the model's whole context."""
+        until = {"llama": (4, 41), "mistral": (4, 42), "gemma": ()}.get(self.family, (5,))
+        return self.rotary and not self.shares_rotary_tables and self.version < until
 
     @property
     def keeps_all_logits(self) -> bool:
         """Even in `generate`. They are also copied to FP32."""
-        return self.version < (4, 46)
+        return self.version < (4, 45)
 
     @property
     def cache_on_first_card(self) -> bool:

@@ -120,7 +120,7 @@ class Weights:
             part.scratch = max(part.scratch, self.kernel.scratch(module))
             if self.kernel.name.startswith("exllama") and self.kernel.row_maps(module):
                 part.reorder_copy = max(part.reorder_copy, module.parts["qweight"].nbytes)
-            if module.role == "o" and self.model.rotary and not self.model.shares_rotary_tables:
+            if module.role == "o" and self.model.stores_rotary_tables:
                 table = self.model.item * (self.model.dimensions.max_context or 0) * self.model.dimensions.head_dim
                 for name in ("cos", "sin"):
                     keep(f"~{module.name}.{name}", table)  # not in the file, so they come last

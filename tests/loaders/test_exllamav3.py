@@ -1,0 +1,91 @@
+"""What ExLlamaV3 keeps for each kind of layer, and what differs between its releases."""
+
+import pytest
+
+import autosplit
+from autosplit.api.job import Job
+from tests.checkpoints import write_snapshot_of
+
+MIB = 2**20
+
+
+def plan(model, **options):
+    return autosplit.plan(model, **{"gpus": "48GB", "platform": "linux", "context": 8192} | options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "cache", "bits", "flag"),
+    [
+        ("Q4", "q4", (4, 4), "4"),
+        ("q8_q4", "q8_q4", (8, 4), "8,4"),
+        ("6, 3", "q6_q3", (6, 3), "6,3"),
+        ("2", "q2", (2, 2), "2"),
+    ],
+)
+def test_keys_and_values_have_widths_of_their_own(typed, cache, bits, flag, snapshot):
+    result = plan(snapshot("llama-3.1-8b exl3"), cache=typed)
+    assert (result.cache, result.cache_bytes_per_token) == (cache, 32 * 1024 * (sum(bits) + 1) // 8)
+    assert result.flags[result.flags.index("--cache_quant") + 1] == flag
+
+
+@pytest.mark.parametrize("typed", ["fp8", "q9", "q1", "q4_q4_q4"])
+def test_other_caches_are_refused(typed, snapshot):
+    with pytest.raises(autosplit.AutosplitError, match="q2 to q8"):
+        plan(snapshot("tiny exl3"), cache=typed)
+
+
+@pytest.mark.parametrize(
+    ("name", "per_token", "per_sequence"),
+    [
+        ("ring", 6 * 4 * 512, 6 * 4 * 512 * 768),
+        ("gemma4", 3 * 4 * 1024, 15 * 4 * 2048 * 1536),
+        ("gemma-2-27b", 46 * 4 * 2048, 0),  # a window, but no ring
+        ("latent", 14 * 2 * (512 + 64), 0),
+        ("recurrent", 4 * 4 * 1024, 12 * (2 * MIB + 2 * 8192 * 5)),
+        ("deci", 3 * 4 * (512 + 512 + 256), 0),
+    ],
+)
+def test_the_cache_of_each_kind_of_attention(name, per_token, per_sequence, snapshot):
+    result = plan(snapshot(f"{name} exl3"), batch=2)
+    assert result.cache_bytes_per_token == per_token
+    assert result.gpus[0].cache_bytes == 2 * (8192 * per_token + per_sequence)
+    assert any("max_batch_size=2" in warning for warning in result.warnings) == bool(per_sequence)
+
+
+def test_the_cache_is_made_of_pages_and_holds_a_chunk(snapshot):
+    result = plan(snapshot("tiny exl3"), context=1000)
+    assert (result.context, result.cache_tokens, result.load_kwargs["max_chunk_size"]) == (1000, 1024, 1024)
+    assert result.cache_kwargs == {"max_num_tokens": 1024}
+    assert plan(snapshot("llama-3.1-8b exl3"), gpus="6GB", context=None).context % 256 == 0
+
+
+@pytest.mark.parametrize(
+    ("architecture", "words"),
+    [
+        ("NemotronHForCausalLM", "Mamba2"),
+        ("GlmMoeDsaForCausalLM", "sparse attention"),
+        ("NewForCausalLM", "NewForCausalLM"),
+    ],
+)
+def test_what_the_rig_cannot_run_is_refused_by_name(architecture, words, tmp_path):
+    with pytest.raises(autosplit.AutosplitError, match=words):
+        plan(write_snapshot_of("tiny exl3", tmp_path / "model.json", architectures=[architecture]))
+
+
+def test_an_old_release_refuses_what_was_only_run_on_a_new_one(snapshot):
+    with pytest.raises(autosplit.AutosplitError, match=r"only from release 1\.6"):
+        plan(snapshot("recurrent exl3"), assume="exllamav3=0.0.30")
+
+
+def test_a_number_includes_the_draft_only_in_old_releases(snapshot):
+    def last_number_needed(release):
+        options = {
+            "gpus": "48GB",
+            "context": 32768,
+            "draft": snapshot("qwen3_draft exl3"),
+            "assume": f"exllamav3={release}",
+        }
+        job = Job.prepare(snapshot("llama-3.1-8b exl3"), options)
+        return next(n for n in range(8, 16) if job.planner.judge(job.settings_at(32768), str(n)).fits)
+
+    assert last_number_needed("1.4.1") - last_number_needed("1.6.5") == 4  # its weights and 3.5 GiB of cache
