@@ -53,8 +53,15 @@ def _is_card(properties: Any, uuid: str, name: str) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """ExLlamaV2's extension and cuBLAS raise a plain RuntimeError."""
-    return isinstance(error, RuntimeError) and bool(re.search("out of memory|ALLOC_FAILED", str(error)))
+    """ExLlamaV2's extension, ExLlamaV3's trial and cuBLAS raise a plain RuntimeError.
+
+    So does transformers when it cannot join experts, and it does not say why.
+    """
+    if isinstance(error, RuntimeError) and "conversion of the weights" in str(error):
+        return any(torch().cuda.memory_stats(card).get("num_ooms") for card in range(torch().cuda.device_count()))
+    return isinstance(error, RuntimeError) and bool(
+        re.search("out of memory|ALLOC_FAILED|Insufficient VRAM", str(error))
+    )
 
 
 def card_named_in(message: str) -> int | None:

@@ -15,7 +15,8 @@ class AutoGPTQ(MapLoader):
     title = "AutoGPTQ"
     checked_releases = ("0.7.1",)
     formats = ("gptq",)
-    round_trip = True
+    round_trip = always_biased = True
+    converted_on_card = ("F32", "BF16")
     usual_transformers = "4.38.2"
 
     def _choose_kernel(self) -> Kernel:

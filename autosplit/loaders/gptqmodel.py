@@ -17,6 +17,7 @@ class GPTQModel(MapLoader):
     checked_releases = ("7.3.4",)
     formats = ("gptq", "awq")
     round_trip = True
+    converted_on_card = ("F32",)
     usual_transformers = "5.27.1"
 
     def _choose_kernel(self) -> Kernel:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from autosplit.loaders.base import Settings
@@ -14,37 +13,27 @@ class DraftPlanner(Planner):
     draft: Planner = field(kw_only=True)
 
     def plan(self, settings: Settings) -> Verdict:
-        return self._first_that_fits(settings, lambda main: main.plan(settings))
+        draft = self._place_draft(settings)
+        return replace(self._beside(draft).plan(settings), draft=draft)
 
     def judge(self, settings: Settings, split: str) -> Verdict:
-        return self._first_that_fits(settings, lambda main: main.judge(settings, split))
+        draft = self._place_draft(settings)
+        return replace(self._beside(draft).judge(settings, split), draft=draft)
 
     def fits(self, settings: Settings) -> bool:
-        return any(draft.fits and main.fits(settings) for draft, main in self._arrangements(settings))
+        return (draft := self._place_draft(settings)).fits and self._beside(draft).fits(settings)
 
     def has_room(self, settings: Settings) -> bool:
-        return any(draft.fits and main.has_room(settings) for draft, main in self._arrangements(settings))
+        return (draft := self._place_draft(settings)).fits and self._beside(draft).has_room(settings)
 
-    def _first_that_fits(self, settings: Settings, verdict_of: Callable[[Planner], Verdict]) -> Verdict:
-        misses = []
-        for draft, main in self._arrangements(settings):
-            if (verdict := replace(verdict_of(main), draft=draft)).fits:
-                return verdict
-            misses.append(verdict)
-        return max(misses, key=lambda verdict: verdict.shown.tightest)
-
-    def _arrangements(self, settings: Settings) -> Iterator[tuple[Verdict, Planner]]:
-        """The draft whole on each card, from the slowest. Only if none holds it is it split."""
+    def _place_draft(self, settings: Settings) -> Verdict:
+        """Whole, on the slowest card that holds it. Only if none does is it split."""
         drafter, settings = replace(self.draft, slots=self.slots), replace(settings, vision=False)
-        blocks, cards, held = len(drafter.loader.blocks), [slot.card for slot in self.slots], False
+        blocks, cards = len(drafter.loader.blocks), [slot.card for slot in self.slots]
         for index in sorted(range(len(cards)), key=lambda i: (cards[i].bandwidth or 0, cards[i].total_bytes, -i)):
-            verdict = drafter.placed(settings, (0,) * index + (blocks,) * (len(cards) - index))
-            if verdict.fits:
-                held = True
-                yield verdict, self._beside(verdict)
-        if not held:
-            verdict = drafter.plan(settings)
-            yield verdict, self._beside(verdict)
+            if (verdict := drafter.placed(settings, (0,) * index + (blocks,) * (len(cards) - index))).fits:
+                return verdict
+        return drafter.plan(settings)
 
     def _beside(self, draft: Verdict) -> Planner:
         by_card = zip(*(outcome.costs for outcome in draft.outcomes), strict=True)

@@ -46,7 +46,9 @@ def test_kwargs(snapshot):
 )
 def test_flags_and_snippets_carry_the_peer_fix_for_untested_pairs(gpus, peer_fix, carried, snapshot):
     def plan(loader, form="gptq"):
-        return autosplit.plan(snapshot(f"llama-7b@4 {form}"), gpus=gpus, peer_fix=peer_fix, loader=loader, strategy="spread")
+        return autosplit.plan(
+            snapshot(f"llama-7b@4 {form}"), gpus=gpus, peer_fix=peer_fix, loader=loader, strategy="spread"
+        )
 
     v1, v2, v3 = plan("exllama"), plan("exllamav2"), plan("exllamav3", "exl3")
     assert ("EXLLAMA_NO_P2P_COPY" in v3.env) == ("EXLLAMA_NO_P2P_COPY" in v3.to_python()) == carried

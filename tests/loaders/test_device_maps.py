@@ -38,12 +38,12 @@ def test_a_spill_to_the_cpu_never_fits(snapshot):
 
 
 def test_a_remedy_with_flags_fits_even_where_no_max_memory_gives_the_plan(snapshot):
-    model, options = snapshot("llama-13b@18 fp16"), {"gpus": "12GB,6GB", "platform": "linux", "loader": "transformers"}
-    verdict = autosplit.check(model, "12,6", context=2048, **options)
+    model, options = snapshot("llama-13b@18 fp16"), {"gpus": "12GB,8GB", "platform": "linux", "loader": "transformers"}
+    verdict = autosplit.check(model, "12,8", context=8192, **options)
     assert not verdict.fits and "autosplit plan" in verdict.remedies[0].description
     (flags,) = [remedy.flags for remedy in verdict.remedies if remedy.flags]
-    assert autosplit.check(model, "12,6", context=flags[1], **options).fits
-    assert "rebalanced" in autosplit.plan(model, context=2048, **options).warnings[0]
+    assert autosplit.check(model, "12,8", context=flags[1], **options).fits
+    assert "rebalanced" in autosplit.plan(model, context=8192, **options).warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_load_and_the_snippet_run_at_full_context(loader, way, folder_with_token
 # Nothing is computed here, so what reaches the second card should be the very state that left the first.
 CROSSING = """
 import torch
-v3 = hasattr(model, "fwd_modules")
+v3 = isinstance(model.modules, list)
 layers = [m for m in model.modules if hasattr(m, "attn")] if v3 else [m for m in model.modules() if "DecoderLayer" in type(m).__name__]
 second = [(m.device if v3 else next(m.parameters()).device).index for m in layers].index(1)
 sent, arrived = torch.rand((1, 2047, 4096)).to(torch.float if v3 else torch.half), []

@@ -42,6 +42,7 @@ SAFE = [
     Case("llama-3.1-8b@8 fp16", [15360, 15360], {"gpus": "2xT4"}, "transformers", {"capability": "7.5"}),
     Case("llama-13b@8 gptq --bits 8 --act-order", [4096, 5120], loader="autogptq"),
     Case("llama-13b@8 gptq --bits 3", [4096, 3584], loader="autogptq"),
+    Case("llama-33b@12 gptq --legacy", [6144, 5120], loader="autogptq"),
     Case("opt-6.7b@8 gptq", [4096, 3584], loader="autogptq"),
     Case("llama-13b@8 gptq --bits 2", [2560, 3072], loader="gptqmodel"),
     Case("llama-3.1-8b@8 gptq --group-size 256", [5120, 4096], loader="gptqmodel"),
@@ -121,7 +122,7 @@ def test_guanaco_runs_the_longest_context_that_we_promise(folder):
     assert case.run(plan, folder(GUANACO), other_mib=no_room(plan))["status"] == "ok"
 
 
-@pytest.mark.parametrize("case", sample([TIGHT[1], TIGHT[3], TIGHT[10]], 0), ids=str)
+@pytest.mark.parametrize("case", sample([TIGHT[1], TIGHT[3], TIGHT[11]], 0), ids=str)
 def test_the_closest_max_memory_places_as_we_say(case, folder_with_tokenizer):
     """In sequence it gives the plan. Left to the loader it is rebalanced, which is what `check` judges."""
     model = folder_with_tokenizer(case.recipe)

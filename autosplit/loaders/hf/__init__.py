@@ -24,7 +24,7 @@ from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.software import ALLOCATOR_VARIABLES
 
 _ANSWER_TOKENS = 2  # after the prompt: the second is the first that extends the cache
-_BIASED_FAMILIES = ("llama", "mistral", "mixtral")  # have biases only if the config says so, whatever the file holds
+_UNBIASED_FAMILIES = ("llama", "mistral", "mixtral")  # have biases only if the config says so, whatever the file holds
 
 
 class MapLoader(Loader):
@@ -33,6 +33,8 @@ class MapLoader(Loader):
     separate_cache = False
     default_chunk = 0
     round_trip: ClassVar[bool]  # it places with simple_dispatch_model, after accelerate has read the weights
+    converted_on_card: ClassVar[tuple[str, ...]] = ()
+    always_biased: ClassVar[bool] = False  # it gives every quantized matrix a bias
     usual_transformers: ClassVar[str]
 
     def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
@@ -48,8 +50,11 @@ class MapLoader(Loader):
             if not feed or checkpoint.dimensions.hidden not in {feed.up.inputs} & {shape["o"].outputs}:
                 raise Unsupported(f"autosplit does not understand the layers of {checkpoint.architecture}")
         self.blocks = blocks_of(checkpoint, self._model)
-        biased = self._model.family not in _BIASED_FAMILIES or bool(checkpoint.config.get("attention_bias"))
-        self._weights = Weights(contents(checkpoint), self._model, self._kernel, not self.round_trip, biased)
+        unbiased = self._model.family in _UNBIASED_FAMILIES and not checkpoint.config.get("attention_bias")
+        biased = True if self.always_biased else False if unbiased else None
+        self._weights = Weights(
+            contents(checkpoint), self._model, self._kernel, not self.round_trip, biased, self.converted_on_card
+        )
         self._sums = [0, *accumulate(part.nbytes for part in self._weights.parts)]
         self._widths = [0, 0, *accumulate(shape.kv_width for shape in self._shapes)]
         self._widths += self._widths[-1:]
@@ -102,7 +107,7 @@ class MapLoader(Loader):
         eager = "eager" in (config.get("_attn_implementation"), config.get("attn_implementation"))
         eager |= model.version < (4, 36) or (software.version("torch") or (2, 2)) < (2, 1, 1)
         eager |= model.version < (4, 48) and (
-            model.softcap or not (model.traced or model.family in (*_BIASED_FAMILIES, "qwen2"))
+            model.softcap or not (model.traced or model.family in (*_UNBIASED_FAMILIES, "qwen2"))
         )
         choice = "flash" if flash_attn and self.package != "auto-gptq" else "unfused" if eager else "sdpa"
         if flash_attn and choice != "flash":

@@ -148,7 +148,8 @@ def blocks_of(checkpoint: Checkpoint, model: Model) -> list[Block]:
     first = [*names(checkpoint.embedding, checkpoint.positions), *sorted({loaded(name) for name in towers})]
     first += [f"{prefix.rpartition('.')[0]}.rotary_emb"] * (model.rotary and model.shares_rotary_tables)
     nested = checkpoint.layer_prefix.startswith("language_model.")
-    head = names(checkpoint.head) or [loaded("language_model." * nested + "lm_head")]
+    renamed = model.version >= (5,) and model.family == "gpt_neox"
+    head = names(None if renamed else checkpoint.head) or [loaded("language_model." * nested + "lm_head")]
     blocks = [Block("embed+head" if model.tied else "embed", None, 0, tuple(first + head * model.tied))]
     for layer in checkpoint.layers:
         last = names(checkpoint.norm) * (model.tied and layer is checkpoint.layers[-1])

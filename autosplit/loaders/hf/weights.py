@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -37,9 +37,11 @@ class Stacked(NamedTuple):
 class Part:
     """One block."""
 
-    steps: list[tuple[str, int | Stacked]]  # large tensors by name, which decides their order
+    steps: list[tuple[str, int | Stacked]]  # large tensors by name, which decides their order; "~" is last
     repacked: list[list[str]]  # for each matrix: its zeros, weights and scales
     small: Tensors
+    small_later: Tensors  # not in the file, so they reach the card after all others
+    originals: list[str] = field(default_factory=list)  # dropped once all have been converted
     nbytes: int = 0
     scratch: int = 0
     reorder_copy: int = 0  # taken outside PyTorch
@@ -51,15 +53,16 @@ class Weights:
     model: Model
     kernel: Kernel
     by_transformers: bool  # or else by accelerate's load_checkpoint_in_model
-    biased: bool  # whether the model's projections have the biases that the file has
+    biased: bool | None  # whether every quantized matrix has a bias. None: those that have one in the file
+    converted_on_card: tuple[str, ...] = ()  # accelerate reads a whole file onto the card before it changes types
 
     @cached_property
     def parts(self) -> list[Part]:
         return [self._part(modules) for modules in self.blocks]
 
     @cached_property
-    def _small(self) -> Stream:
-        return Stream([part.small for part in self.parts])
+    def _small(self) -> tuple[Stream, Stream]:
+        return Stream([part.small for part in self.parts]), Stream([part.small_later for part in self.parts])
 
     @property
     def joins_experts(self) -> bool:
@@ -74,6 +77,8 @@ class Weights:
         steps = [step for part in parts for step in part.steps]
         steps.sort(key=lambda step: step[0] if self.by_transformers else step[0].startswith("~"))
         blocks = {name: _take(memory, size) for name, size in steps}
+        for name in (name for part in parts for name in part.originals if name in blocks):
+            memory.give(blocks.pop(name))
         sizes = dict(steps)
         for zeros, *others in (names for part in parts for names in part.repacked):
             if zeros in blocks and not self._is_awq:
@@ -95,26 +100,34 @@ class Weights:
                 peak, memory.held + max((_passing(size) for _, size in steps if self._converts(size)), default=0)
             )
         peak += round_up(max(part.reorder_copy for part in parts), GRANULE)
-        if self.kernel.name != "plain" and isinstance(memory, Allocator):
+        if isinstance(memory, Allocator):
             memory.empty_cache()
         # One more small segment holds what passes while loading, and the prompt.
-        return Loaded(memory, peak, self._small.small_pool(start, stop) + SMALL_SEGMENT)
+        return Loaded(memory, peak, sum(each.small_pool(start, stop) for each in self._small) + SMALL_SEGMENT)
 
     def _part(self, modules: Sequence[Module]) -> Part:
-        part = Part([], [], Tensors())
+        part = Part([], [], Tensors(), Tensors())
         experts: dict[bool, list[Module]] = {}
 
         def keep(name: str, size: int) -> None:
             part.nbytes += size
-            part.steps.append((self._ordered(name), size)) if size > SMALL_LIMIT else part.small.keep(size)
+            if size > SMALL_LIMIT:
+                part.steps.append((self._ordered(name), size))
+            else:
+                (part.small_later if name.startswith("~") else part.small).keep(size)
 
         for module in modules:
             if self.joins_experts and module.role and is_expert(module.name):
                 experts.setdefault(module.role == "down", []).append(module)
                 continue
-            bias = "bias" in module.parts and (self.biased or not module.quantized)
+            bias = "bias" in module.parts if self.biased is None else self.biased
             for name, size in sorted(self.kernel.tensors(module, self.model.item, bias=bias).items()):
-                keep(f"{module.name}.{name}", size)
+                stored = module.parts.get(name)
+                if converted := stored is not None and stored.dtype in self.converted_on_card:
+                    keep(f"{module.name}.{name}", stored.nbytes)
+                    part.nbytes -= stored.nbytes
+                    part.originals.append(self._ordered(f"{module.name}.{name}"))
+                keep(f"{'~' * (converted or stored is None)}{module.name}.{name}", size)
             for size in self.kernel.row_maps(module):
                 part.small.keep(size)
             part.scratch = max(part.scratch, self.kernel.scratch(module))
@@ -123,7 +136,7 @@ class Weights:
             if module.role == "o" and self.model.stores_rotary_tables:
                 table = self.model.item * (self.model.dimensions.max_context or 0) * self.model.dimensions.head_dim
                 for name in ("cos", "sin"):
-                    keep(f"~{module.name}.{name}", table)  # not in the file, so they come last
+                    keep(f"~{module.name}.{name}", table)
         for group in experts.values():
             count, size = self.model.dimensions.experts, self.model.item * group[0].inputs * group[0].outputs
             part.steps.append(

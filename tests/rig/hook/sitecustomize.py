@@ -18,6 +18,7 @@ def install():
 
     del sys.path[0]
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN is not simulated
+    torch.backends.cudnn.enabled = False
     standins.exllama()
     standins.exllamav2()
     if os.environ.get("VGPU_FLASH_ATTN"):
