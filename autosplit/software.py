@@ -56,6 +56,7 @@ class Software:
 def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[str, str] | None) -> Software:
     releases: dict[str, str | None] = dict(_installed([*(sys.path if python is None else _search_path(python)), "."]))
     releases |= {package: None for package, variable in _SWITCHES.items() if variable in os.environ}
+    releases |= {"exl3-expansion": None} if os.environ.get("EXL3_EXPANDABLE_SEGMENTS") == "0" else {}
     assumed = _parse_assumptions(assume or {})
     allocator = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), None)
     return Software(releases | assumed, frozenset(assumed), allocator)

@@ -49,9 +49,7 @@ def draw_model(draw, loader):
         return recipe, options
     # Cut short, because these loaders take the rig half a second a layer.
     name = draw.choice(AUTOGPTQ if loader == "autogptq" else [*DENSE, *OTHERS, "qwen3-30b-a3b"])
-    forms = ["gptq", "gptq --act-order", "gptq --group-size 32"] + [
-        "awq" if loader != "autogptq" else "gptq --zero-bias"
-    ]
+    forms = ["gptq", "gptq --act-order", "gptq --group-size 32", "awq" if loader != "autogptq" else "gptq --zero-bias"]
     form = draw.choice(forms + ["fp16"] * 8 * (loader == "transformers"))
     return f"{name}@{draw.randint(6, 20)} {form}", {"loader": loader}
 

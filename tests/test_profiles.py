@@ -129,7 +129,7 @@ def test_names_cannot_leave_the_folder(name, saved, tmp_path):
     [
         (lambda text: text[:200], "not valid JSON"),
         (lambda text: text.replace('"schema_version": 1', '"schema_version": 2'), "Upgrade autosplit"),
-        (lambda text: text.replace('"chunk"', '"chunks"'), "settings.chunks: this key is not known"),
+        (lambda text: text.replace('"batch"', '"batches"'), "settings.batches: this key is not known"),
         (lambda text: "{}", "not an autosplit profile"),
     ],
 )

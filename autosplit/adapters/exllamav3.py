@@ -19,6 +19,7 @@ _NO_DIRECT_COPIES = "EXLLAMA_NO_P2P_COPY"
 # Where its releases keep what they read from that variable when they were imported.
 _SWITCHES = {"exllamav3.util.device_copy": "FORCED", "exllamav3.modules.module": "no_p2p_copy"}
 _PAGE_TOKENS = 256
+_STATE_OPTIONS = {"slots": "max_batch_size", "history": "max_history"}
 
 
 class ExLlamaV3Adapter(Adapter):
@@ -145,7 +146,7 @@ class ExLlamaV3Adapter(Adapter):
         if recipe.cache != "fp16":
             bits = [int(word[1:]) for word in recipe.cache.split("_")]
             kwargs |= {"k_bits": bits[0], "v_bits": bits[-1]}
-        return kwargs | ({"max_batch_size": recipe.options["slots"]} if "slots" in recipe.options else {})
+        return kwargs | {key: recipe.options[name] for name, key in _STATE_OPTIONS.items() if name in recipe.options}
 
     def _build(self, component: str) -> Any:
         exllamav3 = _import()

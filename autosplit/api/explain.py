@@ -13,7 +13,7 @@ from autosplit.hardware.machine import Machine
 from autosplit.loaders.base import Block, Cost, Settings
 from autosplit.loaders.hf.max_memory import DealingRule, MaxMemoryRule
 from autosplit.loaders.rule import Landing, runs
-from autosplit.loaders.vision import Tower
+from autosplit.loaders.vision import Tower, tower_modules
 from autosplit.software import ALLOCATOR_VARIABLES
 from autosplit.solver.planner import Planner, Verdict
 from autosplit.text import listed
@@ -188,9 +188,17 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
         )
     if len({each.checkpoint.dimensions.vocabulary for each in job.loaders}) > 1:
         yield "The draft's vocabulary has another size than the main model's. It helps only if their tokens agree."
-    if job.model_limit and settings.context > job.model_limit:
-        yield f"The model was made for {job.model_limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
+    for name, each in zip(("model", "draft"), job.loaders, strict=False):
+        if (limit := each.checkpoint.dimensions.max_context) and settings.context > limit:
+            yield f"The {name} was made for {limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
     checkpoint = loader.checkpoint
+    if loader.takes_vision and not (loader.takes_map or settings.vision) and tower_modules(checkpoint):
+        yield "The vision tower is left out. text-generation-webui's ExLlamav3 always loads it: add --vision for that."
+    if verdict.draft and verdict.fits:
+        yield (
+            "The draft needs its own split and loads first, as in TabbyAPI, autosplit.load and --print python. "
+            "The loader's scripts have no flag for that, and the web UI needs `autosplit run`."
+        )
     if any(module.name.startswith(f"{checkpoint.layer_prefix}.") for module in checkpoint.others):
         yield f"The weights have more layers than the {len(checkpoint.layers)} in config.json, which are all that load."
     if not verdict.fits:
@@ -212,9 +220,9 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
     risk = loader.fragmentation_risk(settings)
     if allocator and loader.expandable:
         yield f"The plan holds only with the expandable segments that {allocator} asks for."
-    elif allocator:
+    elif allocator and not loader.places_by_trial:
         yield f"{allocator} is set, and the plan was made for PyTorch's default allocator settings."
-    elif any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < risk for gpu in gpus):
+    elif not allocator and any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < risk for gpu in gpus):
         yield (
             f"A long chat, unlike one long prompt, can strand another {format_size(risk)} per card in PyTorch's "
             "allocator. Prevent that with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (Linux), "

@@ -19,6 +19,7 @@ Size = str | int | float
 PathLike = str | os.PathLike[str]
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
+_DRAFT_TOKENS = 4  # the default of ExLlamaV3's generator
 
 
 class Options(TypedDict, total=False):
@@ -83,6 +84,7 @@ def settings_from(options: Options, loader: Loader | type[Loader], context: int)
         cache_tokens=count_of(options, "cache_tokens"),
         chunk=chunk,
         vision=bool(options.get("vision")),
+        draft_tokens=_DRAFT_TOKENS * bool(options.get("draft")),
     )
 
 

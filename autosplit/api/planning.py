@@ -49,6 +49,24 @@ def check(
     return replace(result, warnings=warnings)
 
 
+def miss_without_map(job: Job, result: Plan) -> str | None:
+    """Why the bare numbers would fail, for a plan that is a device map."""
+    if not (result.fits and result.device_map and result.split):
+        return None
+    verdict = job.planner.judge(job.settings_at(result.context), result.split)
+    if verdict.fits:
+        return None
+    judged = job.result(verdict, judged=True)
+    others = [f"- {remedy.description}: {' '.join(remedy.flags)}" for remedy in judged.remedies[-1:] if remedy.flags]
+    return "\n".join(
+        [
+            f"The closest max_memory, {result.split}, does not fit as the loader would place it. {judged.problem}",
+            "- Use the device map, from --print python or --json",
+            *others,
+        ]
+    )
+
+
 def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
     """Like `plan`, but a miss is returned. Without `choose_context`, the loader's default context is assumed."""
     context = count_of(job.options, "context") or (job.best_context() if choose_context else job.default_context)

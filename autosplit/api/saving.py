@@ -68,10 +68,10 @@ def profile_of(plan: Plan) -> Profile:
         cache=plan.cache,
         batch=plan.batch,
         cache_tokens=origin.recipe.cache_tokens if options.get("cache_tokens") else None,
-        chunk=count_of(options, "chunk") or loader_named(plan.loader).default_chunk or None,
+        chunk=count_of(options, "chunk"),
         vision=options.get("vision") or None,
         flash_attn=options.get("flash_attn"),
-        strategy=plan.strategy,
+        strategy=options.get("strategy") and plan.strategy,
         peer_fix="auto" if peer_fix is None else peer_fix,
         python=os.path.abspath(find_interpreter(python)) if python else None,  # noqa: PTH100 - keeps a venv's link
         assume=",".join(map("=".join, assume.items())) if isinstance(assume, Mapping) else assume,

@@ -11,7 +11,7 @@ import autosplit
 from autosplit.api.inspection import describe_checkpoint
 from autosplit.api.job import Job
 from autosplit.api.options import Options
-from autosplit.api.planning import plan_job
+from autosplit.api.planning import miss_without_map, plan_job
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.api.verification import not_attempted, run_verification
 from autosplit.cli import profile_commands, reports
@@ -68,18 +68,22 @@ def plan(
         raise AutosplitError(f"--print takes {listed(_PRINTABLE, last='or')}, and does not go with --json.")
     with progress_bar(_READING) as options["progress"]:
         # A bare split has nowhere to say which context it was made for.
-        result = plan_job(Job.prepare(model, options), choose_context=only != "split")
+        job = Job.prepare(model, options)
+        result = plan_job(job, choose_context=only != "split")
     _save(save, result)
     if only is None:
         _answer(result, as_json, judged=False)
     if only == "flags" and result.split and not result.flags:
         raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
+    if only != "python" and (miss := miss_without_map(job, result)):
+        note("error", miss)
+        raise typer.Exit(1)
     if result.split:
         show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
         if only == "python" and not result._origin.recipe.folder:
             note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
         if only in ("split", "flags") and result.draft_split:
-            note("warning", f"The draft needs its own split, {result.draft_split}, and has to load first.")
+            note("draft split", result.draft_split)
         if only == "split" and not {"context", "profile"} & set(options):
             note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
         _notes(result)
@@ -111,7 +115,7 @@ def check(
     with progress_bar(_READING) as options["progress"]:
         # Unquoted, "17 24" reaches us as two words.
         result = autosplit.check(model, gpu_split and " ".join([gpu_split, *invocation.args]), **options)
-    _answer(result, as_json, judged=True)
+    _answer(result, as_json, judged=True, saved_map=gpu_split is None)
 
 
 @app.command()
@@ -179,11 +183,11 @@ def _save(name: str | None, result: Plan) -> None:
         note("warning", "Nothing fits, so no profile was saved.")
 
 
-def _answer(result: Plan, as_json: bool, *, judged: bool) -> None:
+def _answer(result: Plan, as_json: bool, *, judged: bool, saved_map: bool = False) -> None:
     if as_json:
         show_json(result.to_dict())
     else:
-        show(reports.plan_report(result, judged=judged) + "\n")
+        show(reports.plan_report(result, judged=judged and not (saved_map and result.device_map)) + "\n")
         _notes(result)
     raise typer.Exit(0 if result.fits else 1)
 

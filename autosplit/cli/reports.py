@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import Any
@@ -16,7 +17,7 @@ from autosplit.text import listed
 from autosplit.units import GIB, MIB, format_size
 
 _BAR = 48
-_NAME, _NAME_AND_LAYERS = 18, 31
+_SHORTEST_NAME, _NAME, _NAME_AND_LAYERS = 9, 18, 31
 
 
 def table(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
@@ -88,15 +89,17 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
 
 def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
     rows = [["GPU", "Layers", "Weights", "Cache", "Working", "CUDA", "Free (GiB)"]]
-    name_width = max(6, min(_NAME, _NAME_AND_LAYERS - max(len(gpu.contents) for gpu in gpus)))
-    for gpu in gpus:
+    contents = [textwrap.wrap(gpu.contents or "unused", _NAME_AND_LAYERS - _SHORTEST_NAME) for gpu in gpus]
+    name_width = min(_NAME, _NAME_AND_LAYERS - max(len(first) for first, *_ in contents))
+    for gpu, (first, *_) in zip(gpus, contents, strict=True):
         figures = [gib(size) if gpu.contents else "" for size in _parts(gpu)]
         free = gpu.available_bytes - gpu.peak_bytes
-        rows.append([f"{gpu.index} {_clip(gpu.name, name_width)}", gpu.contents or "unused", *figures, gib(free)])
+        rows.append([f"{gpu.index} {_clip(gpu.name, name_width)}", first, *figures, gib(free)])
     heading, *lines = table(rows, left=2)
     yield heading
-    for gpu, line in zip(gpus, lines, strict=True):
+    for gpu, line, (_, *more) in zip(gpus, lines, contents, strict=True):
         yield line
+        yield from (" " * heading.index("Layers") + words for words in more)
         if gpu.contents:
             short = f" short by {format_size(-gpu.headroom_bytes)}" * (gpu.headroom_bytes < 0)
             yield f"    {_bar(gpu)}{short or f' keeps {format_size(gpu.reserve_bytes)}' * bool(gpu.reserve_bytes)}"

@@ -41,6 +41,7 @@ class Settings:
     chunk: int = 2048
     attention: str = "sdpa"  # the kernel: flash, xformers, sdpa or unfused
     vision: bool = False
+    draft_tokens: int = 0  # guessed ahead in one step, by a draft model or otherwise
 
     @property
     def tokens_cached(self) -> int:

@@ -23,7 +23,7 @@ Given = str | float | Sequence[float | str] | Mapping[int | str, float | str]
 
 
 def parse_max_memory(given: Given, cards: int) -> Split:
-    """Sizes as accelerate reads them (convert_file_size_to_int). Bare numbers are GiB, as the web UI makes them."""
+    """Sizes as accelerate reads them (convert_file_size_to_int). Small bare numbers are GiB, as in the web UI."""
     if isinstance(given, str) and ":" in given:
         pairs = re.findall(r"(?:cuda:)?(\w+)\s*:\s*([^,;}]+)", re.sub(r"[\"']", "", given))
         given = {key: value.strip() for key, value in pairs}
@@ -33,8 +33,7 @@ def parse_max_memory(given: Given, cards: int) -> Split:
         if strays := by_card.keys() - {*map(str, range(cards)), "cpu", "disk"}:
             raise AutosplitError(f"max_memory names the device {min(strays)}, and there are {cards} card(s), from 0.")
         warnings += ["With room on the CPU, weights that do not fit go there without an error."] * ("cpu" in by_card)
-        sizes = [by_card.get(str(card), "0GiB") for card in range(cards)]
-        given = [f"{size}B" if str(size).isdecimal() and int(size) >= MIB else size for size in sizes]
+        given = [by_card.get(str(card), "0GiB") for card in range(cards)]
     words = (
         _words(given.strip(), fold=False)
         if isinstance(given, str)
@@ -44,7 +43,9 @@ def parse_max_memory(given: Given, cards: int) -> Split:
     )
     numbers = []
     for word in map(str, words):
-        if match := _DECIMAL_SIZE.fullmatch(word.strip()):
+        if word.strip().isdecimal() and len(word) < 20 and int(word) >= MIB:
+            word = f"{word}B"
+        elif match := _DECIMAL_SIZE.fullmatch(word.strip()):
             size = float(match[1]) * 1000 ** ("KMG".index(match[2].upper()) + 1) / (8 if match[3] == "b" else 1)
             unit = "bits" if match[3] == "b" else "a decimal size"
             warnings.append(f"The loader reads {word} as {unit}: {size / GIB:.2f} GiB. Its binary units end in iB.")

@@ -26,6 +26,9 @@ class DraftPlanner(Planner):
     def has_room(self, settings: Settings) -> bool:
         return (draft := self._place_draft(settings)).fits and self._beside(draft).has_room(settings)
 
+    def context_limit(self, settings: Settings) -> int:
+        return min(super().context_limit(settings), self.draft.context_limit(settings))
+
     def _place_draft(self, settings: Settings) -> Verdict:
         """Whole, on the slowest card that holds it. Only if none does is it split."""
         drafter, settings = replace(self.draft, slots=self.slots), replace(settings, vision=False)

@@ -57,3 +57,55 @@ def test_what_is_not_planned_is_said(words, message, snapshot, cli):
     words = [snapshot(word) if word.startswith("tiny") else word for word in words]
     result = cli("plan", snapshot("tiny gptq"), "--gpus", "3090", *words)
     assert result.status == 2 and message in " ".join(result.err.split()) and not result.out
+
+
+@pytest.mark.parametrize("family", ["recurrent", "ring"])
+def test_with_a_draft_a_stateful_cache_can_take_guesses_back(family, snapshot):
+    model, options = snapshot(f"{family} exl3"), {"gpus": "3090", "context": 2048, **LINUX}
+    alone, both = (autosplit.plan(model, draft=draft, **options) for draft in (None, snapshot("qwen3_draft exl3")))
+    assert "max_history" not in alone.cache_kwargs and both.cache_kwargs["max_history"] == 4
+    assert "max_history=4" in both.to_python() and "max_history" not in both.draft.cache_kwargs
+
+
+def test_what_a_host_would_do_differently_is_warned_of(snapshot):
+    options = {"gpus": "2x3090", "context": "64k", **LINUX}
+    seeing = autosplit.plan(snapshot("gemma3 exl3"), **options)
+    drafted = autosplit.plan(snapshot("llama-3.1-8b exl3"), draft=snapshot("qwen3_draft exl3"), **options)
+    assert "add --vision" in " ".join(seeing.warnings) and "cuda_malloc_async" in " ".join(seeing.assumptions)
+    assert "draft was made for 40,960" in " ".join(drafted.warnings) and "own split" in " ".join(drafted.warnings)
+
+
+def test_exllamav3s_own_switch_for_the_allocator_counts(snapshot, monkeypatch):
+    def longest():
+        return autosplit.plan(snapshot("llama-3.1-8b exl3"), gpus="8GB", **LINUX).context
+
+    usual = longest()
+    monkeypatch.setenv("EXL3_EXPANDABLE_SEGMENTS", "0")
+    assert longest() < usual
+
+
+def test_a_profile_does_not_freeze_what_was_left_out(snapshot, cli):
+    words = ["--gpus", "3060,4090", "--platform", "linux", "--json"]
+    cli("plan", snapshot("tiny fp16"), "--loader", "exllamav2", "--context", 1024, "--save", "p", *words)
+    assert cli("plan", "--profile", "p", "--loader", "transformers", *words).status == 0
+    assert cli("plan", "--profile", "p", "--draft", snapshot("tiny fp16"), *words).json["strategy"] == "speed"
+
+
+def test_numbers_that_would_be_rebalanced_into_a_miss_are_not_printed(snapshot, cli):
+    words = [
+        snapshot("llama-3.1-8b@8 fp16"),
+        "--gpus",
+        "12GB,4GB",
+        "--platform",
+        "linux",
+        "--context",
+        1024,
+        "--reserve",
+        "6GB,1.4GB",
+    ]
+    assert cli("plan", *words, "--save", "map").status == 0
+    bare = cli("plan", *words, "--print", "split")
+    assert (bare.status, bare.out) == (1, "") and "Use the device map" in bare.err
+    saved = cli("check", "--profile", "map", *words[1:5])
+    assert saved.status == 0 and "device_map =" in saved.out and "GiB fits" not in saved.out
+    assert cli("check", *words, "--gpu-split", "3221225472,4294967296", "--json").json["split"] == "3,4"

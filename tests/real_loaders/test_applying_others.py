@@ -71,7 +71,8 @@ def test_load_and_the_snippet_run_at_full_context(loader, way, folder_with_token
 CROSSING = """
 import torch
 v3 = isinstance(model.modules, list)
-layers = [m for m in model.modules if hasattr(m, "attn")] if v3 else [m for m in model.modules() if "DecoderLayer" in type(m).__name__]
+modules = model.modules if v3 else model.modules()
+layers = [m for m in modules if type(m).__name__.endswith(("TransformerBlock", "DecoderLayer"))]
 second = [(m.device if v3 else next(m.parameters()).device).index for m in layers].index(1)
 sent, arrived = torch.rand((1, 2047, 4096)).to(torch.float if v3 else torch.half), []
 def send(state, *args, **kwargs):
@@ -84,7 +85,10 @@ def receive(state, *args, **kwargs):
     return normalize(state, *args, **kwargs)
 normalize, norm.forward = norm.forward, receive
 prompt = torch.ones((1, 2047), dtype=torch.long)
-model.prefill(prompt, dict(attn_mode="flash_attn", cache=cache, past_len=0, batch_shape=(1, 2048))) if v3 else model(input_ids=prompt.to(0))
+if v3:
+    model.prefill(prompt, dict(attn_mode="flash_attn", cache=cache, past_len=0, batch_shape=(1, 2048)))
+else:
+    model(input_ids=prompt.to(0))
 result = torch.equal(arrived[0], sent)
 """
 

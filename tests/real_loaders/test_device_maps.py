@@ -30,6 +30,7 @@ TIGHT = [
     Case("mixtral-8x7b@6 gptq --act-order", [3072, 2560, 3584], loader="gptqmodel"),
     Case("qwen3-30b-a3b@6 gptq", [2560, 2048, 2304, 2816], loader="gptqmodel"),
 ]
+LUCKY = TIGHT[4]
 # Every other family, kernel and card that changes what is allocated.
 SAFE = [
     Case("opt-6.7b@8 fp16", [3584, 3072], loader="transformers"),
@@ -84,6 +85,8 @@ def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
     plan, job = longest(case, model), case.job(model, **case.machine())
     beyond, loader = replace(plan, context=math.ceil(plan.context / 0.95)), job.planner.loader
     settings, end = replace(job.settings, context=beyond.context), len(loader.blocks)
+    if case is LUCKY:
+        pytest.skip("see the next test")
     if beyond.context > job.planner.context_limit(settings):
         pytest.skip("the loader's own limit comes first")
 
@@ -103,6 +106,21 @@ def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
             stop += 1
         start = stop - 1
     assert not runs_on(len(case.cards) - 1, start, end)
+
+
+@pytest.mark.thorough
+def test_a_map_that_runs_longer_by_luck_fails_with_more_memory(folder_with_tokenizer, monkeypatch):
+    """A full card returns an idle segment that a roomier one pins down. Expandable segments need no such luck."""
+    model = folder_with_tokenizer(LUCKY.recipe)
+    plan, blocks = longest(LUCKY, model), LUCKY.job(model, **LUCKY.machine()).planner.loader.blocks
+    device_map = {name: int(index >= 3) for index, block in enumerate(blocks) for name in block.modules}
+    beyond = replace(plan, context=math.ceil(plan.context / 0.95), device_map=device_map)
+    reports = [LUCKY.run(beyond, model, cards=[size, HUGE_MIB], driver_mib=None) for size in (6144, 6400)]
+    assert [report["status"] for report in reports] == ["ok", "oom"]
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    plan = longest(LUCKY, model)
+    assert plan.context > 1.15 * beyond.context
+    assert LUCKY.run(plan, model, other_mib=no_room(plan))["status"] == "ok"
 
 
 @pytest.mark.parametrize(("context", "status"), [(2048, "oom"), (1024, "ok")])

@@ -17,6 +17,7 @@ import time
 import traceback
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 HOME = Path(sys.prefix, "vgpu")
 LOADERS = ("exllama", "exllamav2", "exllamav3", "autogptq", "gptqmodel", "transformers")
@@ -66,9 +67,10 @@ def parse() -> argparse.Namespace:
     add("--slots", type=int, help="sequences that recurrent layers and rings have room for (ExLlamaV3: 16)")
     add("--release", help="an older release of the loader that setup.sh installed, such as 0.0.30")
     add("--chat", type=int, metavar="SEED", help="fill the context with a chat instead (ExLlama v1 and V2)")
+    add("--real", action="store_true", help="use this machine's cards and the real extensions, to compare")
     add("--option", type=option_argument, action="append", default=[], help="NAME=JSON, for the loader")
     for name, (_, text) in CARD_OPTIONS.items():
-        add("--" + name.replace("_", "-"), required=name == "gpus", help=text)
+        add("--" + name.replace("_", "-"), required=name == "gpus" and "--real" not in sys.argv, help=text)
     return parser.parse_args()
 
 
@@ -82,14 +84,27 @@ def restart(settings: dict[str, str]) -> NoReturn:
     os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | SETTINGS | settings | preload)
 
 
+def driver_usage(index: int) -> dict[str, int]:
+    if "VGPU_INSIDE" in os.environ:
+        numbers = (ctypes.c_size_t * 4)()
+        ctypes.CDLL(None).vgpu_usage(index, numbers)
+        return dict(zip(("total", "process", "peak_process", "free"), numbers, strict=True))
+    import pynvml
+    import torch
+
+    free, total = torch.cuda.mem_get_info(index)
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+    own = [each.usedGpuMemory for each in pynvml.nvmlDeviceGetComputeRunningProcesses(card) if each.pid == os.getpid()]
+    return {"total": total, "process": own[0] if own else total - free, "free": free}
+
+
 def card_usage() -> list[dict[str, int]]:
     import torch
 
     cards = []
     for index in range(torch.cuda.device_count()):
-        numbers = (ctypes.c_size_t * 4)()
-        ctypes.CDLL(None).vgpu_usage(index, numbers)
-        card = dict(zip(("total", "process", "peak_process", "free"), numbers, strict=True))
+        card = driver_usage(index)
         stats = torch.cuda.memory_stats(index)
         for name in ("allocated", "reserved"):
             card[name] = stats.get(f"{name}_bytes.all.current", 0)
@@ -124,7 +139,10 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
     import standins
     from values import SmallValues
 
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN is not simulated
+    if args.real:
+        loaders.standins = mock.Mock()
+    else:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN is not simulated
     if args.flash_attn:
         standins.flash_attn()
     if args.xformers:
@@ -133,7 +151,7 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
     run.batch, run.cache_tokens, run.chat, run.slots = args.batch, args.cache_tokens, args.chat, args.slots
     report: dict[str, Any] = {"status": "ok", "phase": "import", "message": None, "phases": {}}
     try:
-        with SmallValues(), torch.no_grad():
+        with contextlib.nullcontext() if args.real else SmallValues(), torch.no_grad():
             for phase in getattr(loaders, args.loader)(run):
                 if report["phase"] != "import":
                     report["phases"][report["phase"]] = card_usage()
@@ -151,7 +169,9 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> int:
     args = parse()
-    if "VGPU_INSIDE" not in os.environ:
+    if args.real:
+        os.environ.update(SETTINGS)
+    elif "VGPU_INSIDE" not in os.environ:
         settings = {variable: vars(args)[name] for name, (variable, _) in CARD_OPTIONS.items() if vars(args)[name]}
         libraries = HOME / (f"{args.loader}-{args.release}" if args.release else args.loader)
         if args.release and not libraries.is_dir():

@@ -64,9 +64,11 @@ class ExLlamaV3(Loader):
             Block("head", None, 0),
         ]
         self._sums = [0, *accumulate(weights.nbytes for weights in self._weights)]
-        chosen = self.target.software.expandable_segments
+        software = self.target.software
+        self._expands_by_itself = self._release.expands_segments and self.target.platform != "windows"
+        chosen = software.expandable_segments
         self.expandable = self.target.platform != "windows" and (
-            self._release.expands_segments if chosen is None else chosen
+            self._expands_by_itself and "exl3-expansion" not in software.releases if chosen is None else chosen
         )
         self._slabs = lru_cache(maxsize=None)(lambda start: Slabs(self._weights[start:], self._release.slab_limit))
         self._trials = lru_cache(maxsize=256)(self._start_trial)
@@ -91,11 +93,19 @@ class ExLlamaV3(Loader):
     def kernels(self, flash_attn: bool | None) -> Kernels:
         old = [card.name for card in self.target.cards if card.capability and card.capability < (8, 0)]
         warnings = [f"ExLlamaV3 is made for Ampere and later, and its hosts refuse the {name}." for name in old[:1]]
-        if self.version < (1,) and (
-            flash_attn is False or self.target.software.has("flash-attn", beside=self.name) is False
-        ):
+        software, notes = self.target.software, []
+        is_there = self.package not in software.assumed or "flash-attn" in software.assumed
+        absent = flash_attn is False or (is_there and software.has("flash-attn", beside=self.package) is False)
+        if self.version < (1,) and absent:
             warnings.append("This release of ExLlamaV3 does not run without flash-attn.")
-        return Kernels(("own",), warnings=tuple(warnings))
+        if self._expands_by_itself and not self.expandable:
+            notes.append("Your allocator settings turn off ExLlamaV3's expandable segments, which costs context.")
+        elif self.expandable and software.allocator is None:
+            notes.append(
+                "ExLlamaV3 chooses PyTorch's allocator settings. TabbyAPI overrides them unless cuda_malloc_async "
+                "is false, and then needs more."
+            )
+        return Kernels(("own",), tuple(notes), tuple(warnings))
 
     def as_run(self, settings: Settings) -> Settings:
         """The cache is made of whole pages, and the trial needs a chunk to fit into it."""
@@ -107,7 +117,8 @@ class ExLlamaV3(Loader):
         return replace(settings, chunk=chunk, cache_tokens=tokens if rounded else None)
 
     def adapter_options(self, settings: Settings) -> dict[str, str | int]:
-        return {"slots": settings.batch} if self._state_bytes else {}
+        history = {"history": settings.draft_tokens} if settings.draft_tokens else {}
+        return {"slots": settings.batch, **history} if self._state_bytes else {}
 
     def context_limit(self, settings: Settings) -> int | None:
         return None
@@ -121,14 +132,14 @@ class ExLlamaV3(Loader):
         resting, running = self._after_load(settings, load, start, stop)
         total = max(reach.most, reach.live + self._release.margin, running)
         weights = self._sums[stop] - self._sums[start] + tower
-        cache = self._cache_sums(load.cache, load.tokens, load.slots)
+        cache = self._cache_sums(load.cache, load.tokens, load.slots, load.history)
         total += tower + EXTENSION_BYTES
         held = weights + cache[stop] - cache[start]
         return Cost(weights, cache[stop] - cache[start], total - held, total - tower - resting - EXTENSION_BYTES)
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         load = self._load(settings, None)
-        cache = self._cache_sums(load.cache, load.tokens, load.slots)
+        cache = self._cache_sums(load.cache, load.tokens, load.slots, load.history)
         working = _running(self._model, (self._layers[-1],), load, load.chunk, 1) + self._release.margin + 128 * MIB
         return self._sums[stop] - self._sums[start] + cache[stop] - cache[start] + working
 
@@ -171,7 +182,7 @@ class ExLlamaV3(Loader):
         return f"ExLlamaV3 would refuse this split: the numbers are {short} too small for weights, cache and a chunk."
 
     def cache_bytes_per_token(self, cache: str) -> int:
-        return self._cache_sums(cache, PAGE_TOKENS, 0)[-1] // PAGE_TOKENS
+        return self._cache_sums(cache, PAGE_TOKENS, 0, 0)[-1] // PAGE_TOKENS
 
     def smaller_caches(self, cache: str) -> Sequence[str]:
         return [name for name in self.caches if sum(cache_bits(name)) < sum(cache_bits(cache))]
@@ -179,7 +190,7 @@ class ExLlamaV3(Loader):
     @cached_property
     def _state_bytes(self) -> int:
         """Of one sequence's rings and recurrent layers."""
-        return self._cache_sums("fp16", 0, 1)[-1]
+        return self._cache_sums("fp16", 0, 1, 0)[-1]
 
     @cached_property
     def _tower_cost(self) -> tuple[int, int]:
@@ -206,19 +217,19 @@ class ExLlamaV3(Loader):
         if run.cache != "fp16" and self._model.dimensions.head_dim % 32 and self._model.architecture.scheme is None:
             raise Unsupported("ExLlamaV3 cannot quantize the cache of heads of this size. Use --cache fp16.")
         card = (multiprocessors(capability), blas_workspace(capability))
-        return Load(run.cache, run.tokens_cached, run.batch, run.chunk, *card, self.expandable)
+        return Load(run.cache, run.tokens_cached, run.batch, run.draft_tokens, run.chunk, *card, self.expandable)
 
     def _start_trial(self, load: Load, start: int) -> CardTrial:
         return CardTrial(self._model, load, self._shapes[start:], self._slabs(start))
 
-    def _add_up_caches(self, cache: str, tokens: int, slots: int) -> list[int]:
-        sizes = {shape: sum(self._model.cache(shape, cache, tokens, slots)) for shape in set(self._layers)}
+    def _add_up_caches(self, cache: str, tokens: int, slots: int, history: int) -> list[int]:
+        sizes = {shape: sum(self._model.cache(shape, cache, tokens, slots, history)) for shape in set(self._layers)}
         return [0, *accumulate([*(sizes[shape] for shape in self._layers), 0])]
 
 
 @lru_cache(maxsize=512)
 def _running(model: Model, kinds: tuple[LayerShape | Matrix, ...], load: Load, context: int, logits: int) -> int:
-    """What the last chunk of a full prompt reserves, and then a step of generation. A short chunk needs other things."""
+    """What the last chunk of a full prompt reserves, and then a step of generation. A short chunk needs others."""
     staged = model.release.staged_tokens(context, load.tokens) * (load.cache != "fp16")
     step = Pass(model, load.chunk, context, staged)
     layers = [shape for shape in kinds if isinstance(shape, LayerShape)]

@@ -74,7 +74,7 @@ class Model:
     def is_paged(self, shape: LayerShape) -> bool:
         return shape.attention.has_plain_cache and not self.is_ring(shape)
 
-    def cache(self, shape: LayerShape, cache: str, tokens: int, slots: int) -> list[int]:
+    def cache(self, shape: LayerShape, cache: str, tokens: int, slots: int, history: int) -> list[int]:
         """The `alloc` methods in cache/, sliding_attn.py and gated_delta_net.py."""
         key_bits, value_bits = cache_bits(cache)
 
@@ -89,11 +89,11 @@ class Model:
             return sorted(packed(shape.kv_width, key_bits) + packed(shape.kv_width, value_bits), reverse=True)
         if shape.attention is Attention.LATENT:
             return [*packed(self.latent.rank, key_bits), 2 * tokens * self.latent.rope]
-        if shape.attention is Attention.RECURRENT:  # two FP16 states or one in FP32, and a row for speculation
+        if shape.attention is Attention.RECURRENT:  # two FP16 states or one in FP32, and rows to take guesses back
             return [
-                2 * slots * self.delta.mixed * self.delta.kernel,
+                2 * slots * self.delta.mixed * (self.delta.kernel + history),
                 4 * slots * self.delta.state,
-                2 * slots * self.delta.mixed,
+                2 * slots * self.delta.mixed * (1 + history),
             ]
         return []
 

@@ -43,6 +43,7 @@ class Load(NamedTuple):
     cache: str
     tokens: int
     slots: int
+    history: int
     chunk: int
     multiprocessors: int
     workspace: int
@@ -91,7 +92,7 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
     least = most = largest = least_largest = 0
     for position, shape in enumerate(shapes):
         packed, layer = slabs[position], shape if isinstance(shape, LayerShape) else None
-        cache = model.cache(layer, load.cache, load.tokens, load.slots) if layer else []
+        cache = model.cache(layer, load.cache, load.tokens, load.slots, load.history) if layer else []
         originals = []
         for size in (each for step in packed.large for each in (cache if step == CACHE_HERE else [step])):
             block = memory.take(size)

@@ -126,8 +126,8 @@ class MapLoader(Loader):
             )
         if self._asks_for_expansion:
             notes.append(
-                f"{ALLOCATOR_VARIABLES[0]} will be set as shown. Without it, some shorter prompts pack worse than a full "
-                "one. Setting it before you plan gives a longer context."
+                f"The loader will run with {ALLOCATOR_VARIABLES[0]}=expandable_segments:True. Without it, some shorter "
+                "prompts pack worse than a full one. Setting it before you plan gives a longer context."
             )
         if not self.expandable and not self._is_exact(Settings(0, attention=choice)):
             notes.append(
