@@ -47,6 +47,8 @@ SAFE = [
     Case("opt-6.7b@8 gptq", [4096, 3584], loader="autogptq"),
     Case("llama-13b@8 gptq --bits 2", [2560, 3072], loader="gptqmodel"),
     Case("llama-3.1-8b@8 gptq --group-size 256", [5120, 4096], loader="gptqmodel"),
+    Case("mixtral-11bx2@15 gptq", [5176, 4526, 5364], loader="autogptq"),  # past its limit, the rotary tables grow
+    Case("mixtral-11bx2@17 gptq --group-size 32", [6667, 5310, 5684], loader="autogptq"),
 ]
 
 

@@ -160,9 +160,6 @@ class MapLoader(Loader):
             need = max(need, _need(partial(load, False), trace) + stranded * segment_for(trace.largest))
         if settings.vision and first:  # the picture is read before the prompt, and its segments may be pinned
             need += Tower.of(self.checkpoint).reading().play(Allocator())
-        if self._model.stores_rotary_tables:  # past the model's limit, the tables grow
-            beyond = settings.context * (settings.context > (self.checkpoint.dimensions.max_context or 0))
-            need += 4 * beyond * self.checkpoint.dimensions.head_dim * len(layers) * (self._model.family != "llama")
         weights, cache = self._sums[stop] - self._sums[start], self._cache(settings, start, stop)
         return Cost(weights, cache, need + load(self.expandable).small - weights - cache)
 

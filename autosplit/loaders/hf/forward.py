@@ -48,6 +48,7 @@ class Generation:
     def __post_init__(self) -> None:
         self._workspace = blas_workspace(self.capability)
         self._cache: dict[int, list[int]] = {}
+        self._tables: dict[int, list[int]] = {}
         self._outdated: list[int] = []
 
     def of(self, prompt: int) -> Trace:
@@ -185,6 +186,22 @@ class Generation:
         trace.give(*passing)
         return tables
 
+    def _regrow_tables(self, index: int) -> None:
+        """_set_cos_sin_cache: past the model's limit, a layer with tables of its own remakes them in each pass."""
+        model, trace = self.model, self.trace
+        if (
+            not model.stores_rotary_tables
+            or model.family == "llama"
+            or self.keys <= (model.dimensions.max_context or 0)
+        ):
+            return
+        table = model.item * self.keys * model.dimensions.head_dim
+        passing, tables = [trace.take(table), trace.take(2 * table)], []
+        for old in self._tables.get(index, (NOTHING, NOTHING)):
+            tables.append(self._replaced_by(old, trace.replace(trace.take(2 * table), table)))
+        self._tables[index] = tables
+        trace.give(*passing)
+
     def _first_matmul(self) -> None:
         self.trace.take(self._workspace)
         self._workspace = 0
@@ -219,6 +236,7 @@ class Generation:
         trace, width = self.trace, self.model.dimensions.hidden
         if self.tokens < self.keys:  # a step's own tensors are nothing beside those that the prompt has left idle
             held = [NOTHING]
+            self._regrow_tables(index)
             self._extend_cache(index, shape, [])
             trace.give(*self._attend(shape, held), *held)
             return hidden
@@ -250,6 +268,7 @@ class Generation:
             if shape.head_norms and role != "v":
                 projected[-1] = self._replaced_by(projected[-1], self._norm(width, width // head))
         if model.rotary:
+            self._regrow_tables(index)
             tables = self._rotary_tables(in_layer=True)
             rotated = [self._rotate(self._wide(width)) for width in widths[:2]]
             trace.give(*projected[:2])
