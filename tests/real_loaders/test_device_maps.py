@@ -49,6 +49,7 @@ SAFE = [
     Case("llama-3.1-8b@8 gptq --group-size 256", [5120, 4096], loader="gptqmodel"),
     Case("mixtral-11bx2@15 gptq", [5176, 4526, 5364], loader="autogptq"),  # past its limit, the rotary tables grow
     Case("mixtral-11bx2@17 gptq --group-size 32", [6667, 5310, 5684], loader="autogptq"),
+    Case("mistral-large-123b@20 gptq", [22450], loader="gptqmodel"),  # on one card, tensors load in the file's order
 ]
 
 

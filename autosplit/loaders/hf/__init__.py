@@ -53,7 +53,13 @@ class MapLoader(Loader):
         unbiased = self._model.family in _UNBIASED_FAMILIES and not checkpoint.config.get("attention_bias")
         biased = True if self.always_biased else False if unbiased else None
         self._weights = Weights(
-            contents(checkpoint), self._model, self._kernel, not self.round_trip, biased, self.converted_on_card
+            contents(checkpoint),
+            self._model,
+            self._kernel,
+            not self.round_trip,
+            biased,
+            self.converted_on_card,
+            checkpoint.headers.files,
         )
         self._sums = [0, *accumulate(part.nbytes for part in self._weights.parts)]
         self._widths = [0, 0, *accumulate(shape.kv_width for shape in self._shapes)]

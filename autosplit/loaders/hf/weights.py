@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -55,6 +55,12 @@ class Weights:
     by_transformers: bool  # or else by accelerate's load_checkpoint_in_model
     biased: bool | None  # whether every quantized matrix has a bias. None: those that have one in the file
     converted_on_card: tuple[str, ...] = ()  # accelerate reads a whole file onto the card before it changes types
+    files: Mapping[str, Iterable[str]] = field(default_factory=dict)  # their tensors, in the order in which they lie
+
+    @cached_property
+    def _file_order(self) -> dict[str, int]:
+        names = (name for file in sorted(self.files) for name in self.files[file])
+        return {name: position for position, name in enumerate(names)}
 
     @cached_property
     def parts(self) -> list[Part]:
@@ -76,6 +82,8 @@ class Weights:
             memory.give(memory.take(max(1, min(wanted, total - WARM_UP_SHORT)) if total else wanted))
         steps = [step for part in parts for step in part.steps]
         steps.sort(key=lambda step: step[0] if self.by_transformers else step[0].startswith("~"))
+        if not self.by_transformers and len(parts) == len(self.parts):  # for one card, accelerate reads whole files
+            steps.sort(key=lambda step: self._file_order.get(step[0], len(self._file_order)))
         blocks = {name: _take(memory, size) for name, size in steps}
         for name in (name for part in parts for name in part.originals if name in blocks):
             memory.give(blocks.pop(name))
