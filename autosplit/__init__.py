@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from autosplit.api.loading import Loaded, load
 from autosplit.api.planning import check, plan
+from autosplit.api.resolving import resolve_split
 from autosplit.api.result import DoesNotFit, GpuPlan, Plan
 from autosplit.api.saving import load_profile, save_profile
 from autosplit.api.verification import GpuMeasurement, PeerCopy, Verification, verify
@@ -29,6 +30,7 @@ __all__ = [
     "load",
     "load_profile",
     "plan",
+    "resolve_split",
     "save_profile",
     "verify",
 ]

@@ -36,6 +36,10 @@ class Software:
         """None if the user has left the allocator alone."""
         return None if self.allocator is None else "expandable_segments:true" in self.allocator.replace(" ", "").lower()
 
+    @property
+    def allocates_asynchronously(self) -> bool:
+        return "cudamallocasync" in (self.allocator or "").lower()
+
     def release(self, package: str) -> str | None:
         return self.releases.get(package)
 
@@ -54,7 +58,11 @@ class Software:
 
 
 def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[str, str] | None) -> Software:
-    releases: dict[str, str | None] = dict(_installed([*(sys.path if python is None else _search_path(python)), "."]))
+    return software_on(sys.path if python is None else _search_path(python), assume)
+
+
+def software_on(path: Iterable[str], assume: str | Mapping[str, str] | None) -> Software:
+    releases: dict[str, str | None] = dict(_installed([*path, "."]))
     releases |= {package: None for package, variable in _SWITCHES.items() if variable in os.environ}
     releases |= {"exl3-expansion": None} if os.environ.get("EXL3_EXPANDABLE_SEGMENTS") == "0" else {}
     assumed = _parse_assumptions(assume or {})

@@ -87,6 +87,9 @@ class Adapter(ABC):
     def start_cuda(self) -> None:
         cuda.apply_environment(self.recipe)
 
+    def fix_peer_copies(self) -> None:  # noqa: B027 - most loaders have a variable or a setting for it
+        """Where that is done for the whole process, before a load."""
+
     def hand_over(self) -> None:
         """The load succeeded, so the model's life is now up to the caller."""
         if self.draft:
@@ -97,6 +100,10 @@ class Adapter(ABC):
         if self.draft:
             self.draft.discard()
         cuda.release_memory()
+
+    @staticmethod  # noqa: B027 - most loaders keep nothing
+    def forget_models() -> None:
+        """Undo what the loader keeps for the whole process. None of its models may be in use."""
 
     def require(self) -> None:
         if not self.is_installed():

@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import sys
+import traceback
 from typing import Any
 
 from autosplit.adapters.recipe import Recipe
@@ -78,10 +79,27 @@ def usable_bytes(index: int) -> int | None:
         return None
 
 
-def has_context(index: int) -> bool:
-    """Whether this process has opened one on the card. Asking neither imports torch nor starts CUDA."""
-    started = sys.modules.get("torch") is not None and torch().cuda.is_initialized()
-    return bool(started and index < torch().cuda.device_count() and torch()._C._cuda_hasPrimaryContext(index))
+def has_started() -> bool:
+    """Asking neither imports torch nor starts CUDA."""
+    return sys.modules.get("torch") is not None and bool(torch().cuda.is_initialized())
+
+
+def open_cards() -> list[int]:
+    """Those on which this process has a context."""
+    cards = range(torch().cuda.device_count() if has_started() else 0)
+    return [card for card in cards if torch()._C._cuda_hasPrimaryContext(card)]
+
+
+def holdings() -> dict[int, tuple[int, int]]:
+    """On each open card, what is free and what PyTorch has reserved."""
+    return {card: (torch().cuda.mem_get_info(card)[0], torch().cuda.memory_reserved(card)) for card in open_cards()}
+
+
+def drop_locals(error: BaseException | None) -> None:
+    """A traceback keeps a half-loaded model alive."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def release_memory() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,11 +60,11 @@ class ExLlamaV2Adapter(Adapter):
                 f"The split is for {kernels[0]} attention, which ExLlamaV2 did not find when it was imported "
                 "(or an EXLLAMA_NO_ variable turned it off). Plan again in this environment, without assuming it."
             )
-        self._fix_peer_copies()
+        self.fix_peer_copies()
 
     def finish(self, model: Any) -> None:
         super().finish(model)
-        self._fix_peer_copies()
+        self.fix_peer_copies()
 
     def load_model(self, progress: Progress | None) -> Any:
         model = self._build("ExLlamaV2")
@@ -85,13 +86,17 @@ class ExLlamaV2Adapter(Adapter):
             self._loading.pop().unload()
             _import("stloader").cleanup_stfiles()
         if self._first_model:
-            # With its streams left in place, the next load would pack differently from what was planned.
-            streams, torch = _import("device").global_streams, cuda.torch()
-            for index in streams:
-                with torch.cuda.device(index):
-                    torch.cuda.set_stream(torch.cuda.default_stream(index))
-            streams.clear()
+            self.forget_models()
         super().discard()
+
+    @staticmethod
+    def forget_models() -> None:
+        """With its streams left in place, the next load would pack differently from what was planned."""
+        streams, torch = getattr(sys.modules.get("exllamav2.device"), "global_streams", {}), cuda.torch()
+        for index in streams:
+            with torch.cuda.device(index):
+                torch.cuda.set_stream(torch.cuda.default_stream(index))
+        streams.clear()
 
     def make_cache(self, model: Any) -> Any:
         return getattr(_import(), self._cache_class)(model, **self.cache_kwargs())
@@ -147,7 +152,7 @@ class ExLlamaV2Adapter(Adapter):
     def _cache_class(self) -> str:
         return f"ExLlamaV2Cache{_CACHE_SUFFIXES[self.recipe.cache]}"
 
-    def _fix_peer_copies(self) -> None:
+    def fix_peer_copies(self) -> None:
         """It has no switch for this, but it trusts the table of its own test."""
         if self.recipe.peer_fix:
             cards = range(cuda.torch().cuda.device_count())

@@ -109,11 +109,16 @@ class ExLlamaV3Adapter(Adapter):
             model.unload()
             model.config.stc.close()
         self._cache = None
-        if tensors := sys.modules.get("exllamav3.util.tensor"):
-            tensors.g_tensor_cache.drop_all()
-        for card in self.recipe.used_cards:  # a failed trial leaves its cap on the allocator
-            cuda.torch().cuda.set_per_process_memory_fraction(1.0, card)
+        self.forget_models()
         super().discard()
+
+    @staticmethod
+    def forget_models() -> None:
+        if tensors := sys.modules.get("exllamav3.util.tensor"):
+            if drop_all := getattr(getattr(tensors, "g_tensor_cache", None), "drop_all", None):
+                drop_all()
+            for card in cuda.open_cards():  # a failed trial leaves its cap on the allocator
+                cuda.torch().cuda.set_per_process_memory_fraction(1.0, card)
 
     def placement(self, model: Any) -> list[int | None]:
         blocks = [module for module in model.modules if hasattr(module, "mlp")] + model.modules[-1:]

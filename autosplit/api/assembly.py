@@ -59,7 +59,7 @@ def assemble(job: Job, verdict: Verdict, *, judged: bool) -> Plan:
         remedies=[] if verdict.fits else find_remedies(planner, asked, judged=verdict.split if judged else None),
         assumptions=list(explain.assumptions(job, settings, judged)),
         warnings=[
-            *explain.about_max_memory(planner, verdict, judged=judged),
+            *(() if job.hosted else explain.about_max_memory(planner, verdict, judged=judged)),
             *explain.warnings(job, verdict, gpus, recipe),
         ],
         _origin=Origin(job.options, checkpoint, job.machine, job.software, recipe, verdict.shown.placement, draft),

@@ -13,6 +13,7 @@ from autosplit.hardware.machine import Machine
 from autosplit.loaders.base import Block, Cost, Settings
 from autosplit.loaders.hf.max_memory import DealingRule, MaxMemoryRule
 from autosplit.loaders.rule import Landing, runs
+from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN
 from autosplit.loaders.vision import Tower, tower_modules
 from autosplit.software import ALLOCATOR_VARIABLES
 from autosplit.solver.planner import Planner, Verdict
@@ -35,6 +36,7 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
         cost, free = outcome.costs[index] or Cost(0, 0, 0), slot.card.free_bytes
         blocked = index == 0 and planner.first_card_short > 0
         overhead = slot.overhead * (used or blocked)
+        beside = slot.beside * (used or blocked)
         is_last = start < stop == len(planner.loader.blocks)
         reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free) * (not blocked)
         plans.append(
@@ -47,11 +49,11 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
                 available_bytes=free,
                 weights_bytes=cost.weights,
                 cache_bytes=cost.cache,
-                working_bytes=cost.working,
+                working_bytes=cost.working + beside,
                 overhead_bytes=overhead,
-                peak_bytes=cost.total + overhead,
+                peak_bytes=cost.total + beside + overhead,
                 reserve_bytes=reserve,
-                headroom_bytes=free - cost.total - overhead - reserve,
+                headroom_bytes=free - cost.total - beside - overhead - reserve,
             )
         )
     return plans
@@ -166,6 +168,8 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
     if not machine.live and not any(card.uuid or card.used_bytes for card in machine.cards):
         order = " and are listed in CUDA's order" * machine.cards_differ
         yield f"The described cards are empty{order}. --reserve leaves room for a desktop."
+    if job.software.allocates_asynchronously:
+        yield f"cudaMallocAsync was not measured, so each card keeps {format_size(ASYNC_ALLOCATOR_MARGIN)} more for it."
     if settings.vision:
         yield Tower.of(loader.checkpoint).assumption
     if len(job.loaders) > 1:
@@ -180,7 +184,8 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
     yield from job.machine.warnings
     yield from job.measurements.warnings
     yield from job.kernels.warnings
-    yield from loader.notes(settings)
+    # A host is handed its settings, and needs no word on how to make them.
+    yield from loader.notes(Settings(settings.context, state_slots=1) if job.hosted else settings)
     if ".".join(map(str, loader.version)) not in loader.checked_releases:
         yield (
             f"autosplit was checked against {loader.package} {listed(loader.checked_releases)}, "
@@ -192,9 +197,9 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
         if (limit := each.checkpoint.dimensions.max_context) and settings.context > limit:
             yield f"The {name} was made for {limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
     checkpoint = loader.checkpoint
-    if loader.takes_vision and not (loader.takes_map or settings.vision) and tower_modules(checkpoint):
+    if loader.takes_vision and not (loader.takes_map or settings.vision or job.hosted) and tower_modules(checkpoint):
         yield "The vision tower is left out. text-generation-webui's ExLlamav3 always loads it: add --vision for that."
-    if verdict.draft and verdict.fits:
+    if verdict.draft and verdict.fits and not job.hosted:
         yield (
             "The draft needs its own split and loads first, as in TabbyAPI, autosplit.load and --print python. "
             "The loader's scripts have no flag for that, and the web UI needs `autosplit run`."
@@ -208,7 +213,8 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
     if job.planner.strategy == "spread" and (idle := [gpu.index for gpu in gpus if not gpu.layers]):
         yield f"No split that fits gives every card a layer, so GPU {listed(idle)} has none."
     peers = known_peers(job.measurements, job.machine, recipe.used_cards)
-    if faults := [f"{result} from GPU {a} to GPU {b}" for (a, b), result in peers.items() if result in _PEER_FAULTS]:
+    faults = [f"{result} from GPU {a} to GPU {b}" for (a, b), result in peers.items() if result in _PEER_FAULTS]
+    if faults and not job.hosted:
         fix = " ".join([*loader.peer_fix_flags, *map("=".join, loader.peer_fix_env.items())])
         fix = fix or "autosplit.load or the program from --print python"
         yield f"Direct copies were {listed(faults)} when tested. Expect gibberish unless you use {fix}."
@@ -218,9 +224,9 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
         yield "When a card overflows, Windows' driver spills to system RAM: expect a slow model rather than an error."
     allocator = next((name for name in ALLOCATOR_VARIABLES if os.environ.get(name)), None)
     risk = loader.fragmentation_risk(settings)
-    if allocator and loader.expandable:
+    if allocator and loader.expandable and not job.hosted:
         yield f"The plan holds only with the expandable segments that {allocator} asks for."
-    elif allocator and not loader.places_by_trial:
+    elif allocator and not (loader.places_by_trial or loader.expandable):
         yield f"{allocator} is set, and the plan was made for PyTorch's default allocator settings."
     elif not allocator and any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < risk for gpu in gpus):
         yield (

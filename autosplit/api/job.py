@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import cast
 
 from autosplit.api.assembly import assemble
+from autosplit.api.hosted import Hosted
 from autosplit.api.options import (
     Options,
     PathLike,
@@ -24,11 +25,12 @@ from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
-from autosplit.hardware.machine import Card, Machine
+from autosplit.hardware.machine import Card, Holding, Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders import choose_loader, loader_named
 from autosplit.loaders.base import Kernels, Loader, Settings, Target
 from autosplit.loaders.rule import Placement
+from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
 from autosplit.loaders.vision import Tower
 from autosplit.profiler import read_checkpoint
 from autosplit.progress import Progress
@@ -50,29 +52,42 @@ class Job:
     loader_choice: str | None
     measurements: Measurements
     saved: Saved | None
+    hosted: Hosted | None = None
 
     @staticmethod
-    def prepare(model: PathLike | None, options: Options, *, machine: Machine | None = None, here: bool = False) -> Job:
+    def prepare(
+        model: PathLike | None,
+        options: Options,
+        *,
+        machine: Machine | None = None,
+        here: bool = False,
+        hosted: Hosted | None = None,
+    ) -> Job:
         """With `here`, the loader runs in this interpreter, whichever one a profile names."""
         check_names(options)
         options = cast(Options, {name: value for name, value in options.items() if value is not None})
         if (profile := options.get("profile")) is None:
-            return Job._read(model, options, machine, None, here)
+            return Job._read(model, options, machine, None, here, hosted)
         saved = Saved.open(profile)
         try:
-            return Job._read(model, options, machine, saved, here)
+            return Job._read(model, options, machine, saved, here, hosted)
         except AutosplitError as error:
             hint = f"The profile in use is {saved.path}. A model or an option given beside it overrides it."
             raise AutosplitError(f"{error}\n{hint}") from None
 
     @staticmethod
     def _read(
-        model: PathLike | None, options: Options, machine: Machine | None, saved: Saved | None, here: bool
+        model: PathLike | None,
+        options: Options,
+        machine: Machine | None,
+        saved: Saved | None,
+        here: bool,
+        hosted: Hosted | None,
     ) -> Job:
         progress = options.pop("progress", None)
         if saved:
             machine = machine or saved.machine(options)
-            options = saved.options(machine) | options
+            options = saved.options(machine, hosted=hosted is not None) | options
             if model is None:
                 model, revision = saved.model()
                 options["revision"] = options.get("revision") or revision
@@ -87,7 +102,7 @@ class Job:
             lambda given: count_of(given, "context"),
         ):
             check_early(options)
-        software = find_software(options.get("python"), options.get("assume"))
+        software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
         checkpoint = read_checkpoint(model, options.get("revision"), progress)
         if options.get("vision"):
             Tower.of(checkpoint)
@@ -98,18 +113,36 @@ class Job:
         measurements = Measurements(machine)
         kernels = loader.kernels(options.get("flash_attn"))
         overheads = [measurements.overhead_to_plan(card, software.release("torch")) for card in machine.cards]
+        settings = replace(settings_from(options, loader, loader.default_context), attention=kernels.choices[0])
+        settings = hosted.applied_to(settings) if hosted else settings
         slots = slots_from(options, machine, overheads)
+        if software.allocates_asynchronously:
+            slots = tuple(replace(slot, beside=ASYNC_ALLOCATOR_MARGIN) for slot in slots)
+        if hosted and hosted.samples_on_first_card:
+            sampling = sampling_bytes(
+                checkpoint.dimensions.vocabulary, count_of(options, "context") or settings.context
+            )
+            slots = (replace(slots[0], beside=slots[0].beside + sampling, opened=True), *slots[1:])
         planner = Planner(loader, slots, kernels.choices, strategy_from(options), reserve_last_from(options))
         if draft := options.get("draft"):
             planner = _with_draft(planner, draft, options, progress)
-        settings = replace(settings_from(options, loader, loader.default_context), attention=kernels.choices[0])
-        return Job(options, machine, software, kernels, planner, settings, loader_choice, measurements, saved)
+            planner = replace(planner, differences=hosted.draft_settings if hosted else {})
+        return Job(options, machine, software, kernels, planner, settings, loader_choice, measurements, saved, hosted)
 
     def with_cards(self, cards: Sequence[Card]) -> Job:
         """The same cards, with other amounts free."""
         slots = tuple(replace(slot, card=card) for slot, card in zip(self.planner.slots, cards, strict=True))
         machine = replace(self.machine, cards=tuple(cards))
         return replace(self, machine=machine, planner=replace(self.planner, slots=slots))
+
+    def with_contexts_paid(self, now: Machine, pid: int, held: Mapping[int, Holding]) -> Job:
+        """The free memory lacks the CUDA contexts of the process that will load, and the overhead counts them too."""
+        if not now.live:
+            return self
+        cards = enumerate(zip(now.cards, self.planner.slots, strict=True))
+        return self.with_cards(
+            [card.without_context(pid, held[i], slot.overhead) if i in held else card for i, (card, slot) in cards]
+        )
 
     @property
     def loaders(self) -> list[Loader]:
@@ -181,7 +214,7 @@ class Job:
         return assemble(self, verdict, judged=judged)
 
 
-def _with_draft(planner: Planner, draft: PathLike, options: Options, progress: Progress | None) -> Planner:
+def _with_draft(planner: Planner, draft: PathLike, options: Options, progress: Progress | None) -> DraftPlanner:
     main = planner.loader
     try:
         loader, _ = choose_loader(read_checkpoint(draft, None, progress), main.name, main.target)

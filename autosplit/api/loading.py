@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import traceback
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -15,7 +14,7 @@ from autosplit.api.planning import plan_job
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
-from autosplit.hardware.machine import LEAST_CUDA_CONTEXT, Card, Machine
+from autosplit.hardware.machine import Card, Holding, Machine
 from autosplit.progress import Progress, progress_bar
 from autosplit.solver.planner import Slot
 from autosplit.text import listed
@@ -100,38 +99,15 @@ def _attempt(plan: Plan, progress: Progress | None) -> Loaded | _RanOut:
     except BaseException as error:
         models = {}
         usable = {card: cuda.usable_bytes(card) or 0 for card in adapter.recipe.used_cards}
-        _drop_locals(error)
+        cuda.drop_locals(error)
         adapter.discard()
         if not cuda.is_out_of_memory(error):
             raise
         return _RanOut(str(error), usable)
 
 
-def _drop_locals(error: BaseException | None) -> None:
-    while error:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-
-
 def _with_contexts_paid(job: Job, now: Machine) -> Job:
-    """NVML counts this process's CUDA contexts as used, and the overhead must not charge for them again."""
-    if not now.live:
-        return job
-    cards = []
-    for index, (card, slot) in enumerate(zip(now.cards, job.planner.slots, strict=True)):
-        if cuda.has_context(index):
-            held = cuda.torch().cuda.memory_reserved(index)
-            own = sum(process.used_bytes or 0 for process in card.processes if process.pid == os.getpid())
-            # Windows, WSL2 and containers do not tell what one process holds.
-            context = max(0, own - held) if own else LEAST_CUDA_CONTEXT
-            card = replace(
-                card,
-                free_bytes=card.free_bytes + min(context, slot.overhead),
-                used_bytes=max(0, card.used_bytes - context - held),
-                processes=tuple(process for process in card.processes if process.pid != os.getpid()),
-            )
-        cards.append(card)
-    return job.with_cards(cards)
+    return job.with_contexts_paid(now, os.getpid(), {card: Holding(*sizes) for card, sizes in cuda.holdings().items()})
 
 
 def _give_up(job: Job, plan: Plan, failure: _RanOut) -> NoReturn:

@@ -83,7 +83,8 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
             return replace(
                 job.result(verdict, judged=False), verified=job.saved.still_verified(job), _from_profile=True
             )
-        changes = [f"its split {profile.split} has ceased to fit the free memory"]
+        changes = [f"its split {profile.split} has ceased to fit{' the free memory' * (not job.hosted)}"]
     result = job.result(job.planner.plan(settings), judged=False)
-    note = f"Since the profile was saved, {listed(changes)}. It was planned again with its settings."
+    whose = "this load's" if job.hosted else "its"
+    note = f"Since the profile was saved, {listed(changes)}. It was planned again with {whose} settings."
     return replace(result, warnings=[note, *result.warnings])

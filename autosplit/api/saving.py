@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from autosplit.profiles import Profile, SavedCard
 
 _PER_CARD = ("reserve", "overhead")
+_ABOUT_THE_CARDS = {*_PER_CARD, "reserve_last", "strategy", "peer_fix"}
 
 
 def save_profile(name: str, plan: Plan) -> Path:
@@ -120,13 +121,14 @@ class Saved:
         warning = "This machine's cards cannot be read, so the profile's described cards are used."
         return Machine(cards, parse_platform(options.get("platform") or self.profile.platform), warnings=(warning,))
 
-    def options(self, machine: Machine) -> Options:
-        settings = self.profile.settings.model_dump(exclude_none=True)
+    def options(self, machine: Machine, *, hosted: bool = False) -> Options:
+        """A host brings its own loader and model settings."""
+        settings = self.profile.settings.model_dump(exclude_none=True, include=_ABOUT_THE_CARDS if hosted else None)
         for name in _PER_CARD:  # sizes follow their cards, and a new card gets the first
             if len(sizes := size_words(settings.get(name, []))) == len(self.profile.cards) > 1:
                 positions = _positions(self.profile.cards, machine.cards)
                 settings[name] = [sizes[position or 0] for position in positions]
-        if draft := self.profile.draft:
+        if (draft := self.profile.draft) and not hosted:
             settings["draft"] = (
                 f"{draft.source}:{draft.revision}" if draft.revision else self.path.parent / draft.source
             )
@@ -157,7 +159,7 @@ class Saved:
             yield f"the loader is {loader.name}, not {profile.loader.name}"
         elif release and profile.loader.release and release != profile.loader.release:
             yield f"{loader.name} has changed from {profile.loader.release} to {release}"
-        if overridden := job.differing_options(self.options(job.machine)):
+        if not job.hosted and (overridden := job.differing_options(self.options(job.machine))):
             yield f"you set {listed(overridden)} differently"
 
     def still_verified(self, job: Job) -> bool:

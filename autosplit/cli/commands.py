@@ -142,6 +142,21 @@ def verify(options: Options, model: OptionalModel = None, save: Save = None, as_
     raise typer.Exit(0 if result.ok else 1)
 
 
+@app.command(context_settings={"allow_interspersed_args": False})
+@with_options("gpus", "platform", "assume", "peer_fix", "reserve", "reserve_last", "overhead", "strategy")
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="How you start the host.")],
+    options: Options,
+    fit_context: Annotated[
+        bool, typer.Option("--fit-context", help="Shorten a context that does not fit, instead of refusing the load.")
+    ] = False,
+) -> None:
+    """Start text-generation-webui or TabbyAPI so that `--gpu-split auto` works in it."""
+    from autosplit.hosts import launch
+
+    raise typer.Exit(launch.run(command, options, lambda doubt: note("autosplit", doubt), fit_context=fit_context))
+
+
 @app.command()
 @with_options("revision")
 def inspect(

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from autosplit.units import MIB
 
@@ -26,6 +26,14 @@ class Process:
     used_bytes: int | None  # Windows does not say
 
 
+class Holding(NamedTuple):
+    """A card, as a process with a CUDA context on it sees it."""
+
+    free: int
+    reserved: int  # by its PyTorch
+    releasable: int = 0  # the part of that which goes before the load
+
+
 @dataclass(frozen=True)
 class Card:
     name: str
@@ -37,6 +45,20 @@ class Card:
     used_bytes: int = 0  # by other programs
     processes: tuple[Process, ...] = ()
     smi_index: int | None = None
+
+    def without_context(self, pid: int, holding: Holding, overhead: int) -> Card:
+        """As it was before that process opened its context. No more than `overhead` is given back."""
+        own = sum(process.used_bytes or 0 for process in self.processes if process.pid == pid)
+        free = min(self.free_bytes, holding.free)
+        unseen = self.free_bytes - free  # by NVML, which can lag behind CUDA's own reading
+        # Windows, WSL2 and containers do not tell what one process holds.
+        context = max(own - holding.reserved, 0) if own else max(unseen - holding.reserved, LEAST_CUDA_CONTEXT)
+        return replace(
+            self,
+            free_bytes=free + min(context, overhead) + holding.releasable,
+            used_bytes=max(0, self.used_bytes + unseen - context - holding.reserved),
+            processes=tuple(process for process in self.processes if process.pid != pid),
+        )
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def loader_named(name: str) -> type[Loader]:
     key = re.sub(r"[\s_-]", "", name.lower())
     if loader := LOADERS.get(_ALIASES.get(key, key)):
         return loader
-    hint = " The web UI's _HF variants allocate more than the plain loaders." if key.endswith("hf") else ""
+    hint = " `autosplit run` does plan for the web UI's _HF variants." if key.endswith("hf") else ""
     hint = hint or close_match(key, LOADERS)
     raise AutosplitError(f"autosplit does not plan for {name!r}.{hint} --loader takes {listed(LOADERS, last='or')}.")
 

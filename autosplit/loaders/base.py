@@ -42,6 +42,10 @@ class Settings:
     attention: str = "sdpa"  # the kernel: flash, xformers, sdpa or unfused
     vision: bool = False
     draft_tokens: int = 0  # guessed ahead in one step, by a draft model or otherwise
+    sequences: int = 0  # that may share the cache at once, if not `batch`
+    state_slots: int = 0  # sequences that rings and recurrent layers have room for, if not `batch`
+    cache_copies: int = 1  # 2 where a negative prompt has a cache of its own
+    loads_first: bool = False  # the main model, before its draft and its vision tower
 
     @property
     def tokens_cached(self) -> int:

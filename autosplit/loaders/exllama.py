@@ -103,7 +103,7 @@ class ExLlama(Loader):
             for block_taken in passing:
                 allocator.give(block_taken)
             allocator.empty_cache()
-            allocator.keep([self._cache(settings) // 2] * 2 * layers)  # `ExLlamaCache`
+            allocator.keep([self._cache(settings) // 2] * 2 * layers * settings.cache_copies)  # `ExLlamaCache`
         workload = _workload(
             self.checkpoint.dimensions,
             self._intermediate,
@@ -114,7 +114,7 @@ class ExLlama(Loader):
         )
         total = max(loading, allocator.held + workload.need(allocator.holes())) + self._weights.small_pool(start, stop)
         total += round_up(layers * self._row_maps, GRANULE)
-        weights, cache = self._weights.nbytes(start, stop), layers * self._cache(settings)
+        weights, cache = self._weights.nbytes(start, stop), layers * self._cache(settings) * settings.cache_copies
         return Cost(weights, cache, total - weights - cache)
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:

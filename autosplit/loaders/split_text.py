@@ -57,7 +57,8 @@ def parse_max_memory(given: Given, cards: int) -> Split:
     return split._replace(warnings=(*dict.fromkeys(warnings), *split.warnings))
 
 
-def parse_split(given: Given, cards: int) -> Split:
+def parse_split(given: Given, cards: int | None) -> Split:
+    """With no number of `cards`, there are taken to be as many as numbers."""
     if isinstance(given, Mapping):
         raise AutosplitError("This loader's split is a list of numbers, such as 17.2,24, not a max_memory.")
     typed = given.strip() if isinstance(given, str) else None
@@ -69,7 +70,7 @@ def parse_split(given: Given, cards: int) -> Split:
         raise AutosplitError("--gpu-split needs numbers, such as 17.2,24. To have them found, use `autosplit plan`.")
     numbers = tuple(_number(word) for word in words)
     text = ",".join(f"{number:.9f}".rstrip("0").rstrip(".") for number in numbers)
-    _question(words, text, cards)
+    _question(words, text, len(words) if cards is None else cards)
 
     warnings = []
     if typed is not None and not _loader_reads(typed):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from autosplit.loaders.base import Settings
 from autosplit.solver.planner import Planner, Verdict
@@ -11,6 +12,7 @@ from autosplit.solver.planner import Planner, Verdict
 @dataclass(frozen=True)
 class DraftPlanner(Planner):
     draft: Planner = field(kw_only=True)
+    differences: dict[str, Any] = field(kw_only=True, default_factory=dict)  # of the draft's settings
 
     def plan(self, settings: Settings) -> Verdict:
         draft = self._place_draft(settings)
@@ -29,9 +31,12 @@ class DraftPlanner(Planner):
     def context_limit(self, settings: Settings) -> int:
         return min(super().context_limit(settings), self.draft.context_limit(settings))
 
+    def draft_settings(self, settings: Settings) -> Settings:
+        return replace(settings, vision=False, **self.differences)
+
     def _place_draft(self, settings: Settings) -> Verdict:
         """Whole, on the slowest card that holds it. Only if none does is it split."""
-        drafter, settings = replace(self.draft, slots=self.slots), replace(settings, vision=False)
+        drafter, settings = replace(self.draft, slots=self.slots), self.draft_settings(settings)
         blocks, cards = len(drafter.loader.blocks), [slot.card for slot in self.slots]
         for index in sorted(range(len(cards)), key=lambda i: (cards[i].bandwidth or 0, cards[i].total_bytes, -i)):
             if (verdict := drafter.placed(settings, (0,) * index + (blocks,) * (len(cards) - index))).fits:

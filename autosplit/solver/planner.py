@@ -28,6 +28,8 @@ class Slot:
     overhead: int
     reserve: int
     guest: Cost | None = None  # a model that was loaded before
+    beside: int = 0  # what the host takes here once the model runs
+    opened: bool = False  # whether the host does that even if the card gets no layers
 
     @property
     def held(self) -> int:
@@ -35,11 +37,12 @@ class Slot:
 
     @property
     def budget(self) -> int:
-        return self.card.free_bytes - self.overhead - self.reserve - self.held
+        return self.card.free_bytes - self.overhead - self.reserve - self.held - self.beside
 
     @property
     def room(self) -> Room:
-        return Room(self.card.total_bytes, self.budget + self.reserve, self.budget, self.held, self.card.capability)
+        usable = self.budget + self.reserve + self.beside
+        return Room(self.card.total_bytes, usable, self.budget, self.held, self.card.capability)
 
     def with_guest(self, cost: Cost | None) -> Cost | None:
         """The two models take turns, so the room for their passes is shared."""
@@ -105,7 +108,9 @@ class Planner:
     @property
     def first_card_short(self) -> int:
         """What GPU 0 lacks for the context that some loaders open there in any case. No split helps then."""
-        return max(0, self.slots[0].overhead - self.slots[0].card.free_bytes) * self.loader.opens_first_card
+        first = self.slots[0]
+        short = first.overhead + first.beside * first.opened - first.card.free_bytes
+        return max(0, short) * (self.loader.opens_first_card or first.opened)
 
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""

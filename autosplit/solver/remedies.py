@@ -74,7 +74,7 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
     for start in [*starts, *(replace(starts[-1], chunk=changed.chunk) for changed in chunks[-1:])]:
         if start.chunk != settings.chunk and longest:
             break
-        shorter = _shortened(planner, start)
+        shorter = shortened(planner, start)
         if shorter and shorter.tokens_cached > longest:
             longest = shorter.tokens_cached
             remedies.append(offer(_describe_shortening(settings, shorter), shorter))
@@ -102,7 +102,8 @@ def _flags(before: Settings, after: Settings) -> Iterator[str]:
             yield from (f"--{name.replace('_', '-')}", str(getattr(after, name)))
 
 
-def _shortened(planner: Planner, settings: Settings) -> Settings | None:
+def shortened(planner: Planner, settings: Settings) -> Settings | None:
+    """With the longest cache that fits. The context gives way only where it is longer than that."""
     longest = min(settings.context, planner.loader.checkpoint.dimensions.max_context or settings.context)
 
     def at(tokens: int) -> Settings:

@@ -243,7 +243,7 @@ class ExLlamaV2(Loader):
         tensors = _CACHE_TENSORS[settings.cache] * (self._caches[stop] - self._caches[start])
         if tensors and settings.cache != "fp16":
             tensors += _CACHE_TENSORS["fp16"]
-        return [elements * sixteenths // 16 for sixteenths in tensors]
+        return [elements * sixteenths // 16 for sixteenths in tensors] * settings.cache_copies
 
 
 def _pattern(parts: Sequence[Part]) -> tuple[Shape, ...]:

@@ -118,7 +118,7 @@ class ExLlamaV3(Loader):
 
     def adapter_options(self, settings: Settings) -> dict[str, str | int]:
         history = {"history": settings.draft_tokens} if settings.draft_tokens else {}
-        return {"slots": settings.batch, **history} if self._state_bytes else {}
+        return {"slots": settings.state_slots or settings.batch, **history} if self._state_bytes else {}
 
     def context_limit(self, settings: Settings) -> int | None:
         return None
@@ -151,7 +151,8 @@ class ExLlamaV3(Loader):
             return self._after_load(settings, self._load(settings, room.capability), start, stop)[1]
 
         tower = self._tower_cost[0] if settings.vision else 0
-        return TrialRule(len(self.blocks), reach, running, tower, self._release.margin, self._release.caps_each_load)
+        alone = self._release.caps_each_load or settings.loads_first
+        return TrialRule(len(self.blocks), reach, running, tower, self._release.margin, alone)
 
     def flags(self, settings: Settings, split: str) -> list[str]:
         flags = ["--gpu_split", split, "--cache_size", str(settings.tokens_cached)]
@@ -169,7 +170,7 @@ class ExLlamaV3(Loader):
             )
         if settings.tokens_cached != settings.context:
             notes.append(f"Give the loader's cache {settings.tokens_cached} tokens: cache_size in TabbyAPI.")
-        if each := self._state_bytes:
+        if not settings.state_slots and (each := self._state_bytes):
             notes.append(
                 f"Give the loader's cache max_batch_size={settings.batch}. Each further sequence takes "
                 f"{format_size(each)} of state, and the default is 16 in Cache and 4 in TabbyAPI."
@@ -209,7 +210,8 @@ class ExLlamaV3(Loader):
         layers = (shape for shape in kinds if isinstance(shape, LayerShape))
         resting = self._trials(load, start)[stop - start].resting
         resting += max((self._model.decode_buffers(shape, load.multiprocessors) for shape in layers), default=0)
-        passing = _running(self._model, kinds, load, context, max(settings.batch, TRIAL_LOGITS))
+        sequences = max(settings.batch, min(settings.sequences, load.tokens // PAGE_TOKENS))
+        passing = _running(self._model, kinds, load, context, max(sequences, TRIAL_LOGITS))
         return resting, resting + max(passing, self._tower_cost[1] if settings.vision and not start else 0)
 
     def _load(self, settings: Settings, capability: Capability | None) -> Load:
@@ -217,7 +219,15 @@ class ExLlamaV3(Loader):
         if run.cache != "fp16" and self._model.dimensions.head_dim % 32 and self._model.architecture.scheme is None:
             raise Unsupported("ExLlamaV3 cannot quantize the cache of heads of this size. Use --cache fp16.")
         card = (multiprocessors(capability), blas_workspace(capability))
-        return Load(run.cache, run.tokens_cached, run.batch, run.draft_tokens, run.chunk, *card, self.expandable)
+        return Load(
+            run.cache,
+            run.tokens_cached,
+            run.state_slots or run.batch,
+            run.draft_tokens,
+            run.chunk,
+            *card,
+            self.expandable,
+        )
 
     def _start_trial(self, load: Load, start: int) -> CardTrial:
         return CardTrial(self._model, load, self._shapes[start:], self._slabs(start))

@@ -1,0 +1,51 @@
+"""`resolve_split`: from what a user typed into a wrapper's split option to numbers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from autosplit.api.job import Job
+from autosplit.api.options import Options, PathLike, check_names
+from autosplit.api.origin import log
+from autosplit.api.planning import check, miss_without_map, plan_job
+from autosplit.api.result import DoesNotFit
+from autosplit.errors import AutosplitError
+from autosplit.loaders.split_text import Given, parse_split
+from autosplit.split_words import is_blank, profile_in, word_in
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def resolve_split(value: Given | None, model: PathLike | None = None, **options: Unpack[Options]) -> str | None:
+    """The text for the loader's `--gpu-split`, from "auto", "profile:NAME" or numbers. None if `value` is blank.
+
+    Numbers are only respelled. With a model they are also checked, and a miss is logged.
+    """
+    check_names(options)
+    if value is None or is_blank(value):
+        return None
+    if (word := word_in(value)) is None:
+        return _checked(value, model, options)
+    if (profile := profile_in(word)) is not None:
+        options["profile"] = profile
+    job = Job.prepare(model, options)
+    plan = plan_job(job, choose_context=False)  # the caller could not learn of another context
+    if not plan.fits:
+        raise DoesNotFit(plan)
+    if miss := miss_without_map(job, plan):
+        raise AutosplitError(miss)
+    for warning in plan.warnings:
+        log.warning(warning)
+    return plan.split
+
+
+def _checked(numbers: Given, model: PathLike | None, options: Options) -> str:
+    text = parse_split(numbers, None).text
+    if model is not None:
+        try:
+            if not (verdict := check(model, text, **options)).fits:
+                log.warning("With the split %s, %s", text, DoesNotFit(verdict))
+        except AutosplitError as error:
+            log.warning("The split %s could not be checked: %s", text, error)
+    return text

@@ -1,0 +1,40 @@
+"""The variables that carry the hook from the launcher to the host, and no further."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+STARTUP = Path(__file__).resolve().parent / "startup"
+_LAUNCH, _HOOK, _OWN_BASH_ENV = "AUTOSPLIT_RUN", "AUTOSPLIT_RUN_HOOK", "AUTOSPLIT_RUN_BASH_ENV"
+
+
+def with_hook(environment: Mapping[str, str], launch: dict[str, Any]) -> dict[str, str]:
+    changed = dict(environment)
+    take_hook_out(changed)  # of an outer `autosplit run`
+    return changed | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), changed.get("PYTHONPATH")])),
+        "BASH_ENV": str(STARTUP / "keep_path.sh"),
+        _OWN_BASH_ENV: changed.get("BASH_ENV", ""),
+        _HOOK: str(STARTUP),
+        _LAUNCH: json.dumps(launch),
+    }
+
+
+def launch_in(environment: Mapping[str, str]) -> dict[str, Any]:
+    return dict(json.loads(environment[_LAUNCH]))
+
+
+def take_hook_out(environment: MutableMapping[str, str]) -> None:
+    if environment.pop(_LAUNCH, None) is None:
+        return
+    hook = environment.pop(_HOOK, None)
+    path = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry != hook]
+    for name, value in (("PYTHONPATH", os.pathsep.join(path)), ("BASH_ENV", environment.pop(_OWN_BASH_ENV, ""))):
+        if value:
+            environment[name] = value
+        else:
+            environment.pop(name, None)

@@ -1,0 +1,152 @@
+"""What both hosts' hooks need: asking the planner, telling the user, and freeing what earlier loads left."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from types import ModuleType, TracebackType
+from typing import Any
+
+from autosplit.adapters import ADAPTERS, adapter_for, cuda
+from autosplit.adapters.base import Adapter
+from autosplit.adapters.recipe import Recipe
+from autosplit.errors import AutosplitError
+from autosplit.text import printable
+
+Patches = dict[str, Callable[[ModuleType], None]]
+
+# Isolated, because the host's PYTHONPATH and folder are not for autosplit's interpreter.
+_SERVICE = "import sys; sys.path[:] = sys.argv[1:]; from autosplit.hosts.service import serve; serve()"
+_PATIENCE = 600.0  # seconds. The first load on new cards also tests copies between them
+_LOGPROBS = (
+    "Log-probabilities or perplexity for a whole prompt need memory beyond the plan: autosplit run --reserve-last."
+)
+
+
+class Refused(RuntimeError):
+    """The load would not fit, so it was not begun."""
+
+
+class Unplanned(Exception):
+    """A loader or a mode that autosplit does not plan. The message names it."""
+
+
+@dataclass
+class Load:
+    """One load, in the terms of `autosplit.plan`."""
+
+    model: str
+    options: dict[str, Any]
+    spellings: dict[str, str]  # the host's names for our options
+    settings: dict[str, int] = field(default_factory=dict)  # these three are the fields of `Hosted`
+    draft_settings: dict[str, Any] = field(default_factory=dict)
+    samples_on_first_card: bool = False
+    seen: dict[str, bool] = field(default_factory=dict)  # whether a library is in use, where that is known for sure
+
+
+@dataclass
+class Answer:
+    planned: bool  # or else the user's numbers were checked
+    split: str
+    cache_tokens: int
+    recipe: Recipe
+
+    @property
+    def adapter(self) -> Adapter:
+        return adapter_for(self.recipe)
+
+
+class Session:
+    def __init__(self, launch: dict[str, Any]) -> None:
+        self.launch = launch
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        print(printable(f"autosplit: {text}"), file=sys.stderr, flush=True)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.say(text)
+
+    def step_aside(self, reason: object) -> None:
+        self.say_once(f"{str(reason).rstrip('.')}. This load is left to the host, with no split.")
+
+    def look_ahead(self, load: Load, word: str) -> None:
+        """Raises Refused if the load would not fit even with the present model gone."""
+        reply = self._ask(load, word, preliminary=True)
+        if reply["outcome"] == "refused":
+            self._refuse(f"{reply['message']}\nThe model that was loaded is still in place.")
+
+    def prepare(self, load: Load, value: Any) -> Answer:
+        """Plan for a word, or check numbers, with no model loaded. Raises Refused or Unplanned."""
+        release_memory()
+        reply = self._ask(load, value, preliminary=False)
+        if reply["outcome"] == "refused":
+            self._refuse(reply["message"])
+        if reply["outcome"] == "unplanned":
+            raise Unplanned(reply["message"])
+        answer = Answer(reply["outcome"] == "planned", reply["split"], reply["cache_tokens"], Recipe(**reply["recipe"]))
+        for text in filter(None, [reply["message"], *reply["notes"]]):
+            self.say(text)
+        for warning in [*reply["warnings"], *[_LOGPROBS] * answer.planned]:
+            self.say_once(f"warning: {warning}")
+        for assumption in reply["assumptions"] * answer.planned:
+            self.say_once(f"assumed: {assumption}")
+        if answer.planned or not answer.recipe.device_map:
+            self._set_up(answer.adapter)
+        return answer
+
+    def _set_up(self, adapter: Adapter) -> None:
+        """Its variables and the peer fix. Importing torch is left to the host."""
+        try:
+            if "torch" in sys.modules:
+                adapter.start_cuda()
+                adapter.fix_peer_copies()
+            else:
+                os.environ.update(adapter.recipe.env)
+        except (AutosplitError, ImportError) as error:
+            self.say(f"warning: {error}")
+
+    def _ask(self, load: Load, value: Any, *, preliminary: bool) -> dict[str, Any]:
+        holdings = {card: [free, held, held * preliminary] for card, (free, held) in cuda.holdings().items()}
+        here = {"python": sys.executable, "path": [str(entry) for entry in sys.path], "pid": os.getpid()}
+        request = asdict(load) | here | {"launch": self.launch, "value": value, "holdings": holdings}
+        try:
+            done = subprocess.run(
+                [self.launch["python"], "-I", "-c", _SERVICE, *self.launch["path"]],
+                input=json.dumps(request | {"preliminary": preliminary}, default=str).encode(),
+                capture_output=True,
+                timeout=_PATIENCE,
+            )
+            if done.returncode == 0:
+                return dict(json.loads(done.stdout.splitlines()[-1]))
+            problem = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
+        except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+            problem = str(error)
+        return {"outcome": "unplanned", "message": f"The planner failed ({problem}). Please report this."}
+
+    def _refuse(self, message: str) -> None:
+        """At start-up nothing catches it, and the message is all that the user needs."""
+        self.say(message)
+        if not getattr(usual := sys.excepthook, "hides_refusals", False):
+
+            def quietly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+                if not isinstance(error, Refused):
+                    usual(kind, error, trace)
+
+            quietly.hides_refusals = True  # type: ignore[attr-defined]
+            sys.excepthook = quietly
+        raise Refused(printable(message))
+
+
+def release_memory() -> None:
+    """No host does this after a failed load, which then dooms the next."""
+    if cuda.has_started():
+        for adapter in ADAPTERS.values():
+            adapter.forget_models()
+        cuda.release_memory()

@@ -1,0 +1,159 @@
+"""TabbyAPI. Every load passes through `apply_load_defaults`, after the old model is gone."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import re
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autosplit.hosts.hook.session import Load, Patches, Session, Unplanned
+from autosplit.split_words import AUTO, is_blank, word_in
+
+SPELLINGS = {
+    "--context": "max_seq_len",
+    "--cache-tokens": "cache_size",
+    "--cache": "cache_mode",
+    "--chunk": "chunk_size",
+    "--gpu-split": "gpu_split",
+}
+SEQUENCES, STATE_SLOTS = 128, 4  # the defaults of max_batch_size, without and with recurrent states
+_DRAFT_TOKENS = 4
+_PAGE_TOKENS = 256
+_QUANTIZED = re.compile(r"Q[468]|[2-8]\s*,\s*[2-8]")  # anything else means FP16 to it
+
+
+class Tabby:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._word = _take_word(sys.argv) or (AUTO if session.launch["fit_context"] else None)
+
+    def patches(self) -> Patches:
+        return {"common.model": self._patch}
+
+    def _patch(self, module: Any) -> None:
+        merge = module.apply_load_defaults
+
+        @functools.wraps(merge)
+        async def apply_load_defaults(model_path: Path, **kwargs: Any) -> Any:
+            settings = await merge(model_path, **kwargs)
+            return await _off_the_loop(self._resolved, model_path, settings)
+
+        module.apply_load_defaults = apply_load_defaults
+        if (load := getattr(module, "load_model_gen", None)) is None:
+            return
+
+        @functools.wraps(load)
+        async def load_model_gen(model_path: Path, **kwargs: Any) -> AsyncIterator[Any]:
+            working = getattr(module, "container", None)
+            if getattr(working, "loaded", False) and _folder_of(working) != Path(model_path).resolve():
+                await _off_the_loop(self._look_ahead, model_path, await merge(model_path, **kwargs))
+            del working  # or it would outlive its unloading
+            steps = load(model_path, **kwargs)
+            try:
+                async for step in steps:
+                    yield step
+            finally:
+                await steps.aclose()
+
+        module.load_model_gen = load_model_gen
+
+    def _word_for(self, settings: dict[str, Any]) -> str | None:
+        split = settings.get("gpu_split")
+        return self._word if is_blank(split) else word_in(split)
+
+    def _look_ahead(self, model: Path, settings: dict[str, Any]) -> None:
+        if word := self._word_for(settings):
+            with suppress(Unplanned):
+                self._session.look_ahead(_load_of(model, settings, planning=True), word)
+
+    def _resolved(self, model: Path, settings: dict[str, Any]) -> dict[str, Any]:
+        word, draft = self._word_for(settings), dict(settings.get("draft_model") or {})
+        if word_in(draft.get("draft_gpu_split")):
+            draft["draft_gpu_split"] = []
+        settings = {**settings, "draft_model": draft, **({"gpu_split": []} if word else {})}
+        if not word and is_blank(settings.get("gpu_split")):
+            self._session.say_once("TabbyAPI splits this model itself. To have it planned, add --gpu-split auto.")
+            return settings
+        try:
+            answer = self._session.prepare(
+                _load_of(model, settings, planning=bool(word)), word or settings["gpu_split"]
+            )
+        except Unplanned as reason:
+            if word:
+                self._session.step_aside(reason)
+            return settings
+        if not answer.planned:
+            return settings
+        recipe = answer.recipe
+        # With one card it ignores a split, and a draft's own would clash with its reserve.
+        if recipe.draft_recipe and len(recipe.cards) > 1:
+            draft["draft_gpu_split"] = recipe.draft_recipe.split
+        sizes = {"max_seq_len": recipe.context, "cache_size": answer.cache_tokens, "chunk_size": recipe.chunk}
+        return settings | sizes | {"gpu_split": recipe.split, "gpu_split_auto": False}
+
+
+def _take_word(argv: list[str]) -> str | None:
+    """Out of the command line, where TabbyAPI would reject it."""
+    word, position = None, 1
+    while position < len(argv):
+        flag, joined, value = argv[position].partition("=")
+        found = word_in(value if joined else argv[position + 1 : position + 2])
+        if flag in ("--gpu-split", "--gpu_split") and found:
+            word = found
+            del argv[position : position + (1 if joined else 2)]
+        else:
+            position += 1
+    return word
+
+
+def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> Load:
+    """ExllamaV3Container.create."""
+    draft = settings.get("draft_model") or {}
+    mode = draft.get("draft_mode") or "model"
+    draft_name = draft.get("draft_model_name") if mode == "model" else None
+    draft_split = draft.get("draft_gpu_split")
+    unplanned = {
+        "tensor parallelism": settings.get("tensor_parallel"),
+        "experts on the host": settings.get("cpu_moe_offload_layers"),
+        f"the backend {settings.get('backend')}": settings.get("backend") not in (None, "", "exllamav3"),
+        f"drafting by {mode}": mode not in ("model", "ngram", "disabled"),
+        "around a draft_gpu_split of your own": planning and draft_name and draft_split and not word_in(draft_split),
+    }
+    for what in filter(unplanned.get, unplanned):
+        raise Unplanned(f"autosplit does not plan {what}")
+    try:
+        context, cache = (max(0, int(settings.get(name) or 0)) for name in ("max_seq_len", "cache_size"))
+        chunk = max(_PAGE_TOKENS, int(settings.get("chunk_size") or 2048))
+        sequences = int(settings.get("max_batch_size") or 0)
+        guessed = int(draft.get("draft_num_tokens") or _DRAFT_TOKENS) if draft_name or mode == "ngram" else 0
+    except (TypeError, ValueError) as error:
+        raise Unplanned(f"A size in this model's settings is not a number ({error})") from None
+    options = {
+        "loader": "exllamav3",
+        "context": context or None,  # the model's own
+        "cache_tokens": cache or None,
+        "cache": _cache(settings.get("cache_mode")),
+        "chunk": chunk,
+        "vision": bool(settings.get("vision")),
+        "draft": draft_name and str(Path(draft.get("draft_model_dir") or "models", draft_name).absolute()),
+    }
+    more = {"sequences": sequences or SEQUENCES, "state_slots": sequences or STATE_SLOTS, "draft_tokens": guessed}
+    return Load(str(Path(model).absolute()), options, SPELLINGS, more, {"cache": _cache(draft.get("draft_cache_mode"))})
+
+
+def _cache(mode: object) -> str:
+    return str(mode) if _QUANTIZED.fullmatch(str(mode)) else "fp16"
+
+
+def _folder_of(container: Any) -> Path:
+    return Path(getattr(container, "model_dir", "")).resolve()
+
+
+async def _off_the_loop(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The server keeps answering while the planner runs."""
+    return await importlib.import_module("asyncio").to_thread(function, *arguments)

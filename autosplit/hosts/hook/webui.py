@@ -1,0 +1,214 @@
+"""text-generation-webui, from 2023 on. `load_model` finds its loader functions afresh for every load."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from autosplit.adapters import cuda
+from autosplit.hosts.hook.session import Answer, Patches, Refused, Session, Unplanned, release_memory
+from autosplit.hosts.hook.webui_apply import applied, replaced
+from autosplit.hosts.hook.webui_loads import context_name, is_planned, load_of
+from autosplit.split_words import is_blank, word_in
+
+_SWITCHING = ("load_model_wrapper", "_load_model")  # the page's and the API's functions that unload in order to load
+
+
+class WebUI:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._shared: Any = None
+        self._given: str | None = None  # the word on the command line
+        self._standing: str | None = None  # that, or else the last one that was used
+        self._postponed: Callable[[], None] | None = None  # an unload
+        self._reloading = False
+        self._working: dict[str, Any] = {}  # the arguments of the model that is loaded
+        self._working_name = ""
+        self._context: int | None = None  # that it was planned for
+        self._refusal: Refused | None = None
+
+    def patches(self) -> Patches:
+        return {
+            "modules.shared": self._patch_arguments,
+            "modules.models": self._patch_loading,
+            "modules.models_settings": self._patch_model_menu,
+            "modules.ui_model_menu": self._patch_page,
+        }
+
+    def _patch_arguments(self, shared: Any) -> None:
+        self._shared = shared
+        self._given = self._standing = word_in(shared.args.gpu_split)
+        if self._given:
+            # It overlooks the spelling --gpu-split=auto, and its page starts with an empty box.
+            getattr(shared, "provided_arguments", []).append("gpu_split")
+            getattr(shared, "persistent_interface_state", {})["gpu_split"] = self._given
+
+    def _patch_loading(self, models: Any) -> None:
+        for name, function in list(vars(models).items()):
+            if name.endswith("_loader") and callable(function):
+                setattr(models, name, functools.wraps(function)(functools.partial(self._load, name, function)))
+        load_model, unload_model = models.load_model, getattr(models, "unload_model", None)
+
+        @functools.wraps(load_model)
+        def switch(model_name: str, *args: Any, **kwargs: Any) -> Any:
+            try:
+                self._make_room(model_name, *args[:1] or [kwargs.get("loader")])
+                return self._remembered(model_name, lambda: load_model(model_name, *args, **kwargs))
+            except Refused as refusal:
+                self._refusal = refusal
+                _tell_api_clients()
+                raise
+            finally:
+                self._reloading = False
+                if self._standing:  # or one request's numbers would serve every later one
+                    self._shared.args.gpu_split = self._standing
+
+        def unload(*args: Any, **kwargs: Any) -> None:
+            caller = sys._getframe(1).f_code.co_name
+            self._reloading = caller == "reload_model" or any([*args, *kwargs.values()])  # keep_model_name
+            self._postponed = functools.partial(unload_model or _nothing, *args, **kwargs)
+            if caller not in _SWITCHING or not self._has_model_in_process():
+                self._unload()
+
+        models.load_model = switch
+        if unload_model:
+            models.unload_model = functools.wraps(unload_model)(unload)
+
+    def _patch_model_menu(self, module: Any) -> None:
+        """Left alone, the box keeps the last model's numbers for the next."""
+        if apply := getattr(module, "apply_model_settings_to_state", None):
+
+            @functools.wraps(apply)
+            def with_word(model: str, state: dict[str, Any]) -> Any:
+                state.update({"gpu_split": self._standing} if self._standing else {})
+                return apply(model, state)
+
+            module.apply_model_settings_to_state = with_word
+
+    def _patch_page(self, page: Any) -> None:
+        if steps := getattr(page, "load_model_wrapper", None):
+
+            @functools.wraps(steps)
+            def without_traceback(*args: Any, **kwargs: Any) -> Iterator[Any]:
+                self._refusal = None
+                for status in steps(*args, **kwargs):
+                    yield _markdown(str(self._refusal)) if self._refusal else status
+
+            page.load_model_wrapper = without_traceback
+        if truncation := getattr(page, "update_truncation_length", None):
+
+            @functools.wraps(truncation)
+            def within_plan(*args: Any) -> Any:
+                length = truncation(*args)
+                return min(length, self._context or length)
+
+            page.update_truncation_length = within_plan
+
+    def _has_model_in_process(self) -> bool:
+        return getattr(self._shared, "model", None) is not None and is_planned(self._working.get("loader"))
+
+    def _unload(self) -> None:
+        unload, self._postponed = self._postponed, None
+        if unload:
+            unload()
+
+    def _value(self, model: str) -> Any:
+        args = self._shared.args
+        if self._reloading and model == self._working_name:
+            return self._working["gpu_split"]
+        return self._given if is_blank(args.gpu_split) and not getattr(args, "autosplit", False) else args.gpu_split
+
+    def _make_room(self, model: str, loader: str | None) -> None:
+        """The working model stays if the next would not fit even without it."""
+        args = self._shared.args
+        args.gpu_split = self._value(model)
+        word = word_in(args.gpu_split)
+        self._standing = self._given or word or self._standing
+        if self._postponed and word:
+            try:
+                with suppress(Unplanned):
+                    self._session.look_ahead(load_of(loader or args.loader, model, self._shared), word)
+            except Refused:
+                self._postponed = None
+                vars(args).update(self._working)
+                raise
+        self._unload()
+
+    def _remembered(self, model: str, load: Callable[[], Any]) -> Any:
+        shared, self._context = self._shared, None
+        name = context_name(shared.args)
+        asked = getattr(shared.args, name, None)
+        try:
+            result = load()
+        except BaseException as error:
+            if getattr(shared, "model", None) is None:
+                shared.model_name = "None"  # or the API names it as loaded
+                cuda.drop_locals(error)
+                release_memory()
+            raise
+        finally:
+            if self._context and asked:  # --fit-context holds for one load
+                setattr(shared.args, name, asked)
+        settings = getattr(shared, "settings", {})
+        if self._context and settings.get("truncation_length", 0) > self._context:
+            settings["truncation_length"] = self._context
+            self._session.say(f"Prompts are cut to the {self._context:,} tokens that were planned for.")
+        self._working, self._working_name = dict(vars(shared.args)), model
+        return result
+
+    def _load(self, loader: str, function: Callable[..., Any], model: str, *args: Any, **kwargs: Any) -> Any:
+        arguments = self._shared.args
+        word = word_in(arguments.gpu_split)
+        with ExitStack() as changes:
+            answer = None if is_blank(arguments.gpu_split) else self._answer(loader, model, word)
+            if word:
+                changes.enter_context(replaced(arguments, "gpu_split", answer and answer.split))
+            if word and answer:
+                self._context = answer.recipe.context
+                setattr(arguments, context_name(arguments), self._context)
+                changes.enter_context(applied(answer, arguments))
+            return function(model, *args, **kwargs)
+
+    def _answer(self, loader: str, model: str, word: str | None) -> Answer | None:
+        args = self._shared.args
+        if not word and getattr(args, "autosplit", False):  # which overrides numbers
+            return None
+        try:
+            load = load_of(loader.removesuffix("_loader"), model, self._shared)
+            # These go by the host's own flags, and not by its split.
+            return self._session.prepare(load, word or args.gpu_split) if word or "exllama" in loader.lower() else None
+        except Unplanned as reason:
+            if word:
+                self._session.step_aside(reason)
+            return None
+
+
+def _nothing() -> None:
+    return None
+
+
+def _markdown(message: str) -> str:
+    """A model's name stays text. The remedies stay a list."""
+    lines = (re.sub(r"[\\`*_\[\]<>&#|~$]", lambda sign: f"&#{ord(sign[0])};", line) for line in message.splitlines())
+    return "\n\n".join(lines)
+
+
+def _tell_api_clients() -> None:
+    """The API answers every failure with the same four words, and before v4 with the status 200."""
+    kind = getattr(sys.modules.get("fastapi"), "HTTPException", None)
+    if kind is None or hasattr(kind.__init__, "__wrapped__"):
+        return
+    usual = kind.__init__
+
+    @functools.wraps(usual)
+    def with_reason(error: Any, *args: Any, **kwargs: Any) -> None:
+        usual(error, *args, **kwargs)
+        if isinstance(refusal := sys.exc_info()[1], Refused):
+            error.status_code, error.detail = 400, str(refusal)
+            raise error from None
+
+    kind.__init__ = with_reason

@@ -1,0 +1,113 @@
+"""From the web UI's arguments, in any era, to what the planner is asked."""
+
+from __future__ import annotations
+
+import importlib
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from autosplit.hosts.hook.session import Load, Unplanned
+from autosplit.hosts.recognition import source_of
+
+SEQUENCES, STATE_SLOTS = 256, 16  # ExLlamaV3's defaults in Generator and Cache, which the web UI keeps
+_LOADERS = {name: name for name in ("exllama", "exllamav2", "exllamav3", "autogptq", "transformers")}
+_LOADERS["huggingface"] = "transformers"
+_DEFAULT_CONTEXT = 8192  # for a --ctx-size of 0
+_V3_QUANTIZED = re.compile(r"q[2-8](_q[2-8])?")  # anything else means FP16 to it
+_MODES = {  # the arguments with which a loader does something that is not planned
+    "exllamav2": ("enable_tp",),
+    "exllamav3": ("enable_tp",),
+    "autogptq": ("cpu", "triton", "checkpoint", "disable_exllama", "disable_exllamav2"),
+    "transformers": (
+        *("cpu", "disk", "deepspeed", "load_in_4bit", "load_in_8bit"),
+        *("use_eager_attention", "disable_exllama", "disable_exllamav2"),
+    ),
+}
+
+
+def is_planned(loader: object) -> bool:
+    return str(loader).lower().removesuffix("_hf") in _LOADERS
+
+
+def context_name(args: Any) -> str:
+    return "ctx_size" if hasattr(args, "ctx_size") else "max_seq_len"
+
+
+def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
+    if not is_planned(host_loader):
+        raise Unplanned(f"autosplit does not plan for the loader {host_loader}")
+    args, name = shared.args, str(host_loader).lower()
+    loader, wrapped = _LOADERS[name.removesuffix("_hf")], name.endswith("_hf")
+    for mode in _MODES.get(loader, ()):
+        if getattr(args, mode, None):
+            raise Unplanned(f"autosplit does not plan {host_loader} with {mode}")
+    folder = Path(args.model_dir, model).absolute()
+    spellings = {
+        "--context": "--ctx-size" if hasattr(args, "ctx_size") else "--max_seq_len",
+        "--gpu-split": "--gpu-split",
+    }
+    options = {"loader": loader, "context": getattr(args, context_name(args), None) or _DEFAULT_CONTEXT}
+    load = Load(str(folder), options, spellings, samples_on_first_card=wrapped or not loader.startswith("exllama"))
+    if loader in ("exllama", "autogptq"):
+        load.model = str(_last_weights_file(folder))
+    if loader in ("exllama", "exllamav2") and wrapped and getattr(args, "cfg_cache", False):
+        load.settings["cache_copies"] = 2
+    if loader in ("exllamav2", "exllamav3"):
+        options["cache"] = _cache(args, loader)
+        spellings.update({"--cache": "--cache_type"} if hasattr(args, "cache_type") else {})
+        options["draft"] = None if wrapped else _draft(args)
+    if loader == "exllamav2":
+        load.seen = _attention_libraries(args)
+        load.draft_settings = {"context": size} if (size := getattr(args, "ctx_size_draft", 0)) else {}
+    elif loader == "exllamav3":
+        source = source_of(Path(shared.__file__).with_name(f"{name}.py"))
+        if wrapped and "ex_model.forward" in source and "chunk" not in source:
+            raise Unplanned(f"This release's {host_loader} reads a prompt in one pass, which autosplit does not plan")
+        options["vision"] = not wrapped and ("vision" in source or not source)
+        load.settings = {
+            "sequences": 0 if wrapped else SEQUENCES,
+            "state_slots": STATE_SLOTS,
+            "loads_first": source.find(" model.load(") < source.find("draft_model.load("),  # before v4
+        }
+    elif loader == "transformers":
+        attention = getattr(args, "attn_implementation", None) or "sdpa"
+        if attention not in ("sdpa", "flash_attention_2"):
+            raise Unplanned(f"autosplit does not plan {host_loader} with {attention} attention")
+        options["flash_attn"] = attention != "sdpa" or getattr(args, "use_flash_attention_2", None) or None
+    return load
+
+
+def _last_weights_file(folder: Path) -> Path:
+    """These loaders take the last that they find, unless they are shards."""
+    files = list(folder.glob("*.safetensors"))
+    return files[-1] if len(files) > 1 and "-of-" not in files[-1].name else folder
+
+
+def _cache(args: Any, loader: str) -> str:
+    cache = str(getattr(args, "cache_type", None) or "fp16").lower()
+    if loader == "exllamav3":
+        return cache if _V3_QUANTIZED.fullmatch(cache) else "fp16"
+    if hasattr(args, "cache_type"):
+        return cache
+    return "fp8" if getattr(args, "cache_8bit", False) else "q4" if getattr(args, "cache_4bit", False) else cache
+
+
+def _draft(args: Any) -> str | None:
+    name = getattr(args, "model_draft", None) or "none"
+    folders = (Path(name), Path(args.model_dir, name)) if name.lower() != "none" else ()
+    return next((str(folder.absolute()) for folder in folders if folder.is_dir()), None)
+
+
+def _attention_libraries(args: Any) -> dict[str, bool]:
+    """An installed flash-attn often fails to import, so ExLlamaV2 itself is asked."""
+    seen = {}
+    if "torch" in sys.modules:
+        try:
+            attention = importlib.import_module("exllamav2.attn")
+            seen = {"flash-attn": bool(attention.has_flash_attn), "xformers": bool(attention.has_xformers)}
+        except (ImportError, AttributeError):
+            pass  # the host is about to meet the same error
+    switches = {"flash-attn": "no_flash_attn", "xformers": "no_xformers", "sdpa": "no_sdpa"}
+    return seen | {library: False for library, switch in switches.items() if getattr(args, switch, False)}

@@ -1,0 +1,104 @@
+"""`autosplit run`: start a command so that the host in it gets the hook."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from autosplit.api.options import Options, reserve_last_from, size_words, strategy_from
+from autosplit.errors import AutosplitError
+from autosplit.files import user_path
+from autosplit.hardware import find_machine
+from autosplit.hosts.environment import STARTUP, with_hook
+from autosplit.hosts.recognition import TABBY, WEBUI, host_in
+from autosplit.software import software_on
+from autosplit.units import parse_size
+
+_CLEARS_PATH = re.compile(rb'^([ \t@]*set[ \t]+)"?PYTHONPATH="?(?=[ \t]*\r?$)', re.IGNORECASE | re.MULTILINE)
+_DEAF_PYTHON = re.compile(r"-[bBdOqsuv]*[IES][A-Za-z]*")
+
+
+def _doubts(command: Sequence[str]) -> Iterator[str]:
+    """Why the hook may find nothing to do."""
+    folders = [Path.cwd(), *(Path(word).parent for word in command)]
+    if not any(host_in(folder) or host_in(folder / WEBUI) for folder in folders):
+        yield f"Neither {WEBUI} nor {TABBY} is here. Unless the command starts one, autosplit changes nothing."
+    if Path(command[0]).name.lower().startswith("python") and _DEAF_PYTHON.fullmatch("".join(command[1:2])):
+        yield f"With {command[1]}, Python does not run autosplit's hook, so `auto` will not work. Leave it out."
+
+
+def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *, fit_context: bool) -> int:
+    """Except on Windows, the command takes this process's place, and so gets its signals and gives its exit status."""
+    program = _find(command[0])
+    launch = {
+        "python": sys.executable,
+        "path": [str(Path(entry).absolute()) for entry in (*sys.path[1:], str(STARTUP.parents[2])) if entry],
+        "options": _checked(options),
+        "fit_context": fit_context,
+    }
+    environment = with_hook(os.environ, launch)
+    for doubt in _doubts(command):
+        warn(doubt)
+    try:
+        if sys.platform == "win32":
+            return _wait_for(program, command[1:], environment)
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, which the command would inherit
+            signal.signal(ignored, signal.SIG_DFL)
+        os.execve(program, list(command), environment)
+    except OSError as error:
+        raise AutosplitError(
+            f"Cannot start {command[0]}: {error.strerror}. Put its interpreter first, as in `-- python server.py`."
+        ) from None
+
+
+def keeping_path(script: bytes) -> bytes | None:
+    """A copy of a batch file that clears PYTHONPATH, which keeps the hook and runs from anywhere. None for others."""
+    if not _CLEARS_PATH.search(script):
+        return None
+    script = _CLEARS_PATH.sub(rb'\1"PYTHONPATH=%AUTOSPLIT_RUN_HOOK%"', script)
+    return script.replace(b"%~dp0", b"%AUTOSPLIT_RUN_FOLDER%")
+
+
+def _find(program: str) -> str:
+    if found := shutil.which(program):
+        return found
+    if os.path.isfile(program):  # noqa: PTH113 - never raises
+        interpreter = "python" if program.endswith(".py") else "bash"
+        raise AutosplitError(f"{program} cannot be started by itself. Write `-- {interpreter} {program}`.")
+    raise AutosplitError(f"There is no program {program}. Give the command that starts your host, from its folder.")
+
+
+def _checked(options: Options) -> dict[str, Any]:
+    """A mistake should show now, and not at the first load."""
+    strategy_from(options), reserve_last_from(options), software_on([], options.get("assume"))
+    checked: dict[str, Any] = dict(options)
+    for name in ("reserve", "overhead"):
+        for word in size_words(checked.get(name, [])):
+            parse_size(word, f"--{name}")
+    if "gpus" in checked or "platform" in checked:
+        find_machine(options.get("gpus"), options.get("platform"))
+    if "gpus" in checked and os.path.isfile(file := user_path(checked["gpus"])):  # noqa: PTH113 - never raises
+        checked["gpus"] = str(file.absolute())  # start scripts change the folder
+    return checked
+
+
+def _wait_for(program: str, arguments: Sequence[str], environment: dict[str, str]) -> int:
+    """The console sends Ctrl-C to the host as well, which then decides when to end."""
+    path = Path(program).absolute()
+    with tempfile.TemporaryDirectory() as scratch:
+        if path.suffix.lower() in (".bat", ".cmd") and (copy := keeping_path(path.read_bytes())):
+            environment = environment | {"AUTOSPLIT_RUN_FOLDER": f"{path.parent}{os.sep}"}
+            path = Path(scratch, path.name)
+            path.write_bytes(copy)
+        with subprocess.Popen([path, *arguments], env=environment) as host:
+            for name in ("SIGINT", "SIGBREAK"):
+                signal.signal(getattr(signal, name), signal.SIG_IGN)
+            return host.wait()
