@@ -172,7 +172,7 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
         yield f"cudaMallocAsync was not measured, so each card keeps {format_size(ASYNC_ALLOCATOR_MARGIN)} more for it."
     if settings.vision:
         yield Tower.of(loader.checkpoint).assumption
-    if len(job.loaders) > 1:
+    if len(job.loaders) > 1 and not job.hosted:
         yield "The draft model loads first, with the main model's context and cache type."
     if settings.batch > 1 and not loader.takes_map:
         yield "The sequences of a batch need no padding mask, as with a paged generator."

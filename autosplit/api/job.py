@@ -31,7 +31,7 @@ from autosplit.loaders import choose_loader, loader_named
 from autosplit.loaders.base import Kernels, Loader, Settings, Target
 from autosplit.loaders.rule import Placement
 from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
-from autosplit.loaders.vision import Tower
+from autosplit.loaders.vision import Tower, tower_modules
 from autosplit.profiler import read_checkpoint
 from autosplit.progress import Progress
 from autosplit.software import Software, find_software
@@ -104,6 +104,8 @@ class Job:
             check_early(options)
         software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
         checkpoint = read_checkpoint(model, options.get("revision"), progress)
+        if hosted and not tower_modules(checkpoint):  # the hosts go on without one
+            options.pop("vision", None)
         if options.get("vision"):
             Tower.of(checkpoint)
         machine = machine or find_machine(options.get("gpus"), options.get("platform"))
@@ -123,7 +125,8 @@ class Job:
                 checkpoint.dimensions.vocabulary, count_of(options, "context") or settings.context
             )
             slots = (replace(slots[0], beside=slots[0].beside + sampling, opened=True), *slots[1:])
-        planner = Planner(loader, slots, kernels.choices, strategy_from(options), reserve_last_from(options))
+        strategy = strategy_from(options, cards_differ=machine.cards_differ)
+        planner = Planner(loader, slots, kernels.choices, strategy, reserve_last_from(options))
         if draft := options.get("draft"):
             planner = _with_draft(planner, draft, options, progress)
             planner = replace(planner, differences=hosted.draft_settings if hosted else {})
@@ -174,6 +177,10 @@ class Job:
     @property
     def default_context(self) -> int:
         return min(self.settings.context, self.settings.cache_tokens or self.settings.context)
+
+    @property
+    def asked_settings(self) -> Settings:
+        return self.settings_at(count_of(self.options, "context") or self.default_context)
 
     @cached_property
     def memory_limit(self) -> int:

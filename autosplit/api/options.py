@@ -88,9 +88,10 @@ def settings_from(options: Options, loader: Loader | type[Loader], context: int)
     )
 
 
-def strategy_from(options: Options) -> str:
+def strategy_from(options: Options, *, cards_differ: bool = True) -> str:
     """Beside a draft, the main model goes to the fastest cards."""
-    strategy = (options.get("strategy") or ("speed" if options.get("draft") else STRATEGIES[0])).strip().lower()
+    usual = "speed" if options.get("draft") and cards_differ else STRATEGIES[0]
+    strategy = (options.get("strategy") or usual).strip().lower()
     if strategy not in STRATEGIES:
         raise AutosplitError(f"--strategy takes {listed(STRATEGIES, last='or')}, not {options['strategy']!r}.")
     return strategy

@@ -43,7 +43,7 @@ def check(
         placement = job.saved.placement(job)
     parse = parse_max_memory if job.planner.loader.takes_map else parse_split
     split = parse("" if gpu_split is None else gpu_split, len(job.machine.cards))
-    settings = job.settings_at(count_of(job.options, "context") or job.default_context)
+    settings = job.asked_settings
     result = job.result(job.judge_again(settings, split.text, placement), judged=placement is None)
     warnings = [*notes, *split.warnings, *explain.idle_cards(split.numbers, result.gpus), *result.warnings]
     return replace(result, warnings=warnings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -117,9 +117,12 @@ class Saved:
         except AutosplitError:
             if options.get("gpus") is not None or any(card.uuid for card in self.profile.cards):
                 raise
-        cards = tuple(card_of_size(card.name, card.total_bytes) for card in self.profile.cards)
         warning = "This machine's cards cannot be read, so the profile's described cards are used."
-        return Machine(cards, parse_platform(options.get("platform") or self.profile.platform), warnings=(warning,))
+        return replace(self.described_machine(options.get("platform")), warnings=(warning,))
+
+    def described_machine(self, platform: str | None = None) -> Machine:
+        cards = tuple(card_of_size(card.name, card.total_bytes) for card in self.profile.cards)
+        return Machine(cards, parse_platform(platform or self.profile.platform))
 
     def options(self, machine: Machine, *, hosted: bool = False) -> Options:
         """A host brings its own loader and model settings."""

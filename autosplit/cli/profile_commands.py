@@ -11,8 +11,9 @@ from autosplit.cli.options import Json
 from autosplit.cli.output import note, show, show_json, wrap
 from autosplit.cli.reports import table, title
 from autosplit.errors import AutosplitError
+from autosplit.files import user_path
 
-app = typer.Typer(help="List, show and remove saved plans. `plan --save NAME` writes one.", no_args_is_help=True)
+app = typer.Typer(help="List, show, apply and remove saved plans. `plan --save NAME` writes one.", no_args_is_help=True)
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
 
@@ -66,3 +67,34 @@ def remove_profile(name: Name) -> None:
     """Delete a saved profile."""
     autosplit.Profile.remove(name)
     note("removed", name)
+
+
+@app.command("apply")
+def apply_profile(
+    name: Name,
+    webui: Annotated[str | None, typer.Option(metavar="DIR", help="text-generation-webui's folder.")] = None,
+    tabby: Annotated[str | None, typer.Option(metavar="DIR", help="TabbyAPI's folder.")] = None,
+    model_dir: Annotated[str | None, typer.Option(metavar="DIR", help="Its models, if they are elsewhere.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the change, and write nothing.")] = False,
+) -> None:
+    """Write a profile into a host's own settings for that model."""
+    from autosplit.hosts import settings
+
+    if (webui is None) == (tabby is None):
+        raise AutosplitError("Give the host's folder, with either --webui or --tabby.")
+    prepare = settings.for_tabby if webui is None else settings.for_webui
+    change = prepare(name, user_path(webui or tabby or "."), user_path(model_dir) if model_dir else None)
+    if not change.file.changed:
+        note("unchanged", f"{change.file.path} has these settings already.")
+    else:
+        show(change.file.diff())
+        if dry_run:
+            note("dry run", "Nothing was written.")
+        else:
+            backup = change.file.write()
+            note("written", f"{change.file.path}." + f" The old file is {backup}." * bool(backup))
+            note(
+                "next", "Load the model again." if webui is None else "Restart the web UI, which reads it at start-up."
+            )
+    for warning in change.warnings:
+        note("warning", warning)

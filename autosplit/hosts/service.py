@@ -19,11 +19,9 @@ from autosplit.api.planning import plan_job
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
 from autosplit.errors import AutosplitError
-from autosplit.files import read_json, user_path
 from autosplit.hardware.machine import Holding
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders import loader_named
-from autosplit.loaders.base import Settings
 from autosplit.loaders.split_text import parse_max_memory, parse_split
 from autosplit.software import software_on
 from autosplit.solver.remedies import shortened
@@ -60,8 +58,6 @@ def _job(request: Request, profile: str | None) -> Job:
     seen = {name: release for name, release in request["seen"].items() if name not in software.assumed}
     releases = {name: (software.release(name) or "imported") if there else None for name, there in seen.items()}
     software = replace(software, releases={**software.releases, **releases})
-    if options.get("vision"):  # the hosts go on without one
-        options["vision"] = "vision_config" in read_json(user_path(request["model"]) / "config.json", "")
     draft = dict(request["draft_settings"])
     if "cache" in draft:
         draft["cache"] = loader_named(options["loader"]).cache_named(draft["cache"])
@@ -77,10 +73,6 @@ def _with_context(job: Job) -> Job:
     cache = job.settings.cache_tokens or context
     settings = replace(job.settings, cache_tokens=cache if cache > context else None)
     return replace(job, options={**job.options, "context": min(context, cache)}, settings=settings)
-
-
-def _asked(job: Job) -> Settings:
-    return job.settings_at(count_of(job.options, "context") or job.default_context)
 
 
 def _planned(job: Job, request: Request) -> dict[str, Any]:
@@ -107,7 +99,7 @@ def _planned(job: Job, request: Request) -> dict[str, Any]:
 def _checked(job: Job, request: Request) -> dict[str, Any]:
     parse = parse_max_memory if job.planner.loader.takes_map else parse_split
     split = parse(request["value"], len(job.machine.cards))
-    verdict = job.planner.judge(_asked(job), split.text)
+    verdict = job.planner.judge(job.asked_settings, split.text)
     plan = job.result(verdict, judged=True)
     miss = _miss(
         job, plan, request, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
@@ -118,7 +110,7 @@ def _checked(job: Job, request: Request) -> dict[str, Any]:
 def _with_recipe(plan: Plan, request: Request, outcome: str, message: str, notes: list[str]) -> dict[str, Any]:
     origin = plan._origin
     recipe, measurements = origin.recipe, Measurements(origin.machine)
-    if not request["preliminary"]:
+    if request["probe"]:
         recipe, _ = origin.with_peers_tested(request["python"], measurements, again=False)
     # The host's cards are numbered as ours are, and its own variables are not ours to change.
     env = {name: value for name, value in recipe.env.items() if name != "CUDA_VISIBLE_DEVICES"}
@@ -137,7 +129,7 @@ def _with_recipe(plan: Plan, request: Request, outcome: str, message: str, notes
 
 
 def _with_fitting_context(job: Job) -> Job | None:
-    asked = _asked(job)
+    asked = job.asked_settings
     shorter = shortened(job.planner, asked)
     if shorter is None or shorter.context < min(asked.context, LEAST_CHOSEN_CONTEXT):
         return None

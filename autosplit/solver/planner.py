@@ -117,7 +117,10 @@ class Planner:
         fallback = self._safe(settings, Packer.fill)
         if fallback is None:
             closest = self._packer(settings).closest([slot.budget for slot in self.slots])
-            return self.placed(settings, closest)
+            verdict = self.placed(settings, closest)
+            # A trial would push the whole shortfall onto the last card, which says little about the others.
+            even = self.outcome(verdict.outcomes[0].settings, Landing(closest))
+            return Verdict(verdict.split, (even,)) if self.loader.places_by_trial and not even.fits else verdict
         return self._safe(settings, self._by_strategy) or fallback
 
     def fits(self, settings: Settings) -> bool:

@@ -64,6 +64,7 @@ class Session:
     def __init__(self, launch: dict[str, Any]) -> None:
         self.launch = launch
         self._said: set[str] = set()
+        self._distrusts_peers = False  # then they need no further test
 
     def say(self, text: str) -> None:
         print(printable(f"autosplit: {text}"), file=sys.stderr, flush=True)
@@ -91,6 +92,7 @@ class Session:
         if reply["outcome"] == "unplanned":
             raise Unplanned(reply["message"])
         answer = Answer(reply["outcome"] == "planned", reply["split"], reply["cache_tokens"], Recipe(**reply["recipe"]))
+        self._distrusts_peers |= answer.recipe.peer_fix
         for text in filter(None, [reply["message"], *reply["notes"]]):
             self.say(text)
         for warning in [*reply["warnings"], *[_LOGPROBS] * answer.planned]:
@@ -119,7 +121,7 @@ class Session:
         try:
             done = subprocess.run(
                 [self.launch["python"], "-I", "-c", _SERVICE, *self.launch["path"]],
-                input=json.dumps(request | {"preliminary": preliminary}, default=str).encode(),
+                input=json.dumps(request | {"probe": not (preliminary or self._distrusts_peers)}, default=str).encode(),
                 capture_output=True,
                 timeout=_PATIENCE,
             )

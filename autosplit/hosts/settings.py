@@ -1,0 +1,203 @@
+"""`profile apply`: a saved plan as a host's own settings for that model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml.comments import CommentedSeq
+from ruamel.yaml.scalarstring import SingleQuotedScalarString
+
+from autosplit.api.job import Job
+from autosplit.api.options import PathLike
+from autosplit.api.result import Plan
+from autosplit.api.saving import Saved
+from autosplit.errors import AutosplitError
+from autosplit.hosts.recognition import TABBY, WEBUI, host_in, source_of
+from autosplit.hosts.yaml_file import YamlFile
+from autosplit.loaders.exllamav3.layers import cache_bits
+from autosplit.loaders.split_text import parse_split
+from autosplit.loaders.vision import tower_modules
+
+_WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
+_WEBUI_CHUNK = 2048
+_OLD_CACHE_SWITCHES = {"fp8": "cache_8bit", "q4": "cache_4bit"}
+# Settings that would undo the plan, with their harmless values. They are written only where the file has set them.
+_WEBUI_RESETS = {"autosplit": False, "enable_tp": False, "cfg_cache": False, "model_draft": "None"}
+_TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "vision": False}
+
+
+@dataclass(frozen=True)
+class Change:
+    file: YamlFile
+    warnings: list[str]
+
+
+def for_webui(profile: PathLike, root: Path, models: Path | None) -> Change:
+    _require(WEBUI, root, "--webui")
+    flags = source_of(root / "modules/shared.py")
+    models = models or root / ("user_data/models" if "user_data" in flags else "models")
+    if not models.is_dir():
+        raise AutosplitError(f"There is no folder {models}. Give the web UI's with --model-dir.")
+    saved = Saved.open(profile)
+    folder = _find_model(saved, models)
+    job, plan = _saved_plan(saved, folder)
+    instead = f"Start the web UI with `autosplit run`, and give it the split profile:{saved.path.stem}."
+    loader = _WEBUI_LOADERS.get(plan.loader)
+    if plan.device_map and not (loader and job.planner.judge(job.settings_at(plan.context), plan.split or "").fits):
+        raise AutosplitError(f"This plan is a device map, which the web UI's settings cannot hold. {instead}")
+    if plan.draft_split:
+        raise AutosplitError(f"The web UI's settings cannot give a draft its own split. {instead}")
+    if not re.search(rf"\b{loader}_loader\b", source_of(root / "modules/models.py")):
+        raise AutosplitError(f"This release of the web UI has no loader {loader}. Save a profile for one that it has.")
+    usual_chunk = plan.chunk in (None, min(_WEBUI_CHUNK, plan.cache_tokens), _WEBUI_CHUNK)
+    if plan.batch > 1 or not usual_chunk or job.options.get("cache_tokens"):
+        raise AutosplitError("The web UI has no --batch, --chunk or --cache-tokens. Save the profile without them.")
+
+    values = {"loader": loader, **_webui_values(job, plan, flags)}
+    file, name = YamlFile.read(models / "config-user.yaml"), folder.name if folder else saved.profile.model.name
+    matching = [key for key in file.content if _matches(key, name)]
+    for key in matching:
+        values |= {each: off for each, off in _WEBUI_RESETS.items() if file.section(key).get(each, off) != off}
+    warnings = [*_common_warnings(saved, plan), *_webui_warnings(job, plan)]
+    warnings += [f"{name} is not in {models}. The settings apply once a folder of that name is."] * (folder is None)
+    return Change(file.with_values(_key_for(name, matching, file), values), warnings)
+
+
+def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
+    _require(TABBY, root, "--tabby")
+    config = YamlFile.read(root / "config.yml")
+    models = models or root / str(config.section("model").get("model_dir") or "models")
+    saved = Saved.open(profile)
+    if (folder := _find_model(saved, models)) is None:
+        raise AutosplitError(f"{saved.profile.model.name} is not in {models}. Put it there, or give --model-dir.")
+    _, plan = _saved_plan(saved, folder)
+    if not (root / "backends" / plan.loader).is_dir() and plan.loader != "exllamav3":
+        raise AutosplitError(f"This release of TabbyAPI has no backend {plan.loader}. Save a profile for exllamav3.")
+
+    recipe, file = plan._origin.recipe, YamlFile.read(folder / "tabby_config.yml")
+    bits = cache_bits(plan.cache)
+    cache = plan.cache.upper() if plan.cache in ("fp16", "q8", "q6", "q4") else f"{bits[0]},{bits[1]}"
+    values: dict[str, Any] = {"gpu_split": _in_brackets(recipe.split), "gpu_split_auto": False}
+    values |= {
+        "max_seq_len": plan.context,
+        "cache_size": plan.cache_tokens,
+        "cache_mode": cache,
+        "chunk_size": plan.chunk,
+    }
+    values |= {
+        key: off
+        for key, off in _TABBY_RESETS.items()
+        if file.section("model").get(key) or config.section("model").get(key)
+    }
+    values |= {"vision": True} if plan.vision else {}
+    values |= {"max_batch_size": recipe.options["slots"]} if "slots" in recipe.options else {}
+    file = file.with_values("model", values)
+    warnings = list(_common_warnings(saved, plan))
+    if draft := recipe.draft_recipe:
+        where = {"draft_model_dir": str(draft.path.parent), "draft_model_name": draft.path.name}
+        split = {"draft_gpu_split": _in_brackets(draft.split)} if len(recipe.cards) > 1 else {}
+        file = file.with_values("draft_model", {"draft_mode": "model", **where, **split, "draft_cache_mode": cache})
+    elif any(each.section("draft_model").get("draft_model_name") for each in (file, config)):
+        warnings.append(
+            "TabbyAPI is set to load a draft model, and the profile has no room for one. Plan with --draft."
+        )
+    if config.section("memory").get("cuda_malloc_async", True) and plan.loader == "exllamav3":
+        warnings.append(
+            "TabbyAPI's default allocator may need more than the profile allows for. Set cuda_malloc_async: false "
+            "under memory in its config.yml, or start it with `autosplit run`."
+        )
+    return Change(file, warnings)
+
+
+def _require(host: str, root: Path, option: str) -> None:
+    if host_in(root) != host:
+        script = "server.py" if host == WEBUI else "main.py"
+        raise AutosplitError(f"{option}: {root} is not {host}'s folder. Give the one that holds its {script}.")
+
+
+def _find_model(saved: Saved, models: Path) -> Path | None:
+    """Where it lies or is linked among the host's models, or else under a name that the hosts' downloaders give it."""
+    model, source = saved.profile.model, Path(saved.model()[0]).resolve()
+    source = source.parent if source.suffix == ".safetensors" else source
+    folders = [folder for pattern in ("*", "*/*", "*/*/*") for folder in models.glob(pattern) if folder.is_dir()]
+    from_hub = model.source.replace("/", "_")
+    names = [*[f"{from_hub}_{model.revision}", from_hub] * bool(model.revision), source.name, model.name]
+    same = (folder for folder in folders if folder.resolve() == source)
+    return next(same, None) or next((folder for name in names for folder in folders if folder.name == name), None)
+
+
+def _saved_plan(saved: Saved, folder: Path | None) -> tuple[Job, Plan]:
+    """On the profile's own cards, because the host may be holding the real ones."""
+    model = None if folder is None or saved.profile.model.source.endswith(".safetensors") else folder
+    job = Job.prepare(model, {"profile": saved.path}, machine=saved.described_machine())
+    if job.planner.loader.checkpoint.fingerprint != saved.profile.model.fingerprint:
+        raise AutosplitError(
+            f"{folder or saved.profile.model.source} is not the model that the profile was saved for. Plan it again."
+        )
+    split = parse_split(saved.profile.split, len(job.machine.cards)).text
+    return job, job.result(job.judge_again(job.asked_settings, split, saved.placement(job)), judged=True)
+
+
+def _webui_values(job: Job, plan: Plan, flags: str) -> dict[str, Any]:
+    if plan.device_map:
+        sizes = {f"gpu_memory_{card}": round(size * 1024) for card, size in enumerate(plan._origin.recipe.split)}
+        return sizes | {
+            "no_inject_fused_attention": True,
+            "no_inject_fused_mlp": True,
+            "truncation_length": plan.context,
+        }
+    # Quoted, because a lone number would reach the loader as one.
+    values: dict[str, Any] = {"gpu_split": SingleQuotedScalarString(plan.split or "")}
+    values["ctx_size" if re.search("ctx[-_]size", flags) else "max_seq_len"] = plan.context
+    if re.search("cache[-_]type", flags):
+        values["cache_type"] = plan.cache
+    elif plan.loader == "exllamav2":
+        switches = {cache: name for cache, name in _OLD_CACHE_SWITCHES.items() if name in flags}
+        if plan.cache not in ("fp16", *switches):
+            raise AutosplitError(f"This release of the web UI has no {plan.cache} cache. Save a profile with another.")
+        values |= {name: plan.cache == cache for cache, name in switches.items()}
+    if plan.loader == "exllamav2":
+        kernels = job.kernels.choices
+        values |= {"no_flash_attn": "flash" not in kernels, "no_xformers": "xformers" not in kernels}
+    return values
+
+
+def _common_warnings(saved: Saved, plan: Plan) -> Iterator[str]:
+    if saved.profile.loader.release is None:
+        yield f"The profile does not know the host's release of {plan.loader}. Save it with --python set to the host's."
+    if plan.peer_fix and saved.profile.settings.peer_fix is True and plan.loader != "exllama":
+        yield "The host's settings cannot carry the peer fix. `autosplit run` applies it."
+
+
+def _webui_warnings(job: Job, plan: Plan) -> Iterator[str]:
+    if plan.loader == "exllamav3" and not plan.vision and tower_modules(job.planner.loader.checkpoint):
+        yield "The web UI always loads the vision tower, and the profile has no room for it. Save it with --vision."
+    if "slots" in plan._origin.recipe.options:
+        yield "The web UI keeps state for 16 sequences, and the profile for one. `autosplit run` plans for that."
+
+
+def _matches(pattern: object, name: str) -> bool:
+    try:
+        return bool(re.match(str(pattern).lower(), name.lower()))
+    except re.error:
+        return False
+
+
+def _key_for(name: str, matching: list[Any], file: YamlFile) -> str:
+    """Keys are regexes, and the last match wins. The page's own key is the name as it is, which may match nothing."""
+    exact = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", name) + "$"
+    if matching and str(matching[-1]).lower().lstrip("^") in (exact.lower(), f"{name}$".lower()):
+        return str(matching[-1])
+    while exact in file.content:
+        exact = f"^{exact}"
+    return exact
+
+
+def _in_brackets(numbers: list[float]) -> CommentedSeq:
+    sequence = CommentedSeq(int(number) if number.is_integer() else number for number in numbers)
+    sequence.fa.set_flow_style()
+    return sequence

@@ -1,0 +1,134 @@
+"""Changing a few keys of a user's YAML file, and nothing else in it."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import io
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.util import load_yaml_guess_indent
+
+from autosplit.errors import AutosplitError
+from autosplit.files import unreadable, write_atomically
+
+_BOM = "\ufeff"
+_LARGEST = 16 * 2**20
+_FIX = "It was left as it is. Correct it and try again."
+
+
+@dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    old: str | None  # None if there is no such file yet
+    new: str
+
+    @staticmethod
+    def read(path: Path) -> YamlFile:
+        try:
+            if path.stat().st_size > _LARGEST:
+                raise AutosplitError(f"{path} is too large for a settings file. {_FIX}")
+            text = path.read_bytes().decode()
+        except FileNotFoundError:
+            return YamlFile(path, None, "")
+        except OSError as error:
+            raise unreadable(path, error) from None
+        except UnicodeDecodeError:
+            raise AutosplitError(f"{path} is not UTF-8, which its host needs too. Save it as UTF-8.") from None
+        return YamlFile(path, text, text)
+
+    @property
+    def content(self) -> dict[Any, Any]:
+        try:
+            content = YAML(typ="safe", pure=True).load(self._plain)
+        except (YAMLError, ValueError, TypeError, RecursionError) as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+            where = f"line {mark.line + 1}: " if mark else ""
+            raise AutosplitError(f"{self.path} is not valid YAML ({where}{problem}). {_FIX}") from None
+        if not isinstance(content, dict | None):
+            raise AutosplitError(f"{self.path} should hold keys with settings under them. {_FIX}")
+        return content or {}
+
+    def section(self, key: object) -> dict[str, Any]:
+        if not isinstance(values := self.content.get(key) or {}, dict):
+            raise AutosplitError(f"In {self.path}, {key} should have settings under it. {_FIX}")
+        return values
+
+    def with_values(self, key: str, values: Mapping[str, Any]) -> YamlFile:
+        """The first way of editing whose result reads back as wanted: anchors can make a change spread."""
+        wanted = self.content | {key: self.section(key) | dict(values)}
+        if wanted == self.content:
+            return self
+        edits = [self._edited] if key in self.content else [self._appended, self._edited]
+        for edit in edits:
+            text = edit(key, values)
+            text = _BOM * self.new.startswith(_BOM) + (text.replace("\n", "\r\n") if "\r\n" in self.new else text)
+            try:
+                if (changed := replace(self, new=text)).content == wanted:
+                    return changed
+            except AutosplitError:
+                continue
+        raise AutosplitError(f"{key} cannot be changed in {self.path} without changing other entries. Edit it by hand.")
+
+    @property
+    def changed(self) -> bool:
+        return self.new != (self.old or "")
+
+    def diff(self) -> str:
+        old, new = (text.lstrip(_BOM).splitlines() for text in (self.old or "", self.new))
+        return "\n".join(difflib.unified_diff(old, new, str(self.path), str(self.path), lineterm=""))
+
+    def write(self) -> Path | None:
+        """Returns the backup, which never replaces an earlier one."""
+        target, backup = self.path.resolve(), None
+        try:
+            if self.old is not None:
+                names = (self.path.with_name(f"{self.path.name}.bak{number or ''}") for number in count())
+                backup = next(name for name in names if not name.exists())
+                shutil.copy2(target, backup)
+            write_atomically(target, self.new)
+            if backup:
+                shutil.copymode(backup, target)
+        except OSError as error:
+            raise AutosplitError(f"Cannot back up {self.path}: {error.strerror}. Check its folder.") from None
+        return backup
+
+    @property
+    def _plain(self) -> str:
+        return self.new.removeprefix(_BOM).replace("\r\n", "\n")
+
+    def _appended(self, key: str, values: Mapping[str, Any]) -> str:
+        return self._plain + "\n" * (self._plain[-1:] not in ("", "\n")) + _dumped(_editor(), {key: dict(values)})
+
+    def _edited(self, key: str, values: Mapping[str, Any]) -> str:
+        editor = _editor()
+        _, indent, offset = load_yaml_guess_indent(self._plain)
+        if indent:
+            editor.indent(mapping=indent - (offset or 0), sequence=max(indent, (offset or 0) + 2), offset=offset or 0)
+        document = editor.load(self._plain) or {}
+        if not document.get(key):
+            document[key] = {}
+        elif sum(each is document[key] for each in document.values()) > 1:
+            document[key] = copy.deepcopy(document[key])
+        for name, value in values.items():
+            if document[key].get(name) != value:
+                document[key][name] = value
+        return _dumped(editor, document)
+
+
+def _editor() -> YAML:
+    editor = YAML()
+    editor.preserve_quotes, editor.width = True, 4096
+    return editor
+
+
+def _dumped(editor: YAML, document: Any) -> str:
+    editor.dump(document, text := io.StringIO())
+    return text.getvalue()

@@ -1,0 +1,22 @@
+import pytest
+
+from tests.checkpoints import GUANACO, write_folder, write_snapshot_of
+
+RECIPES = {
+    "70b": "llama-3.3-70b exl2 --bits 4.5",
+    "72b": "qwen2.5-72b exl2 --bits 4.25",
+    "32b-v3": "qwen3-32b@16 exl3",
+    "8b-v3": "llama-3.1-8b exl3",
+    "ring": "ring exl3",
+    "guanaco": GUANACO,
+}
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Snapshots stand in for the folders."""
+    folder = tmp_path_factory.mktemp("models")
+    for name, recipe in RECIPES.items():
+        write_snapshot_of(recipe, folder / f"{name}.json")
+    write_folder("tiny exl3", folder / "draft")
+    return folder

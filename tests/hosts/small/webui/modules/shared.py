@@ -1,0 +1,33 @@
+import argparse
+import copy
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+
+ERA = int(os.environ["ERA"])
+CONTEXT = "max_seq_len" if ERA == 2023 else "ctx_size"
+parser = argparse.ArgumentParser()
+for flag in ("model", "model-dir", "loader", "gpu-split"):
+    parser.add_argument(f"--{flag}")
+if ERA == 2023:
+    parser.add_argument("--max_seq_len", type=int, default=2048)
+else:
+    parser.add_argument("--ctx-size", type=int, default=8192)
+    parser.add_argument("--cache-type", "--cache_type", default="fp16")
+    parser.add_argument("--model-draft")
+    for flag in ("autosplit", "enable_tp", "cfg-cache", "no_flash_attn", "load-in-4bit"):
+        parser.add_argument(f"--{flag}", action="store_true")
+if (flags := Path("user_data/CMD_FLAGS.txt")).exists():
+    sys.argv[1:1] = shlex.split(flags.read_text())
+args = parser.parse_args()
+original_args, args_defaults = copy.deepcopy(args), parser.parse_args([])
+provided_arguments = [word.lstrip("-").replace("-", "_") for word in sys.argv[1:]]
+user_config = json.loads(os.environ.get("USER_CONFIG", "{}"))
+persistent_interface_state, settings = {}, {"truncation_length": 2048}
+model, tokenizer, model_name = None, None, "None"
+
+
+def report(**event):
+    print("\nevent", json.dumps(event), flush=True)

@@ -1,0 +1,129 @@
+"""`profile apply`, and `resolve_split`."""
+
+import re
+import shutil
+
+import pytest
+from ruamel.yaml import YAML
+
+import autosplit
+from tests.checkpoints import write_folder
+from tests.hosts.driver import SMALL
+
+NAME = "Tiny+v1.5 (8B) [x]"
+OPTIONS = {"gpus": "2x3090", "platform": "linux", "context": 1024, "strategy": "spread"}
+
+
+def make_host(tmp_path, host, form, flags="user_data --ctx-size --cache-type", **options):
+    root = shutil.copytree(SMALL / host, tmp_path / host)
+    models = root / ("user_data/models" if host == "webui" and "user_data" in flags else "models")
+    if host == "webui":
+        (root / "modules/shared.py").write_text(flags)
+        (root / "modules/models.py").write_text("load_model ExLlamav2_loader ExLlamav3_loader")
+    plan = autosplit.plan(write_folder(f"tiny {form}", models / NAME), **OPTIONS | options)
+    autosplit.save_profile("p", plan)
+    return root, models, plan
+
+
+def as_the_webui_reads(file, name):
+    entries = YAML(typ="safe").load(file.read_text(encoding="utf-8-sig"))
+    return {k: v for key, each in entries.items() if re.match(key.lower(), name.lower()) for k, v in each.items()}
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "",
+        "# only a comment",
+        "\ufeff# mine\r\nother$:\r\n    ctx_size: 4096  # keep\r\n",
+        "'.*':\n  autosplit: true  # keep\n",
+        r"Tiny\+v1\.5 \(8B\) \[x\]$:" "\n    gpu_split: 1,1  # keep\n    threads: 3\n",
+        r"Tiny\+v1\.5 \(8B\) \[x\]$:" "\n  threads: 3  # keep\ntiny.*:\n  gpu_split: '2,2'\n",
+        "{other$: {threads: 3}}\n",
+    ],
+)
+def test_the_webui_gets_the_plan_and_keeps_the_rest(before, tmp_path, cli):
+    root, models, plan = make_host(tmp_path, "webui", "exl2", cache="q4", flash_attn=False)
+    file = models / "config-user.yaml"
+    file.write_bytes(before.encode())
+    dry = cli("profile", "apply", "p", "--webui", root, "--dry-run")
+    assert (
+        dry.status == 0
+        and plan.split in dry.out
+        and file.read_bytes() == before.encode()
+        and len(list(models.iterdir())) == 2
+    )
+    assert cli("profile", "apply", "p", "--webui", root).out == dry.out
+    found, after = as_the_webui_reads(file, NAME), file.read_bytes().decode()
+    wanted = {
+        "loader": "ExLlamav2",
+        "gpu_split": plan.split,
+        "ctx_size": 1024,
+        "cache_type": "q4",
+        "no_flash_attn": True,
+    }
+    assert found.items() >= wanted.items() and not found.get("autosplit")
+    assert "ctx_size" not in as_the_webui_reads(file, NAME.replace(".", "0"))
+    assert all((mark in after) == (mark in before) for mark in ("# keep", "# only", "\ufeff", "\r\n", "threads: 3"))
+    assert (models / "config-user.yaml.bak").read_bytes() == before.encode()
+    assert "unchanged" in cli("profile", "apply", "p", "--webui", root).err and len(list(models.iterdir())) == 3
+
+
+def test_an_older_webui_gets_its_own_keys(tmp_path, cli):
+    root, models, _ = make_host(tmp_path, "webui", "exl2", "--max_seq_len --cache_8bit --cache_4bit", cache="q4")
+    assert cli("profile", "apply", "p", "--webui", root).status == 0
+    found = as_the_webui_reads(models / "config-user.yaml", NAME)
+    assert (found["max_seq_len"], found["cache_4bit"], found["cache_8bit"]) == (1024, True, False)
+
+
+def test_tabby_gets_the_plan_and_keeps_the_rest(tmp_path, cli):
+    root, models, plan = make_host(tmp_path, "tabby", "exl3", cache="q8_q4", cache_tokens=4096)
+    file = models / NAME / "tabby_config.yml"
+    file.write_text("model:\n  # mine\n  rope_alpha: 2\n  tensor_parallel: true\n")
+    result = cli("profile", "apply", "p", "--tabby", root)
+    assert result.status == 0 and "cuda_malloc_async" in result.err and "# mine" in file.read_text()
+    assert YAML(typ="safe").load(file)["model"] == {
+        **{"rope_alpha": 2, "tensor_parallel": False, "gpu_split_auto": False, "chunk_size": 2048},
+        **{"max_seq_len": 1024, "cache_size": 4096, "cache_mode": "8,4"},
+        "gpu_split": [float(number) for number in plan.split.split(",")],
+    }
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "before", "message"),
+    [
+        ("exl2", {}, "a: [1", "not valid YAML (line 1"),
+        ("exl2", {}, "- a", "should hold keys"),
+        ("exl2", {}, "a: 1".encode("utf-16"), "not UTF-8"),
+        ("exl2", {"chunk": 512}, "", "no --batch, --chunk"),
+        ("fp16", {}, "", "profile:p"),
+        ("gptq", {"loader": "exllama"}, "", "no loader ExLlama."),
+    ],
+)
+def test_what_cannot_be_applied_changes_nothing(form, options, before, message, tmp_path, cli):
+    root, models, _ = make_host(tmp_path, "webui", form, **options)
+    before = before if isinstance(before, bytes) else before.encode()
+    (file := models / "config-user.yaml").write_bytes(before)
+    result = cli("profile", "apply", "p", "--webui", root)
+    assert result.status == 2 and message in result.err and file.read_bytes() == before
+    assert "not TabbyAPI's folder" in cli("profile", "apply", "p", "--tabby", root).err
+
+
+def test_resolve_split(models, caplog):
+    model, options = models / "guanaco.json", {"gpus": "2x3090", "platform": "linux", "loader": "exllama"}
+    saved = autosplit.plan(model, reserve="3GB,0", **options)
+    autosplit.save_profile("p", saved)
+    assert autosplit.resolve_split(" Auto", model, **options) == "15.7,24" != saved.split
+    assert autosplit.resolve_split("profile:p", gpus="2x3090", platform="linux") == saved.split
+    assert [autosplit.resolve_split(value) for value in ("17.2, 24", [17.2, 24], 20, "", None)] == [
+        "17.2,24",
+        "17.2,24",
+        "20",
+        None,
+        None,
+    ]
+    assert autosplit.resolve_split("24,24", model, **options) == "24,24" and "does not fit" in caplog.text
+    with pytest.raises(autosplit.DoesNotFit):
+        autosplit.resolve_split("auto", model, context="16k", **options)
+    with pytest.raises(autosplit.AutosplitError, match="not a size"):
+        autosplit.resolve_split("automatic")

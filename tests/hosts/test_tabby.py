@@ -1,0 +1,60 @@
+"""The hook in the small TabbyAPI, on described cards."""
+
+import re
+
+from tests.hosts.driver import CARDS, start
+
+SMALL_CARDS = ["--gpus", "6GB,6GB", "--platform", "linux"]
+
+
+def tabby(models, *flags, steps=(), run=SMALL_CARDS, **settings):
+    return start("tabby", ["--model-dir", models, *flags], steps, run=run, **settings)
+
+
+def test_every_load_without_numbers_is_planned(models):
+    draft = {"draft_model_name": "draft", "draft_model_dir": str(models)}
+    steps = [
+        ["api", "32b-v3.json", {"max_seq_len": 32768, "cache_size": 4096, "draft_model": draft}],
+        ["api", "8b-v3.json", {"max_seq_len": 4096, "gpu_split": [1, 1]}],
+        ["api", "32b-v3.json", {"tensor_parallel": True}],
+    ]
+    session = tabby(models, "--model-name", "8b-v3.json", "--gpu-split", "auto", "--max-seq-len", 8192, steps=steps)
+    first, second, numbers, parallel = session.loads
+    assert all(first["gpu_split"]) and all(second["gpu_split"]) and first["gpu_split"] != second["gpu_split"]
+    assert (second["max_seq_len"], len(second["draft_model"]["draft_gpu_split"])) == (4096, 2)
+    assert (numbers["gpu_split"], parallel["gpu_split"]) == ([1, 1], [])
+    assert all(words in session.log for words in ("your split 1,1", "tensor parallelism", "cudaMallocAsync"))
+
+
+def test_a_miss_keeps_the_working_model_and_its_remedies_work(models):
+    session = tabby(
+        models, "--gpu-split=auto", steps=[["api", "ring.json", {"max_seq_len": 2048}], ["api", "8b-v3.json"]]
+    )
+    refused = session.steps("api")[1]
+    assert refused["loaded"] == "ring.json" and "131,072 tokens" in refused["result"]
+    lines = [line.partition(": ")[2] for line in refused["result"].splitlines() if "max_seq_len: " in line]
+    remedies = [{k: int(v) if v.isdigit() else v for k, v in re.findall(r"(\w+): (\w+)", line)} for line in lines]
+    again = tabby(models, "--gpu-split=auto", steps=[["api", "8b-v3.json", remedy] for remedy in remedies])
+    assert [step["result"] for step in again.steps("api")] == ["finished"] * 2
+
+
+def test_a_miss_at_start_up_has_no_traceback(models):
+    session = tabby(models, "--model-name", "8b-v3.json", "--gpu-split", "auto")
+    assert (
+        (session.status, session.loads) == (1, []) and "--fit-context" in session.log and "Traceback" not in session.log
+    )
+
+
+def test_fit_context_leaves_a_margin_for_the_default_allocator(models):
+    def fitted(*flags):
+        load = tabby(models, "--model-name", "8b-v3.json", *flags, run=["--fit-context", *SMALL_CARDS]).loads[0]
+        assert load["max_seq_len"] == load["cache_size"]
+        return load["cache_size"]
+
+    assert 8192 < fitted() <= fitted("--cuda-malloc-async", "false") - 2 * 2048  # 256 MiB a card, at 128 KiB a token
+
+
+def test_without_the_flag_only_a_models_own_auto_is_planned(models):
+    steps = [["api", name, {"max_seq_len": 2048}] for name in ("8b-v3.json", "ring.json")]
+    session = tabby(models, steps=steps, run=CARDS, config={"ring.json": {"gpu_split": "auto"}})
+    assert session.splits == [[], [24, 0]]

@@ -1,0 +1,104 @@
+"""The hook in the small web UI, on described cards. tests/real_loaders/test_hosts.py has the loaders behind it."""
+
+import autosplit
+from tests.hosts.driver import CARDS, start
+
+V2 = ["--assume", "exllamav2=0.3.2,torch=2.6", *CARDS]
+
+
+def planned(models, name, **options):
+    options = {"context": 8192, "assume": V2[1], "gpus": "2x3090", "platform": "linux"} | options
+    return autosplit.plan(models / f"{name}.json", **options).split
+
+
+def webui(models, *flags, steps=(), run=V2, **settings):
+    return start("webui", ["--model-dir", models, "--loader", "ExLlamav2", *flags], steps, run=run, **settings)
+
+
+def test_the_founding_command(models):
+    flags = ["--model", "guanaco.json", "--loader", "ExLlama", "--gpu-split", "auto"]
+    session = webui(models, *flags, run=CARDS, era=2023)
+    assert (session.status, session.loads) == (
+        0,
+        [{"load": "guanaco.json", "split": "15.7,24", "context": 2048, "torch": False}],
+    )
+    assert "Log-probabilities" in session.log
+
+
+def test_auto_survives_other_models_numbers_and_an_idle_unload(models):
+    steps = [
+        ["api", "72b.json", {"gpu_split": "24,24"}],
+        ["idle"],
+        ["api", "72b.json", {"ctx_size": 32768, "cache_type": "q4"}],
+    ]
+    config = {"70b": {"gpu_split": "1,1"}}  # which the host would prefer to this spelling of the flag
+    session = webui(models, "--model", "70b.json", "--gpu-split=AUTO", steps=steps, config=config)
+    assert session.splits == [
+        planned(models, "70b"),
+        "24,24",
+        "24,24",
+        planned(models, "72b", context="32k", cache="q4"),
+    ]
+    assert "your split 24,24 is left as it is" in session.log and "--gpu-split auto" in session.log
+
+
+def test_the_page_keeps_the_word_and_shows_remedies(models):
+    steps = [["pick", "70b.json"], ["click"], ["pick", "72b.json"], ["type", {"ctx_size": 65536}], ["click"]]
+    steps += [["eval", "shared.args.ctx_size"]]
+    session = webui(models, "--gpu-split", "auto", steps=steps, config={"70b": {"gpu_split": "20,24"}})
+    assert [step["result"] for step in session.steps("pick")] == ["20,24", "auto"]
+    refused = session.steps("click")[1]
+    assert "- Shorten the context to" in refused["result"] and "Traceback" not in refused["result"]
+    assert (refused["loaded"], session.splits, session.steps("eval")[0]["result"]) == ("70b.json", ["20,24"], 8192)
+
+
+def test_the_word_can_come_from_the_box_the_yaml_or_a_profile(models):
+    options = {"context": 8192, "assume": V2[1], "gpus": "2x3090", "platform": "linux", "reserve": "1.5GB,0"}
+    saved = autosplit.plan(models / "70b.json", **options)
+    autosplit.save_profile("my 70b", saved)
+    steps = [["pick", "70b.json"], ["type", {"gpu_split": " Profile:my 70b "}], ["click"], ["api", "72b.json"]]
+    steps += [["api", "70b.json", {"gpu_split": "profile:gone"}]]
+    session = webui(models, steps=steps, config={"72b": {"gpu_split": "auto"}})
+    assert session.splits == [saved.split, planned(models, "72b")] and saved.split != planned(models, "70b")
+    assert session.steps("api")[1] == {
+        "step": "api",
+        "result": [400, Containing("no profile named 'gone'")],
+        "loaded": "72b.json",
+    }
+
+
+class Containing(str):
+    def __eq__(self, other):
+        return str(self) in other
+
+
+def test_a_miss_at_start_up_exits_with_remedies_that_work(models):
+    flags = ["--model", "70b.json", "--gpu-split", "auto", "--ctx-size", 65536]
+    session = webui(models, *flags)
+    assert (session.status, session.loads) == (1, []) and "Traceback" not in session.log
+    remedy = next(line for line in session.log.splitlines() if "--cache_type q4" in line)
+    assert webui(models, *flags, *remedy.rpartition(": ")[2].split()).status == 0
+
+
+def test_fit_context_holds_for_one_load(models):
+    steps = [["eval", "shared.settings['truncation_length']"], ["api", "72b.json", {"cache_type": "q4"}]]
+    flags = ["--model", "70b.json", "--gpu-split", "auto", "--ctx-size", 40960]
+    session = webui(models, *flags, steps=steps, run=["--fit-context", *V2])
+    first, second = (load["context"] for load in session.loads)
+    assert 8192 < first == session.steps("eval")[0]["result"] < second == 40960
+    assert f"uses a context of {first:,}" in session.log
+
+
+def test_what_is_not_planned_is_said_once_and_left_to_the_host(models):
+    others = [{"loader": "TensorRT_LLM"}] * 2 + [{"loader": "ExLlamav2", "enable_tp": True}]
+    session = webui(models, "--gpu-split", "auto", steps=[["api", "70b.json", args] for args in others])
+    assert session.splits == [None] * 3
+    assert [session.log.count(word) for word in ("TensorRT_LLM", "enable_tp")] == [1, 1]
+
+
+def test_the_hf_variants_have_their_own_costs(models):
+    def longest(*flags):
+        flags = ["--model", "70b.json", "--gpu-split", "auto", "--ctx-size", 40960, *flags]
+        return webui(models, *flags, run=["--fit-context", *V2]).loads[0]["context"]
+
+    assert longest("--loader", "ExLlamav2_HF", "--cfg-cache") < 0.7 * longest()

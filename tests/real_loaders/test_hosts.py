@@ -1,0 +1,104 @@
+"""The small hosts under `autosplit run`, with the real loaders behind them. Every context is the longest that fits."""
+
+import pytest
+
+from tests.checkpoints import add_tokenizer, write_folder
+from tests.hosts.driver import start
+from tests.rig.harness import CONTEXT_MIB, PYTHON, program_environment
+
+pytestmark = pytest.mark.rig
+TIGHT = ["--fit-context", "--overhead", f"{CONTEXT_MIB}MB", "--peer-fix"]
+TOO_LONG = 65536
+
+
+def run(host, tmp_path, cards, recipes, flags, steps, libraries=None, options=TIGHT, **settings):
+    limit = {} if libraries == "autogptq" else {"max_position_embeddings": TOO_LONG}
+    for name, recipe in recipes.items():
+        add_tokenizer(write_folder(recipe, tmp_path / name, **limit))
+    python = [PYTHON, "server.py" if host == "webui" else "main.py"]
+    base = program_environment(cards, libraries, **settings.pop("rig", {}))
+    flags = ["--model-dir", tmp_path, "--gpu-split", "auto", *flags]
+    session = start(host, flags, steps, run=options, python=python, base=base, REAL="1", **settings)
+    assert session.status == 0, session.log[-3000:]
+    return session
+
+
+def test_2023_exllama_then_its_wrapper(tmp_path):
+    recipes = {"a": "llama-13b gptq --act-order", "b": "llama-7b gptq"}
+    flags = ["--model", "a", "--loader", "ExLlama", "--max_seq_len", TOO_LONG]
+    steps = [["prompt"], ["api", "b", {"loader": "ExLlama_HF"}], ["prompt"]]
+    session = run("webui", tmp_path, [6144, 5120], recipes, flags, steps, era=2023)
+    assert len(set(session.splits)) == len(session.steps("prompt")) == 2
+
+
+def test_2023_autogptq_gets_a_map(tmp_path):
+    flags = ["--model", "a", "--loader", "AutoGPTQ"]
+    session = run(
+        "webui", tmp_path, [3072, 4608], {"a": "llama-13b@16 gptq"}, flags, [["prompt"]], "autogptq", era=2023
+    )
+    assert all(size > 500 for size in session.steps("prompt")[0]["result"])
+
+
+def test_2025_a_failed_load_costs_the_next_nothing(tmp_path):
+    """Nor does the host's own CUDA context."""
+    recipes = {"a": "llama-13b exl2", "b": "llama-3.1-8b exl2 --bits 6"}
+    flags = ["--model", "a", "--loader", "ExLlamav2", "--ctx-size", TOO_LONG]
+    steps = [
+        ["prompt"],
+        ["api", "a", {"gpu_split": "24,24", "ctx_size": 2048}],
+        ["api", "b", {"loader": "ExLlamav2_HF", "cfg_cache": True, "ctx_size": TOO_LONG}],
+        ["prompt"],
+        ["api", "a", {"loader": "ExLlamav2"}],
+        ["prompt"],
+        ["eval", "sys.modules['exllamav2.compat'].tested_peer_copy"],
+    ]
+    session = run("webui", tmp_path, [6144, 5120], recipes, flags, steps)
+    assert [step["loaded"] for step in session.steps("api")] == [None, "b", "a"]
+    assert "out of memory" in next(event["error"] for event in session.events if "error" in event)
+    first, _, other, again = session.loads
+    assert again == first and other["split"] != first["split"]
+    assert session.steps("eval")[0]["result"] == [[-1, -1]] * 2
+
+
+def test_2025_a_draft_gets_its_own_split(tmp_path):
+    recipes = {"a": "llama-3.1-8b exl2", "draft": "qwen3_draft exl2"}
+    flags = ["--model", "a", "--model-draft", "draft", "--loader", "ExLlamav2", "--ctx-size", TOO_LONG]
+    session = run("webui", tmp_path, [5120, 4096], recipes, flags, [["prompt"]])
+    assert "for the draft" in session.log and session.steps("prompt")
+
+
+@pytest.mark.parametrize("release", ["exllamav3-0.0.30", pytest.param(None, marks=pytest.mark.thorough)])
+def test_2026_exllamav3_with_a_draft_then_vision_then_its_wrapper(release, tmp_path):
+    recipes = {"a": "llama-3.1-8b exl3", "draft": "qwen3_draft exl3", "b": "gemma3 exl3"}
+    flags = ["--loader", "ExLlamav3", "--ctx-size", TOO_LONG]
+    loads = [["api", "a", {"model_draft": "draft"}], ["api", "b"], ["api", "a", {"loader": "ExLlamav3_HF"}]]
+    steps = [step for load in loads for step in (load, ["prompt"])]
+    session = run("webui", tmp_path, [5120, 4096], recipes, flags, steps, release, era=2026)
+    assert [step["result"] for step in session.steps("api")] == [[200, "OK"]] * 3 and len(set(session.splits)) == 3
+    assert f"exllamav3 {'0.0.30' if release else '1.6.5'}" in session.log and "vision tower" in session.log
+
+
+def test_2026_transformers_gets_a_map_and_the_peer_fix_that_a_probe_asks_for(tmp_path):
+    flags = ["--model", "a", "--loader", "transformers", "--ctx-size", 2048]
+    hooks = "[type(each).__name__ for each in __import__('gc').get_objects()].count('ThroughHost')"
+    settings = {"options": [], "era": 2026, "rig": {"peer": "corrupt", "copy_mib": 64}}
+    recipes = {"a": "llama-3.1-8b@8 fp16"}
+    session = run("webui", tmp_path, [4096, 5120], recipes, flags, [["prompt"], ["eval", hooks]], **settings)
+    assert all(size > 500 for size in session.steps("prompt")[0]["result"]) and session.steps("eval")[0]["result"] > 8
+
+
+def test_tabby_two_models_in_a_row(tmp_path):
+    recipes = {"a": "llama-3.1-8b exl3", "b": "mixtral-11bx2@12 exl3", "draft": "qwen3_draft exl3"}
+    draft = {"draft_model_name": "draft", "draft_model_dir": str(tmp_path)}
+    steps = [
+        ["prompt"],
+        ["api", "b", {"max_seq_len": TOO_LONG, "gpu_split": [24, 24]}],
+        ["api", "b", {"max_seq_len": TOO_LONG, "draft_model": draft}],
+        ["prompt"],
+    ]
+    session = run(
+        "tabby", tmp_path, [4096, 4608], recipes, ["--model-name", "a", "--cuda-malloc-async", "false"], steps
+    )
+    failed, loaded = session.steps("api")
+    assert "Insufficient VRAM" in failed["result"] and loaded["loaded"] == "b"
+    assert session.splits[0] != session.splits[2] and all(step["result"] > 8192 for step in session.steps("prompt"))
