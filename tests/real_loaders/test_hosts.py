@@ -2,9 +2,10 @@
 
 import pytest
 
+from autosplit.loaders.sampling import sampling_bytes
 from tests.checkpoints import add_tokenizer, write_folder
 from tests.hosts.driver import start
-from tests.rig.harness import CONTEXT_MIB, PYTHON, program_environment
+from tests.rig.harness import CONTEXT_MIB, PYTHON, program_environment, run_program
 
 pytestmark = pytest.mark.rig
 TIGHT = ["--fit-context", "--overhead", f"{CONTEXT_MIB}MB", "--peer-fix"]
@@ -34,7 +35,7 @@ def test_2023_exllama_then_its_wrapper(tmp_path):
 def test_2023_autogptq_gets_a_map(tmp_path):
     flags = ["--model", "a", "--loader", "AutoGPTQ"]
     session = run(
-        "webui", tmp_path, [3072, 4608], {"a": "llama-13b@16 gptq"}, flags, [["prompt"]], "autogptq", era=2023
+        "webui", tmp_path, [4096, 5120], {"a": "llama-13b@16 gptq"}, flags, [["prompt"]], "autogptq", era=2023
     )
     assert all(size > 500 for size in session.steps("prompt")[0]["result"])
 
@@ -102,3 +103,23 @@ def test_tabby_two_models_in_a_row(tmp_path):
     failed, loaded = session.steps("api")
     assert "Insufficient VRAM" in failed["result"] and loaded["loaded"] == "b"
     assert session.splits[0] != session.splits[2] and all(step["result"] > 8192 for step in session.steps("prompt"))
+
+
+SAMPLING = """
+import torch, transformers as t
+result = []
+for words in (32000, 128256, 262144):
+    ids = torch.ones((1, 8192), dtype=torch.long, device=0)
+    logits = torch.zeros((1, words), dtype=torch.half, device=0).float()
+    chain = [t.RepetitionPenaltyLogitsProcessor(1.1), t.TemperatureLogitsWarper(0.7), t.TopKLogitsWarper(40)]
+    scores = t.LogitsProcessorList([*chain, t.TypicalLogitsWarper(0.9), t.TopPLogitsWarper(0.9)])(ids, logits.clone())
+    scores.softmax(-1)
+    result.append([words, torch.cuda.max_memory_reserved()])
+    del ids, logits, scores
+    torch.cuda.empty_cache()
+"""
+
+
+def test_what_the_hf_variants_take_to_sample():
+    for words, reserved in run_program(SAMPLING, program_environment([4096])):
+        assert reserved <= sampling_bytes(words, 8192) <= 2 * reserved
