@@ -10,7 +10,7 @@ ASYNC_ALLOCATOR_MARGIN = 256 * MIB
 
 # Bytes for each word of the vocabulary that are alive at once in transformers' `_sample`.
 _LOGITS = (2, 4, 4, 4, 4)  # the loader's row, in FP32, generate's copy, and the scores before and after a processor
-_SORTED = (4, 8, 4, 8)  # values and indices, and the sort's own pair (TopPLogitsWarper, TypicalLogitsWarper)
+_SORTED = (4, 8, 8, 13)  # values, indices before and after, and the radix sort's buffer (TopPLogitsWarper)
 _DERIVED = (4, 4, 4, 4, 1, 1)  # probabilities, their logarithms and sums, and masks
 _TOKEN_TENSORS = 6  # the prompt, its mask and its positions, each before and after a step adds to it
 
