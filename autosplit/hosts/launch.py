@@ -30,7 +30,7 @@ def _doubts(command: Sequence[str]) -> Iterator[str]:
     """Why the hook may find nothing to do."""
     folders = [Path.cwd(), *(Path(word).parent for word in command)]
     if not any(host_in(folder) or host_in(folder / WEBUI) for folder in folders):
-        yield f"Neither {WEBUI} nor {TABBY} is here. Unless the command starts one, autosplit changes nothing."
+        yield f"Neither {WEBUI} nor {TABBY} is here. If the command starts one, run it from that folder."
     if Path(command[0]).name.lower().startswith("python") and _DEAF_PYTHON.fullmatch("".join(command[1:2])):
         yield f"With {command[1]}, Python does not run autosplit's hook, so `auto` will not work. Leave it out."
 

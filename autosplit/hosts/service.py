@@ -25,8 +25,8 @@ from autosplit.loaders import loader_named
 from autosplit.loaders.split_text import parse_max_memory, parse_split
 from autosplit.software import software_on
 from autosplit.solver.remedies import shortened
-from autosplit.split_words import profile_in, word_in
-from autosplit.text import listed
+from autosplit.split_words import AUTO, profile_in, word_in
+from autosplit.text import close_match, listed
 from autosplit.units import format_size
 
 Request = Mapping[str, Any]
@@ -37,7 +37,7 @@ def serve() -> None:
 
 
 def answer(request: Request) -> dict[str, Any]:
-    """`outcome` is "planned", "checked" (for numbers), "refused", or "unplanned" where the host is left to itself."""
+    """The outcome: "planned", "refused", or "unplanned" (left to the host); for numbers "checked" or "misspelt"."""
     word = word_in(request["value"])
     profile = profile_in(word) if word else None
     try:
@@ -49,7 +49,7 @@ def answer(request: Request) -> dict[str, Any]:
         job = _job(request, profile)
         return _planned(job, request) if word else _checked(job, request)
     except AutosplitError as error:
-        return {"outcome": "unplanned", "message": str(error)}
+        return {"outcome": "unplanned", "message": str(error).removeprefix("--draft: ")}
 
 
 def _job(request: Request, profile: str | None) -> Job:
@@ -77,10 +77,14 @@ def _with_context(job: Job) -> Job:
 
 def _planned(job: Job, request: Request) -> dict[str, Any]:
     plan, notes = plan_job(job), []
-    if not plan.fits and request["launch"]["fit_context"] and (shorter := _with_fitting_context(job)):
+    if (
+        not plan.fits
+        and (request["launch"]["fit_context"] or request["may_shorten"])
+        and (shorter := _with_fitting_context(job))
+    ):
         asked, plan = plan, plan_job(shorter)
         notes.append(
-            f"{asked.cache_tokens:,} tokens do not fit. --fit-context uses a context of {plan.context:,}"
+            f"{asked.cache_tokens:,} tokens do not fit, so this load uses a context of {plan.context:,}"
             + f" and a cache of {plan.cache_tokens:,}" * (plan.cache_tokens != plan.context)
             + "."
         )
@@ -98,7 +102,10 @@ def _planned(job: Job, request: Request) -> dict[str, Any]:
 
 def _checked(job: Job, request: Request) -> dict[str, Any]:
     parse = parse_max_memory if job.planner.loader.takes_map else parse_split
-    split = parse(request["value"], len(job.machine.cards))
+    try:
+        split = parse(request["value"], len(job.machine.cards))
+    except AutosplitError as error:
+        return {"outcome": "misspelt", "message": f"{error}{close_match(str(request['value']), [AUTO])}"}
     verdict = job.planner.judge(job.asked_settings, split.text)
     plan = job.result(verdict, judged=True)
     miss = _miss(
@@ -146,7 +153,7 @@ def _miss(job: Job, plan: Plan, request: Request, opening: str) -> str:
     remedies = list(_remedies(plan, request["spellings"])) or ["Add a card, or use a smaller model"]
     if not request["launch"]["fit_context"] and plan.split is None and _with_fitting_context(job):
         remedies.append("Have the context shortened whenever it does not fit: autosplit run --fit-context")
-    problem = re.sub(r"--[a-z-]+", lambda flag: request["spellings"].get(flag[0], flag[0]), plan.problem or "")
+    problem = re.sub(r" \([^()]*--[^()]*\)", "", plan.problem or "")  # our own options
     return "\n".join([f"{opening} at {_settings(plan)}. {problem} What would fit:", *(f"- {x}" for x in remedies)])
 
 

@@ -21,12 +21,17 @@ from autosplit.hosts.yaml_file import YamlFile
 from autosplit.loaders.exllamav3.layers import cache_bits
 from autosplit.loaders.split_text import parse_split
 from autosplit.loaders.vision import tower_modules
+from autosplit.text import listed
 
 _WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
 _WEBUI_CHUNK = 2048
 _OLD_CACHE_SWITCHES = {"fp8": "cache_8bit", "q4": "cache_4bit"}
 # Settings that would undo the plan, with their harmless values. They are written only where the file has set them.
 _WEBUI_RESETS = {"autosplit": False, "enable_tp": False, "cfg_cache": False, "model_draft": "None"}
+_WEBUI_RESETS |= dict.fromkeys(_OLD_CACHE_SWITCHES.values(), False)
+_WEBUI_OVERRIDES = re.compile(
+    r"--(gpu.split|autosplit|enable.tp|ctx.size|max_seq_len|cache.\w+|cfg.cache|model.draft|loader)\b"
+)
 _TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "vision": False}
 
 
@@ -61,8 +66,9 @@ def for_webui(profile: PathLike, root: Path, models: Path | None) -> Change:
     file, name = YamlFile.read(models / "config-user.yaml"), folder.name if folder else saved.profile.model.name
     matching = [key for key in file.content if _matches(key, name)]
     for key in matching:
-        values |= {each: off for each, off in _WEBUI_RESETS.items() if file.section(key).get(each, off) != off}
-    warnings = [*_common_warnings(saved, plan), *_webui_warnings(job, plan)]
+        resets = {each: off for each, off in _WEBUI_RESETS.items() if file.section(key).get(each, off) != off}
+        values |= resets | values
+    warnings = [*_common_warnings(saved, plan), *_webui_warnings(job, plan, root)]
     warnings += [f"{name} is not in {models}. The settings apply once a folder of that name is."] * (folder is None)
     return Change(file.with_values(_key_for(name, matching, file), values), warnings)
 
@@ -101,7 +107,9 @@ def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
         where = {"draft_model_dir": str(draft.path.parent), "draft_model_name": draft.path.name}
         split = {"draft_gpu_split": _in_brackets(draft.split)} if len(recipe.cards) > 1 else {}
         file = file.with_values("draft_model", {"draft_mode": "model", **where, **split, "draft_cache_mode": cache})
-    elif any(each.section("draft_model").get("draft_model_name") for each in (file, config)):
+    elif (draft_settings := config.section("draft_model") | file.section("draft_model")).get("draft_mode") == "mtp" or (
+        draft_settings.get("draft_model_name") and draft_settings.get("draft_mode") in (None, "model")
+    ):
         warnings.append(
             "TabbyAPI is set to load a draft model, and the profile has no room for one. Plan with --draft."
         )
@@ -173,7 +181,10 @@ def _common_warnings(saved: Saved, plan: Plan) -> Iterator[str]:
         yield "The host's settings cannot carry the peer fix. `autosplit run` applies it."
 
 
-def _webui_warnings(job: Job, plan: Plan) -> Iterator[str]:
+def _webui_warnings(job: Job, plan: Plan, root: Path) -> Iterator[str]:
+    for file in (root / "user_data/CMD_FLAGS.txt", root / "CMD_FLAGS.txt"):
+        if flags := _WEBUI_OVERRIDES.findall(re.sub(r"(?m)^\W*#.*", "", source_of(file))):
+            yield f"At start-up, {listed(f'--{flag}' for flag in flags)} in {file} will outrank these settings."
     if plan.loader == "exllamav3" and not plan.vision and tower_modules(job.planner.loader.checkpoint):
         yield "The web UI always loads the vision tower, and the profile has no room for it. Save it with --vision."
     if "slots" in plan._origin.recipe.options:

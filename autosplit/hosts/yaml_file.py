@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import difflib
 import io
+import re
 import shutil
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,12 +16,12 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.util import load_yaml_guess_indent
 
 from autosplit.errors import AutosplitError
 from autosplit.files import unreadable, write_atomically
 
 _BOM = "\ufeff"
+_COMMENT = re.compile(r"(?:^|[ \t]+)#.*", re.MULTILINE)
 _LARGEST = 16 * 2**20
 _FIX = "It was left as it is. Correct it and try again."
 
@@ -62,20 +64,24 @@ class YamlFile:
         return values
 
     def with_values(self, key: str, values: Mapping[str, Any]) -> YamlFile:
-        """The first way of editing whose result reads back as wanted: anchors can make a change spread."""
+        """By the first edit that keeps every comment and reads back as wanted: anchors can spread a change."""
         wanted = self.content | {key: self.section(key) | dict(values)}
         if wanted == self.content:
             return self
-        edits = [self._edited] if key in self.content else [self._appended, self._edited]
+        edits = [self._by_lines if key in self.content else self._appended, self._rewritten]
         for edit in edits:
             text = edit(key, values)
             text = _BOM * self.new.startswith(_BOM) + (text.replace("\n", "\r\n") if "\r\n" in self.new else text)
             try:
-                if (changed := replace(self, new=text)).content == wanted:
+                if (changed := replace(self, new=text)).content == wanted and not _comments(self._plain) - _comments(
+                    changed._plain
+                ):
                     return changed
             except AutosplitError:
                 continue
-        raise AutosplitError(f"{key} cannot be changed in {self.path} without changing other entries. Edit it by hand.")
+        raise AutosplitError(
+            f"{key} cannot be changed in {self.path} without losing or changing something else. Edit it by hand."
+        )
 
     @property
     def changed(self) -> bool:
@@ -107,11 +113,39 @@ class YamlFile:
     def _appended(self, key: str, values: Mapping[str, Any]) -> str:
         return self._plain + "\n" * (self._plain[-1:] not in ("", "\n")) + _dumped(_editor(), {key: dict(values)})
 
-    def _edited(self, key: str, values: Mapping[str, Any]) -> str:
+    def _by_lines(self, key: str, values: Mapping[str, Any]) -> str:
+        """For a section with a key on each line. All other lines stay as they are."""
+        lines, old = self._plain.removesuffix("\n").split("\n"), self.section(key)
+        document = _editor().load(self._plain)
+        first, places = document.lc.key(key)[0], getattr(getattr(document[key], "lc", None), "data", None) or {}
+        indent = next((place[1] for place in places.values()), 2)
+        changed = {name: value for name, value in values.items() if name not in old or old[name] != value}
+
+        def line_of(name: str) -> str:
+            return " " * indent + _dumped(_editor(), {name: values[name]}).rstrip()
+
+        def end_of(start: int, column: int) -> int:
+            """After the last line of the entry that begins there. A list's dashes may stand under its key."""
+            end = start + 1
+            for number in range(end, len(lines)):
+                text = lines[number].lstrip()
+                if text and not text.startswith("#"):
+                    if len(lines[number]) - len(text) + text.startswith("- ") <= column:
+                        break
+                    end = number + 1
+            return end
+
+        end = end_of(first, 0)
+        lines[end:end] = [line_of(name) for name in changed if name not in places]
+        for name in sorted(changed.keys() & places.keys(), key=lambda name: -places[name][0]):
+            start = places[name][0]
+            own, *below = (_COMMENT.search(line) for line in lines[start : end_of(start, indent)])
+            kept = [" " * indent + comment[0].lstrip() for comment in below if comment]
+            lines[start : start + 1 + len(below)] = [line_of(name) + (own[0] if own else ""), *kept]
+        return "\n".join([*lines, ""])
+
+    def _rewritten(self, key: str, values: Mapping[str, Any]) -> str:
         editor = _editor()
-        _, indent, offset = load_yaml_guess_indent(self._plain)
-        if indent:
-            editor.indent(mapping=indent - (offset or 0), sequence=max(indent, (offset or 0) + 2), offset=offset or 0)
         document = editor.load(self._plain) or {}
         if not document.get(key):
             document[key] = {}
@@ -121,6 +155,10 @@ class YamlFile:
             if document[key].get(name) != value:
                 document[key][name] = value
         return _dumped(editor, document)
+
+
+def _comments(text: str) -> Counter[str]:
+    return Counter(comment.strip() for comment in _COMMENT.findall(text))
 
 
 def _editor() -> YAML:

@@ -7,8 +7,10 @@ RECIPES = {
     "72b": "qwen2.5-72b exl2 --bits 4.25",
     "32b-v3": "qwen3-32b@16 exl3",
     "8b-v3": "llama-3.1-8b exl3",
+    "plain": "llama-3.1-8b@4 fp16",
     "ring": "ring exl3",
     "guanaco": GUANACO,
+    "70b-gptq": "llama-2-70b@40 gptq",
 }
 
 

@@ -39,6 +39,7 @@ def as_the_webui_reads(file, name):
         "'.*':\n  autosplit: true  # keep\n",
         r"Tiny\+v1\.5 \(8B\) \[x\]$:" "\n    gpu_split: 1,1  # keep\n    threads: 3\n",
         r"Tiny\+v1\.5 \(8B\) \[x\]$:" "\n  threads: 3  # keep\ntiny.*:\n  gpu_split: '2,2'\n",
+        "tiny:\n  cache_8bit: true\n",
         "{other$: {threads: 3}}\n",
     ],
 )
@@ -62,7 +63,7 @@ def test_the_webui_gets_the_plan_and_keeps_the_rest(before, tmp_path, cli):
         "cache_type": "q4",
         "no_flash_attn": True,
     }
-    assert found.items() >= wanted.items() and not found.get("autosplit")
+    assert found.items() >= wanted.items() and not found.get("autosplit") and not found.get("cache_8bit")
     assert "ctx_size" not in as_the_webui_reads(file, NAME.replace(".", "0"))
     assert all((mark in after) == (mark in before) for mark in ("# keep", "# only", "\ufeff", "\r\n", "threads: 3"))
     assert (models / "config-user.yaml.bak").read_bytes() == before.encode()
@@ -79,9 +80,11 @@ def test_an_older_webui_gets_its_own_keys(tmp_path, cli):
 def test_tabby_gets_the_plan_and_keeps_the_rest(tmp_path, cli):
     root, models, plan = make_host(tmp_path, "tabby", "exl3", cache="q8_q4", cache_tokens=4096)
     file = models / NAME / "tabby_config.yml"
-    file.write_text("model:\n  # mine\n  rope_alpha: 2\n  tensor_parallel: true\n")
+    before = "model:\n  gpu_split:\n  - 1  # left\n  - 2\n  # mine\n  rope_alpha: 2\n  tensor_parallel: true\n"
+    file.write_text(before + "# next\ndraft_model:\n  draft_mode: mtp\n")
     result = cli("profile", "apply", "p", "--tabby", root)
-    assert result.status == 0 and "cuda_malloc_async" in result.err and "# mine" in file.read_text()
+    assert result.status == 0 and "cuda_malloc_async" in result.err and "draft model" in result.err
+    assert all(kept in file.read_text() for kept in ("# left\n  # mine\n  rope_alpha", "# next\ndraft_model:"))
     assert YAML(typ="safe").load(file)["model"] == {
         **{"rope_alpha": 2, "tensor_parallel": False, "gpu_split_auto": False, "chunk_size": 2048},
         **{"max_seq_len": 1024, "cache_size": 4096, "cache_mode": "8,4"},
@@ -93,6 +96,7 @@ def test_tabby_gets_the_plan_and_keeps_the_rest(tmp_path, cli):
     ("form", "options", "before", "message"),
     [
         ("exl2", {}, "a: [1", "not valid YAML (line 1"),
+        ("exl2", {}, "# top\n---\n{}\n# end", "Edit it by hand"),
         ("exl2", {}, "- a", "should hold keys"),
         ("exl2", {}, "a: 1".encode("utf-16"), "not UTF-8"),
         ("exl2", {"chunk": 512}, "", "no --batch, --chunk"),

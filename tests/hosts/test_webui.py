@@ -102,3 +102,31 @@ def test_the_hf_variants_have_their_own_costs(models):
         return webui(models, *flags, run=["--fit-context", *V2]).loads[0]["context"]
 
     assert longest("--loader", "ExLlamav2_HF", "--cfg-cache") < 0.7 * longest()
+
+
+def test_a_reload_that_was_refused_is_tried_again(models):
+    steps = [["eval", "setattr(shared.args, 'ctx_size', 99999)"], ["idle"]]
+    steps += [["eval", "setattr(shared.args, 'ctx_size', 8192)"], ["retry"]]
+    session = webui(models, "--model", "70b.json", "--gpu-split", "auto", steps=steps)
+    assert [session.steps(name)[0]["loaded"] for name in ("idle", "retry")] == [None, "70b.json"]
+
+
+def test_the_2023_page_keeps_the_working_models_name(models):
+    flags = ["--model", "guanaco.json", "--loader", "ExLlama", "--gpu-split", "auto"]
+    steps = [["pick", "70b-gptq.json"], ["type", {"max_seq_len": 999999}], ["click"]]
+    assert webui(models, *flags, steps=steps, run=CARDS, era=2023).steps("click")[0]["loaded"] == "guanaco.json"
+
+
+def test_auto_from_one_models_yaml_outlives_the_apis_reset(models):
+    steps = [["api", "32b-v3.json"], ["api", "32b-v3.json", {"gpu_split": "atuo"}]]
+    config = {"8b": {"gpu_split": "auto"}}
+    session = webui(models, "--model", "8b-v3.json", "--loader", "ExLlamav3", steps=steps, era=2026, config=config)
+    assert session.splits == ["24,0"] * 2 and "Did you mean auto?" in session.log
+
+
+def test_transformers_shortens_only_a_context_that_nobody_chose(models):
+    steps = [["api", "plain.json", args] for args in ({}, {"ctx_size": 100000}, {"cpu_memory": 64})]
+    settings = {"run": ["--gpus", "6GB", "--platform", "linux"], "config": {"plain": {"ctx_size": 131072}}}
+    session = webui(models, "--loader", "transformers", "--gpu-split", "auto", steps=steps, **settings)
+    assert [step["result"][0] for step in session.steps("api")] == [200, 400, 200]
+    assert 2048 <= session.loads[0]["context"] < 32768 and session.splits[1] is None

@@ -45,6 +45,7 @@ class Load:
     settings: dict[str, int] = field(default_factory=dict)  # these three are the fields of `Hosted`
     draft_settings: dict[str, Any] = field(default_factory=dict)
     samples_on_first_card: bool = False
+    may_shorten: bool = False  # the context, as if with --fit-context
     seen: dict[str, bool] = field(default_factory=dict)  # whether a library is in use, where that is known for sure
 
 
@@ -89,7 +90,9 @@ class Session:
         reply = self._ask(load, value, preliminary=False)
         if reply["outcome"] == "refused":
             self._refuse(reply["message"])
-        if reply["outcome"] == "unplanned":
+        if reply["outcome"] == "misspelt":
+            self.say(f"warning: {reply['message']}")
+        if reply["outcome"] in ("unplanned", "misspelt"):
             raise Unplanned(reply["message"])
         answer = Answer(reply["outcome"] == "planned", reply["split"], reply["cache_tokens"], Recipe(**reply["recipe"]))
         self._distrusts_peers |= answer.recipe.peer_fix

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autosplit.hosts.hook.session import Load, Patches, Session, Unplanned
+from autosplit.hosts.hook.session import Load, Patches, Refused, Session, Unplanned
 from autosplit.split_words import AUTO, is_blank, word_in
 
 SPELLINGS = {
@@ -30,12 +30,17 @@ _QUANTIZED = re.compile(r"Q[468]|[2-8]\s*,\s*[2-8]")  # anything else means FP16
 class Tabby:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._word = _take_word(sys.argv) or (AUTO if session.launch["fit_context"] else None)
+        self._given = _take_word(sys.argv)
+        self._word = self._given or (AUTO if session.launch["fit_context"] else None)
 
     def patches(self) -> Patches:
         return {"common.model": self._patch}
 
     def _patch(self, module: Any) -> None:
+        if self._given and (config := getattr(module, "config", None)):  # flags outrank config.yml
+            config.model.gpu_split = []
+            config.model_defaults.pop("gpu_split", None)
+        self._patch_inline_loading(module)
         merge = module.apply_load_defaults
 
         @functools.wraps(merge)
@@ -61,6 +66,21 @@ class Tabby:
                 await steps.aclose()
 
         module.load_model_gen = load_model_gen
+
+    def _patch_inline_loading(self, module: Any) -> None:
+        """A completion request can load a model too, and only an HTTPException reaches that client."""
+        if (load := getattr(module, "load_model", None)) is None or not hasattr(module, "HTTPException"):
+            return
+        for_clients = type("Refused", (module.HTTPException, Refused), {})
+
+        @functools.wraps(load)
+        async def load_model(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return await load(*args, **kwargs)
+            except Refused as refusal:
+                raise for_clients(400, str(refusal)) from None
+
+        module.load_model = load_model
 
     def _word_for(self, settings: dict[str, Any]) -> str | None:
         split = settings.get("gpu_split")

@@ -13,9 +13,9 @@ from autosplit.adapters import cuda
 from autosplit.hosts.hook.session import Answer, Patches, Refused, Session, Unplanned, release_memory
 from autosplit.hosts.hook.webui_apply import applied, replaced
 from autosplit.hosts.hook.webui_loads import context_name, is_planned, load_of
-from autosplit.split_words import is_blank, word_in
+from autosplit.split_words import AUTO, is_blank, word_in
 
-_SWITCHING = ("load_model_wrapper", "_load_model")  # the page's and the API's functions that unload in order to load
+_PAGE, _API = "load_model_wrapper", "_load_model"  # the functions that unload in order to load
 
 
 class WebUI:
@@ -23,8 +23,9 @@ class WebUI:
         self._session = session
         self._shared: Any = None
         self._given: str | None = None  # the word on the command line
-        self._standing: str | None = None  # that, or else the last one that was used
+        self._standing: str | None = None  # that, or else `auto` once any word has been used
         self._postponed: Callable[[], None] | None = None  # an unload
+        self._unloader = ""  # the function that last asked for an unload
         self._reloading = False
         self._working: dict[str, Any] = {}  # the arguments of the model that is loaded
         self._working_name = ""
@@ -41,15 +42,16 @@ class WebUI:
 
     def _patch_arguments(self, shared: Any) -> None:
         self._shared = shared
-        self._given = self._standing = word_in(shared.args.gpu_split)
+        implied = self._session.launch["fit_context"] and is_blank(shared.args.gpu_split)
+        self._given = self._standing = AUTO if implied else word_in(shared.args.gpu_split)
         if self._given:
             # It overlooks the spelling --gpu-split=auto, and its page starts with an empty box.
-            getattr(shared, "provided_arguments", []).append("gpu_split")
+            getattr(shared, "provided_arguments", []).extend(["gpu_split"] * (not implied))
             getattr(shared, "persistent_interface_state", {})["gpu_split"] = self._given
 
     def _patch_loading(self, models: Any) -> None:
         for name, function in list(vars(models).items()):
-            if name.endswith("_loader") and callable(function):
+            if name.endswith("_loader") and name != "infer_loader" and callable(function):
                 setattr(models, name, functools.wraps(function)(functools.partial(self._load, name, function)))
         load_model, unload_model = models.load_model, getattr(models, "unload_model", None)
 
@@ -63,15 +65,14 @@ class WebUI:
                 _tell_api_clients()
                 raise
             finally:
-                self._reloading = False
                 if self._standing:  # or one request's numbers would serve every later one
                     self._shared.args.gpu_split = self._standing
 
         def unload(*args: Any, **kwargs: Any) -> None:
-            caller = sys._getframe(1).f_code.co_name
+            self._unloader = caller = sys._getframe(1).f_code.co_name
             self._reloading = caller == "reload_model" or any([*args, *kwargs.values()])  # keep_model_name
             self._postponed = functools.partial(unload_model or _nothing, *args, **kwargs)
-            if caller not in _SWITCHING or not self._has_model_in_process():
+            if caller not in (_PAGE, _API) or not self._has_model_in_process():
                 self._unload()
 
         models.load_model = switch
@@ -120,14 +121,16 @@ class WebUI:
         args = self._shared.args
         if self._reloading and model == self._working_name:
             return self._working["gpu_split"]
-        return self._given if is_blank(args.gpu_split) and not getattr(args, "autosplit", False) else args.gpu_split
+        if is_blank(args.gpu_split) and not getattr(args, "autosplit", False):
+            return self._given if self._unloader == _PAGE else self._standing  # an emptied box is meant
+        return args.gpu_split
 
     def _make_room(self, model: str, loader: str | None) -> None:
         """The working model stays if the next would not fit even without it."""
         args = self._shared.args
         args.gpu_split = self._value(model)
         word = word_in(args.gpu_split)
-        self._standing = self._given or word or self._standing
+        self._standing = self._standing or (word and AUTO)
         if self._postponed and word:
             try:
                 with suppress(Unplanned):
@@ -135,6 +138,7 @@ class WebUI:
             except Refused:
                 self._postponed = None
                 vars(args).update(self._working)
+                self._shared.model_name = self._working_name
                 raise
         self._unload()
 
@@ -146,7 +150,8 @@ class WebUI:
             result = load()
         except BaseException as error:
             if getattr(shared, "model", None) is None:
-                shared.model_name = "None"  # or the API names it as loaded
+                if isinstance(error, Refused) and not self._reloading:  # which the next request tries again
+                    shared.model_name = "None"  # or the API names it as loaded
                 cuda.drop_locals(error)
                 release_memory()
             raise
@@ -156,8 +161,11 @@ class WebUI:
         settings = getattr(shared, "settings", {})
         if self._context and settings.get("truncation_length", 0) > self._context:
             settings["truncation_length"] = self._context
-            self._session.say(f"Prompts are cut to the {self._context:,} tokens that were planned for.")
+            self._session.say(
+                f"Prompts are cut to the {self._context:,} tokens that were planned for. {name} sets that."
+            )
         self._working, self._working_name = dict(vars(shared.args)), model
+        self._reloading = False
         return result
 
     def _load(self, loader: str, function: Callable[..., Any], model: str, *args: Any, **kwargs: Any) -> Any:

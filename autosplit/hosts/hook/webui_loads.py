@@ -19,9 +19,9 @@ _V3_QUANTIZED = re.compile(r"q[2-8](_q[2-8])?")  # anything else means FP16 to i
 _MODES = {  # the arguments with which a loader does something that is not planned
     "exllamav2": ("enable_tp",),
     "exllamav3": ("enable_tp",),
-    "autogptq": ("cpu", "triton", "checkpoint", "disable_exllama", "disable_exllamav2"),
+    "autogptq": ("cpu", "cpu_memory", "triton", "checkpoint", "disable_exllama", "disable_exllamav2"),
     "transformers": (
-        *("cpu", "disk", "deepspeed", "load_in_4bit", "load_in_8bit"),
+        *("cpu", "cpu_memory", "disk", "deepspeed", "load_in_4bit", "load_in_8bit"),
         *("use_eager_attention", "disable_exllama", "disable_exllamav2"),
     ),
 }
@@ -58,14 +58,17 @@ def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
         options["cache"] = _cache(args, loader)
         spellings.update({"--cache": "--cache_type"} if hasattr(args, "cache_type") else {})
         options["draft"] = None if wrapped else _draft(args)
+    draft_context = {"context": size} if (size := getattr(args, "ctx_size_draft", 0)) else {}
+    load.may_shorten = not loader.startswith("exllama") and not _context_was_chosen(model, shared)
     if loader == "exllamav2":
         load.seen = _attention_libraries(args)
-        load.draft_settings = {"context": size} if (size := getattr(args, "ctx_size_draft", 0)) else {}
+        load.draft_settings = draft_context
     elif loader == "exllamav3":
         source = source_of(Path(shared.__file__).with_name(f"{name}.py"))
         if wrapped and "ex_model.forward" in source and "chunk" not in source:
             raise Unplanned(f"This release's {host_loader} reads a prompt in one pass, which autosplit does not plan")
         options["vision"] = not wrapped and ("vision" in source or not source)
+        load.draft_settings = draft_context if "ctx_size_draft" in source else {}
         load.settings = {
             "sequences": 0 if wrapped else SEQUENCES,
             "state_slots": STATE_SLOTS,
@@ -77,6 +80,20 @@ def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
             raise Unplanned(f"autosplit does not plan {host_loader} with {attention} attention")
         options["flash_attn"] = attention != "sdpa" or getattr(args, "use_flash_attention_2", None) or None
     return load
+
+
+def _context_was_chosen(model: str, shared: Any) -> bool:
+    """The page has no box for it beside the loaders that take a map, and copies it from the model's config."""
+    name, read = (
+        context_name(shared.args),
+        getattr(sys.modules.get("modules.models_settings"), "get_model_metadata", None),
+    )
+    context = getattr(shared.args, name, None)
+    if name in getattr(shared, "provided_arguments", ()) and context == getattr(
+        getattr(shared, "original_args", None), name, None
+    ):
+        return True
+    return not (read and read(model).get(name) == context)
 
 
 def _last_weights_file(folder: Path) -> Path:

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -11,7 +12,14 @@ from modules.models_settings import get_model_metadata, update_model_parameters
 
 def idle():
     unload_model(keep_model_name=True)
-    shared.model, shared.tokenizer = load_model(shared.model_name)
+    with contextlib.suppress(RuntimeError):
+        retry()
+
+
+def retry():
+    """After a failed reload, on the next request."""
+    if shared.model is None and shared.model_name != "None":
+        shared.model, shared.tokenizer = load_model(shared.model_name)
 
 
 def child():
@@ -26,7 +34,7 @@ page = ui_model_menu.Page()
 actions = {
     **{"api": api.request, "pick": page.pick, "type": page.type, "click": page.load, "idle": idle, "child": child},
     **{"prompt": lambda: shared.model.prompt(shared.settings["truncation_length"]), "eval": eval},
-    **{"sleep": time.sleep, "exit": sys.exit},
+    **{"retry": retry, "sleep": time.sleep, "exit": sys.exit},
 }
 for step, *arguments in json.loads(os.environ["STEPS"]):
     shared.report(step=step, result=actions[step](*arguments), loaded=shared.model and shared.model_name)

@@ -17,6 +17,7 @@ else:
     parser.add_argument("--ctx-size", type=int, default=8192)
     parser.add_argument("--cache-type", "--cache_type", default="fp16")
     parser.add_argument("--model-draft")
+    parser.add_argument("--cpu-memory")
     for flag in ("autosplit", "enable_tp", "cfg-cache", "no_flash_attn", "load-in-4bit"):
         parser.add_argument(f"--{flag}", action="store_true")
 if (flags := Path("user_data/CMD_FLAGS.txt")).exists():

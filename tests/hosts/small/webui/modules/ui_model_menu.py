@@ -7,6 +7,7 @@ from modules.models_settings import apply_model_settings_to_state, update_model_
 
 def load_model_wrapper(model, loader):
     try:
+        shared.model_name = model if shared.ERA == 2023 else shared.model_name
         unload_model()
         shared.model, shared.tokenizer = load_model(model, loader)
         yield "Successfully loaded"
