@@ -3,8 +3,8 @@
     python -m benchmarks.real_card [LOADER...]
 
 Needs one NVIDIA card of 24 GB or more, and the loaders with their compiled extensions in this Python. Each case runs at
-its longest context twice: with the default allowance, and with `--overhead` at what the first run measured. Other
-programs take all the headroom. The weights are zeros, which changes nothing about memory but the experts' routing.
+its longest context with the default allowance, and other programs take all the headroom.
+The weights are zeros, which changes nothing about memory but the experts' routing.
 """
 
 import os
@@ -55,7 +55,6 @@ def verify_longest(model, free, **options):
     sizes = (gpu.predicted_overhead_bytes, gpu.measured_overhead_bytes, peak, gpu.measured_peak_bytes)
     figures = "CUDA {} allowed, {} measured; peak {} predicted, {} measured".format(*((s or 0) // MIB for s in sizes))
     print(f"  {context} tokens {'ran' if result.ok else 'FAILED'}: {figures}", (result.error or "")[:120], flush=True)
-    return result
 
 
 if __name__ == "__main__":
@@ -64,6 +63,4 @@ if __name__ == "__main__":
             print(loader, recipe, settings, flush=True)
             with tempfile.TemporaryDirectory() as scratch:
                 folder = add_tokenizer(write_folder(recipe, Path(scratch)))
-                first = verify_longest(folder, free_mib * MIB, loader=loader, **settings)
-                measured = f"{first.gpus[0].measured_overhead_bytes}B"
-                verify_longest(folder, free_mib * MIB, loader=loader, overhead=measured, **settings)
+                verify_longest(folder, free_mib * MIB, loader=loader, **settings)

@@ -19,6 +19,7 @@ class Product(NamedTuple):
     bandwidth: int  # GB/s
     gigabytes: int = 0  # only where a name is sold in several sizes
     usual: bool = False  # the size that people mean when they give none
+    cores: int | None = None  # only where the chip is well beyond an RTX 3090's, and its CUDA context with it
 
 
 PRODUCTS = (
@@ -44,32 +45,33 @@ PRODUCTS = (
     Product("RTX 4070 Ti Super", 16376, (8, 9), 672),
     Product("RTX 4080", 16376, (8, 9), 717),
     Product("RTX 4080 Super", 16376, (8, 9), 736),
-    Product("RTX 4090", 24564, (8, 9), 1008),
+    Product("RTX 4090", 24564, (8, 9), 1008, cores=16384),
     Product("RTX 5060 Ti", 16311, (12, 0), 448, 16),
     Product("RTX 5060 Ti", 8151, (12, 0), 448, 8),
     Product("RTX 5070", 12227, (12, 0), 672),
     Product("RTX 5070 Ti", 16303, (12, 0), 896),
     Product("RTX 5080", 16303, (12, 0), 960),
-    Product("RTX 5090", 32607, (12, 0), 1792),
+    Product("RTX 5090", 32607, (12, 0), 1792, cores=21760),
     Product("RTX A4000", 16376, (8, 6), 448),
     Product("RTX A5000", 24564, (8, 6), 768),
     Product("RTX A6000", 49140, (8, 6), 768),
     Product("RTX 4000 Ada", 20475, (8, 9), 360),
-    Product("RTX 5000 Ada", 32760, (8, 9), 576),
-    Product("RTX 6000 Ada", 49140, (8, 9), 960),
-    Product("RTX PRO 6000", 97887, (12, 0), 1792),
+    Product("RTX 5000 Ada", 32760, (8, 9), 576, cores=12800),
+    Product("RTX 6000 Ada", 49140, (8, 9), 960, cores=18176),
+    Product("RTX PRO 6000", 97887, (12, 0), 1792, cores=24064),
     Product("Tesla P40", 23040, (6, 1), 347),  # with ECC on, as it is shipped
     Product("Tesla P100", 16384, (6, 0), 732),
     Product("Tesla T4", 15360, (7, 5), 320),
-    Product("Tesla V100", 16384, (7, 0), 900, 16),
-    Product("Tesla V100", 32768, (7, 0), 900, 32),
+    Product("Tesla V100", 16384, (7, 0), 900, 16, cores=5120),
+    Product("Tesla V100", 32768, (7, 0), 900, 32, cores=5120),
     Product("A10", 23028, (8, 6), 600),
     Product("A40", 46068, (8, 6), 696),
-    Product("A100", 40960, (8, 0), 1555, 40),
-    Product("A100", 81920, (8, 0), 1935, 80),
+    Product("A100", 40960, (8, 0), 1555, 40, cores=6912),
+    Product("A100", 81920, (8, 0), 1935, 80, cores=6912),
     Product("L4", 23034, (8, 9), 300),
-    Product("L40S", 46068, (8, 9), 864),
-    Product("H100", 81559, (9, 0), 2000),
+    Product("L40S", 46068, (8, 9), 864, cores=18176),
+    Product("H100", 81559, (9, 0), 2000, cores=16896),
+    Product("H200", 143771, (9, 0), 4800, cores=16896),
 )
 
 _FILLER = re.compile(r"nvidia|geforce|tesla|[rg]tx|generation|pcie|sxm\d?|[\s_-]")
@@ -92,7 +94,9 @@ def card_of_size(name: str, total_bytes: int) -> Card:
     """An empty card, with what the catalogue knows of its name."""
     product = min(_named(name), key=lambda each: abs(each.total_mib * MIB - total_bytes), default=None)
     card = Card(name, total_bytes, max(0, total_bytes - hidden_bytes(total_bytes)))
-    return replace(card, capability=product.capability, bandwidth=product.bandwidth) if product else card
+    if product is None:
+        return card
+    return replace(card, capability=product.capability, bandwidth=product.bandwidth, cores=product.cores)
 
 
 def describe_cards(text: str) -> tuple[Card, ...]:

@@ -13,6 +13,10 @@ MOST_CARDS = 64
 
 # The sources of these figures are in docs/hardware.md.
 CUDA_CONTEXT = 512 * MIB  # Linux reports on otherwise empty cards run from 152 to 472 MiB
+# A context keeps a stack for every thread that the card can run at once, so it is larger on a larger chip.
+CONTEXT_PER_THREAD = 2048  # an H200's bare context of 518 MiB, over its 270,336 threads
+THREADS_COVERED = 125_952  # by CUDA_CONTEXT: an RTX 3090's
+_THREADS_PER_CORE = {(6, 0): 32, (6, 1): 16, (7, 0): 32, (7, 5): 16, (8, 0): 32, (8, 6): 12, (8, 9): 12, (12, 0): 12}
 LEAST_CUDA_CONTEXT = 152 * MIB
 NEWER_DRIVER = 184 * MIB  # drivers hide from 317 to 501 MiB of a card; the catalogue subtracts the least
 WINDOWS_BUDGET = 1615 * MIB  # the most that CUDA reported as not free on an empty Windows card
@@ -45,6 +49,13 @@ class Card:
     used_bytes: int = 0  # by other programs
     processes: tuple[Process, ...] = ()
     smi_index: int | None = None
+    cores: int | None = None  # CUDA cores
+
+    @property
+    def context_bytes(self) -> int:
+        """The allowance for a CUDA context with a loader's kernels in it."""
+        threads = (self.cores or 0) * _THREADS_PER_CORE.get(self.capability or (8, 6), 16)
+        return CUDA_CONTEXT + max(0, threads - THREADS_COVERED) * CONTEXT_PER_THREAD // MIB * MIB
 
     def without_context(self, pid: int, holding: Holding, overhead: int) -> Card:
         """As it was before that process opened its context. No more than `overhead` is given back."""
@@ -75,7 +86,7 @@ class Machine:
 
     def default_overhead(self, card: Card) -> int:
         """What a process loses on `card`, beyond what is already missing from its free memory."""
-        overhead = CUDA_CONTEXT + (0 if card.uuid else NEWER_DRIVER)
+        overhead = card.context_bytes + (0 if card.uuid else NEWER_DRIVER)
         if self.platform == "wsl2":
             overhead += WSL2_LOSS
         if self.platform != "linux":

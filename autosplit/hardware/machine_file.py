@@ -46,6 +46,7 @@ class _Gpu(Document):
     used_bytes: Bytes | None = None
     compute_capability: tuple[int, int] | None = None
     bandwidth_gb_s: int | None = None
+    cuda_cores: Annotated[int, Field(ge=0, le=2**20)] | None = None
     processes: tuple[_Process, ...] = ()
 
 
@@ -79,6 +80,7 @@ def machine_document(machine: Machine) -> dict[str, Any]:
             used_bytes=card.used_bytes,
             compute_capability=card.capability,
             bandwidth_gb_s=card.bandwidth,
+            cuda_cores=card.cores,
             processes=tuple(_Process(**vars(process)) for process in card.processes),
         )
         for index, card in enumerate(machine.cards)
@@ -106,4 +108,5 @@ def _card(index: int, gpu: _Gpu) -> Card:
         used_bytes=max(0, card.free_bytes - free) if gpu.used_bytes is None else gpu.used_bytes,
         processes=tuple(Process(process.pid, process.name, process.used_bytes) for process in gpu.processes),
         smi_index=gpu.smi_index,
+        cores=gpu.cuda_cores or card.cores,
     )

@@ -76,16 +76,18 @@ def _read_card(index: int) -> Card:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         used = max(0, memory.used - hidden_bytes(memory.total))
     capability = _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    known = card_of_size(name, memory.total)
     return Card(
         name=name,
         total_bytes=memory.total,
         free_bytes=memory.free,
         uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
         capability=(capability[0], capability[1]) if capability else None,
-        bandwidth=card_of_size(name, memory.total).bandwidth or _bandwidth(handle),
+        bandwidth=known.bandwidth or _bandwidth(handle),
         used_bytes=used,
         processes=_processes(handle),
         smi_index=index,
+        cores=_optional(lambda: pynvml.nvmlDeviceGetNumGpuCores(handle)) or known.cores,
     )
 
 

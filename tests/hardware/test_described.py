@@ -105,3 +105,9 @@ def test_bad_machine_files(gpus, top, words, tmp_path):
     with pytest.raises(AutosplitError) as error:
         find_machine(machine_file(tmp_path, gpus, **top))
     assert words in str(error.value) and "box.json" in str(error.value)
+
+
+def test_a_larger_chip_gets_room_for_a_larger_context():
+    """On a real H200, ExLlamaV2's context grew to 775 MiB, and plans that allowed 512 MiB ran out of memory."""
+    allowed = {name: find_machine(name).cards[0].context_bytes // MIB for name in ("3060", "3090", "4090", "H200")}
+    assert allowed == {"3060": 512, "3090": 512, "4090": 650, "H200": 794}
