@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from autosplit.adapters.recipe import Recipe
+from autosplit.api.options import pinned_limit_from
 from autosplit.api.origin import known_peers
 from autosplit.api.result import GpuPlan
 from autosplit.hardware.machine import Machine
+from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.loaders.base import Block, Cost, Settings
 from autosplit.loaders.hf.max_memory import DealingRule, MaxMemoryRule
 from autosplit.loaders.rule import Landing, runs
@@ -178,6 +180,16 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
 
 
+def _about_pinning(job: Job, size: int) -> Iterator[str]:
+    stated = pinned_limit_from(job.options)
+    if size and (stated is not None or job.machine.platform == "wsl2"):
+        limit = PinnedLimit.of(job.machine, stated)
+        if not limit.allows(size):
+            yield f"{limit.excess(size)} Expect 'out of memory' with the cards half empty. {WAYS_OUT}."
+        elif doubt := limit.doubt(size):
+            yield doubt
+
+
 def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe) -> Iterator[str]:
     loader = job.planner.loader
     settings = loader.as_run(verdict.shown.settings)
@@ -206,6 +218,7 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
         )
     if any(module.name.startswith(f"{checkpoint.layer_prefix}.") for module in checkpoint.others):
         yield f"The weights have more layers than the {len(checkpoint.layers)} in config.json, which are all that load."
+    yield from _about_pinning(job, loader.pinned_bytes(settings))
     if not verdict.fits:
         return
     if settings.context == settings.chunk**2 == job.planner.context_limit(settings):

@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     reserve: Size | Sequence[Size] | None
     reserve_last: Size | None
     overhead: Size | Sequence[Size] | None
+    pinned_limit: Size | None
     strategy: str | None
     draft: PathLike | None
     vision: bool | None
@@ -107,6 +108,11 @@ def peer_fix_from(options: Options) -> bool | None:
 
 def reserve_last_from(options: Options) -> int:
     return parse_size(_size_word(options.get("reserve_last") or 0), "--reserve-last")
+
+
+def pinned_limit_from(options: Options) -> int | None:
+    size = options.get("pinned_limit")
+    return None if size is None else parse_size(_size_word(size), "--pinned-limit")
 
 
 def slots_from(options: Options, machine: Machine, usual_overheads: Sequence[int]) -> tuple[Slot, ...]:

@@ -14,7 +14,7 @@ from autosplit.api.options import Options
 from autosplit.api.planning import miss_without_map, plan_job
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.api.verification import not_attempted, run_verification
-from autosplit.cli import profile_commands, reports
+from autosplit.cli import doctor_command, offload_command, profile_commands, reports
 from autosplit.cli.options import SHARED, Json, Model, OptionalModel, Save, with_options
 from autosplit.cli.output import note, show, show_json
 from autosplit.errors import AutosplitError
@@ -191,6 +191,10 @@ def gpus(options: Options, as_json: Json = False) -> None:
         note("warning", warning)
 
 
+app.command()(doctor_command.doctor)
+app.command()(offload_command.offload)
+
+
 def _save(name: str | None, result: Plan) -> None:
     if name is not None and result.fits:
         note("saved", str(autosplit.save_profile(name, result)))
@@ -208,6 +212,4 @@ def _answer(result: Plan, as_json: bool, *, judged: bool, saved_map: bool = Fals
 
 
 def _notes(result: Plan) -> None:
-    for kind, texts in (("warning", result.warnings), ("assumed", result.assumptions)):
-        for text in texts:
-            note(kind, text)
+    reports.notes(result.warnings, result.assumptions)

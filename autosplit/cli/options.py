@@ -66,6 +66,7 @@ SHARED: dict[str, Any] = {
     "reserve": _text("SIZES", _MEMORY, "Memory to leave free: one size, or one per card (1GB,0)."),
     "reserve_last": _text("SIZE", _MEMORY, "More to leave free on the last card used."),
     "overhead": _text("SIZES", _MEMORY, "What CUDA takes per card outside PyTorch's allocator."),
+    "pinned_limit": _text("SIZE", _MEMORY, "The most host memory that can be pinned. WSL2 limits it."),
     "strategy": _text("NAME", _MEMORY, "balanced (fewest cards, even room), speed (fastest first) or spread (all)."),
 }
 

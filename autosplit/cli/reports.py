@@ -10,9 +10,10 @@ from typing import Any
 from autosplit.adapters.hf import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.api.verification import Verification
-from autosplit.cli.output import WIDTH, wrap
+from autosplit.cli.output import WIDTH, note, wrap
 from autosplit.hardware.machine import Machine
 from autosplit.loaders import LOADERS
+from autosplit.solver.remedies import Remedy
 from autosplit.text import listed
 from autosplit.units import GIB, MIB, format_size
 
@@ -78,13 +79,21 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
         order = " (these cards differ, so their order has to be fixed)" * ("CUDA_VISIBLE_DEVICES" in plan.env)
         yield f"  Set{order}:"
         yield from (f"  {name}={value}" for name, value in plan.env.items())
-    if plan.remedies:
-        yield ""
-        yield "  What would fit:"
-        for number, remedy in enumerate(plan.remedies, 1):
-            yield wrap(remedy.description + ":."[not remedy.flags], f"  {number}. ", "     ")
-            if remedy.flags:
-                yield wrap(" ".join(remedy.flags), " " * 7, " " * 7)
+    yield from remedy_lines(plan.remedies)
+
+
+def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:
+    yield from ("", "  What would fit:") if remedies else ()
+    for number, remedy in enumerate(remedies, 1):
+        yield wrap(remedy.description + ":."[not remedy.flags], f"  {number}. ", "     ")
+        if remedy.flags:
+            yield wrap(" ".join(remedy.flags), " " * 7, " " * 7)
+
+
+def notes(warnings: Sequence[str], assumptions: Sequence[str]) -> None:
+    for kind, texts in (("warning", warnings), ("assumed", assumptions)):
+        for text in texts:
+            note(kind, text)
 
 
 def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What was measured on this machine's cards: CUDA's overhead, and whether peer copies work.
+"""What was measured on this machine's cards: CUDA's overhead, whether peer copies work, how much can be pinned.
 
 Each finding is a small file of its own, so that processes need no lock and one damaged file loses one finding.
 """
@@ -25,6 +25,7 @@ KERNELS_NOT_YET_LOADED = 64 * MIB
 _FIELDS: dict[str, dict[str, type]] = {
     "overhead": {"driver": str, "uuid": str, "torch": str, "bytes": int},
     "peer": {"driver": str, "source": str, "target": str, "result": str},
+    "pinned": {"driver": str, "bytes": int, "refused": bool},
 }
 
 
@@ -60,6 +61,14 @@ class Measurements:
         if result != "not tested":
             self._write("peer", {"source": source.uuid, "target": target.uuid, "result": result})
 
+    def pinned(self) -> tuple[int, bool] | None:
+        """How much the latest probe pinned, and whether more was refused."""
+        return next(((entry["bytes"], entry["refused"]) for entry in reversed(self._matching("pinned"))), None)
+
+    def remember_pinned(self, size: int, *, refused: bool) -> None:
+        """It replaces the last, because an update of Windows can lift the limit."""
+        self._write("pinned", {"bytes": size, "refused": refused}, "pinned.json")
+
     def _matching(self, kind: str, **values: object) -> list[dict[str, Any]]:
         return [e for e in self._found if e["kind"] == kind and all(e[key] == values[key] for key in values)]
 
@@ -70,12 +79,12 @@ class Measurements:
             except AutosplitError as error:
                 self.warnings.append(f"A measurement was ignored. {error}")
 
-    def _write(self, kind: str, finding: dict[str, Any]) -> None:
+    def _write(self, kind: str, finding: dict[str, Any], name: str | None = None) -> None:
         if not self._known:
             return
         entry = {"schema_version": VERSION, "kind": kind, "driver": self._machine.driver, **finding}
         self._found.append(entry)
-        name = f"{kind}-{hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:16]}.json"
+        name = name or f"{kind}-{hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:16]}.json"
         try:
             write_atomically(_folder() / name, json.dumps(entry, indent=2) + "\n", make_folder=True)
         except AutosplitError as error:

@@ -35,6 +35,11 @@ def segment_for(size: int) -> int:
     return SHARED_SEGMENT if size < SHARED_LIMIT else round_up(size, GRANULE)
 
 
+def pinned_block(size: int) -> int:
+    """PyTorch rounds each pinned block of host memory up to a power of two, and keeps it when it is freed."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
 class Allocator:
     """The two pools of one stream on one card."""
 

@@ -132,6 +132,10 @@ class Loader(ABC):
     def host_bytes(self) -> int:
         return 2 * self.checkpoint.embedding.inputs * self.checkpoint.embedding.outputs
 
+    def pinned_bytes(self, settings: Settings) -> int:
+        """Of host memory."""
+        return 0
+
     def as_run(self, settings: Settings) -> Settings:
         """With the roundings that the loader needs."""
         return settings

@@ -8,6 +8,7 @@ from pathlib import Path
 from autosplit.errors import AutosplitError
 from autosplit.files import unreadable
 from autosplit.profiler.checkpoint import Headers
+from autosplit.profiler.safetensors import Tensor, read_header
 from autosplit.profiler.source import read_config, read_weights, weight_sets
 from autosplit.text import listed
 
@@ -49,6 +50,14 @@ def read_folder(path: Path, only: str | None = None) -> Headers:
     files = read_weights(folder, chosen, None)
     absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
     return Headers(_model_name(absolute), read_config(folder), files, absolute, rivals, str(absolute / (only or "")))
+
+
+def tensors_in(path: Path, name: str) -> dict[str, Tensor]:
+    """Those of one file, for a checkpoint that is not laid out as a model."""
+    folder = Folder(path)
+    if name not in folder.sizes:
+        raise AutosplitError(f"{name} is missing from {path}. Download the model again.")
+    return read_header(name, folder.sizes[name], lambda offset, length: folder.read(name, offset, length))
 
 
 def _model_name(path: Path) -> str:

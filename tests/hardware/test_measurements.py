@@ -40,6 +40,7 @@ def test_version_1_opens_beside_a_damaged_file(tmp_path):
     (folder / "broken.json").write_text('{"schema_version": 1, "kind": "overhead"}')
     found = Measurements(MACHINE)
     assert (found.overhead(CARDS[0], "2.14.1"), found.peer(*CARDS)) == (1200 * MIB, "corrupt")
+    assert found.pinned() == (992 * MIB, True)
     assert len(found.warnings) == 1 and "broken.json is damaged" in found.warnings[0]
 
 

@@ -11,7 +11,7 @@ from types import MappingProxyType
 
 from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap, segment_for
+from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap, pinned_block, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace, multiprocessors
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.exllamav3.architectures import PAGE_TOKENS, Release, architecture_for
@@ -115,6 +115,11 @@ class ExLlamaV3(Loader):
         chunk = min(round_up(settings.chunk, PAGE_TOKENS), tokens)
         rounded = settings.cache_tokens or tokens != settings.tokens_cached
         return replace(settings, chunk=chunk, cache_tokens=tokens if rounded else None)
+
+    def pinned_bytes(self, settings: Settings) -> int:
+        """The pool of stloader.cpp, and each job's tokens and logit mask (job.py)."""
+        job = pinned_block(8 * settings.context) + pinned_block(2 * self._model.dimensions.vocabulary)
+        return (128 if self.version >= (1,) else 16) * MIB + settings.batch * job
 
     def adapter_options(self, settings: Settings) -> dict[str, str | int]:
         history = {"history": settings.draft_tokens} if settings.draft_tokens else {}

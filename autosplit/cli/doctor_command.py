@@ -1,0 +1,123 @@
+"""`autosplit doctor`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from autosplit.api.options import Options
+from autosplit.api.result import SCHEMA_VERSION
+from autosplit.cli.options import Json, with_options
+from autosplit.cli.output import note, show, show_json, wrap
+from autosplit.cli.reports import notes, plan_report
+from autosplit.errors import AutosplitError
+from autosplit.files import unreadable, user_path
+
+if TYPE_CHECKING:
+    from autosplit.doctor.finding import Finding
+
+_PLANNING = (
+    "loader",
+    "gpus",
+    "platform",
+    "flash_attn",
+    "revision",
+    "context",
+    "cache",
+    "batch",
+    "chunk",
+    "reserve",
+    "overhead",
+)
+
+
+@with_options("python", "assume", *_PLANNING)
+def doctor(
+    options: Options,
+    log: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="LOG", help="A failure's log, or - for standard input. By default, this machine is checked."
+        ),
+    ] = None,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="With a log: plan it too.")] = None,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Also test peer copies, a CUDA context and pinned memory.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Check this machine, or explain a failure's log."""
+    if log is not None and probe:
+        raise AutosplitError("--probe tests this machine, and does not go with a log. Run the two apart.")
+    if log is None and model is not None:
+        raise AutosplitError("--model goes with a log. Without one, use `autosplit plan MODEL`.")
+    if model is None and (unused := [name for name in _PLANNING if name in options]):
+        raise AutosplitError(f"--{unused[0].replace('_', '-')} is for planning, so it needs a log and --model.")
+    findings = _examine(options, probe, as_json) if log is None else _explain(log, model, options, as_json)
+    raise typer.Exit(int(any(finding.severity == "fault" for finding in findings)))
+
+
+def _examine(options: Options, probe: bool, as_json: bool) -> Sequence[Finding]:
+    from autosplit.doctor.machine import check_machine
+    from autosplit.doctor.probes import run_probes
+    from autosplit.software import find_interpreter, find_software
+
+    python = options.get("python")
+    checkup = check_machine(find_software(python, options.get("assume")))
+    if probe and checkup.machine:
+        interpreter = find_interpreter(python) if python else sys.executable
+        run_probes(checkup, checkup.machine, interpreter, lambda step: None if as_json else note("probe", f"{step}..."))
+    findings = sorted(checkup.findings, key=lambda finding: finding.severity)
+    if as_json:
+        show_json(_document(findings, checks=checkup.seen))
+    else:
+        seen = (wrap(text, f"  {name:<15}", " " * 17) for name, text in checkup.seen.items())
+        show("\n".join(["This machine", "", *seen, "", *(_lines(findings) if findings else ["  Nothing is wrong."])]))
+    return findings
+
+
+def _explain(path: str, model: str | None, options: Options, as_json: bool) -> Sequence[Finding]:
+    from autosplit.doctor.causes import diagnose
+    from autosplit.doctor.evidence import Setting
+    from autosplit.doctor.log_text import LARGEST_LOG, Log, decode
+    from autosplit.doctor.with_model import with_plan
+
+    if path == "-" and sys.stdin.isatty():
+        note("doctor", "Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
+    try:
+        with sys.stdin.buffer if path == "-" else user_path(path).open("rb") as file:
+            log = Log(decode(file.read(LARGEST_LOG + 1), "The log" if path == "-" else path))
+    except OSError as error:
+        raise unreadable(path, error) from None
+    setting = Setting.read(log)
+    findings, plan = diagnose(log, setting), None
+    if model is not None:
+        findings, plan = with_plan(findings, log, setting, model, options)
+    if as_json:
+        show_json(_document(findings, plan=plan and plan.to_dict()))
+    else:
+        show("\n".join(_lines(findings) if findings else ["This log shows no failure."]))
+        if plan:
+            show(f"\n{plan_report(plan)}\n")
+            notes(plan.warnings, plan.assumptions)
+    return findings
+
+
+def _document(findings: Sequence[Finding], **more: Any) -> dict[str, Any]:
+    return {"schema_version": SCHEMA_VERSION, "findings": [asdict(finding) for finding in findings], **more}
+
+
+def _lines(findings: Sequence[Finding]) -> Iterator[str]:
+    quoted: set[str] = set()
+    for number, finding in enumerate(findings, 1):
+        yield from [""] * (number > 1)
+        yield wrap(
+            f"{finding.cause}{' (note)' * (finding.severity == 'note')}: {finding.summary}", f"{number}. ", "   "
+        )
+        yield from (wrap(line, "   > ", "   > ") for line in finding.evidence if line not in quoted)
+        yield wrap(f"Fix: {finding.fix}", "   ", "   ")
+        quoted.update(finding.evidence)

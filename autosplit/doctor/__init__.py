@@ -1,0 +1,1 @@
+"""`autosplit doctor`: checks of this machine, and the reading of failure logs."""

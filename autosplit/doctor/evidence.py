@@ -1,0 +1,164 @@
+"""What a log says around an error: PyTorch's figures, what the traceback was doing, and how the program was started."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from autosplit.doctor.log_text import Log
+from autosplit.units import GIB, KIB, MIB
+
+SIZE = r"(\d{1,15}(?:[.,]\d{1,6})?(?:bytes|[kmg]i?b))"
+_UNITS = {"b": 1, "k": KIB, "m": MIB, "g": GIB}
+_LONGEST_MESSAGE, _LONGEST_TRACEBACK, _LONGEST_FRAME = 1200, 12_000, 300
+# Python's own form, that of rich, and that of IPython.
+_FRAME = r'([\w.-]{1,60}\.py)(?:",line\d{1,6},in|:\d{1,6},?in)'
+_ERROR = r"(?:error|exception):"
+
+Phase = Literal["pinning", "starting", "loading", "cache", "prompt"]
+# Each is tried on one frame: its file, its function and its line of code.
+_PHASES: tuple[tuple[Phase, str], ...] = (
+    ("pinning", r"pin_memory(?!=false)|copy_worker_func|cudahost(alloc|register)|cudamallochost|pinned"),
+    ("starting", r"_lazy_init|mem_get_info|cudamemgetinfo|_cuda_init|set_device\(|cuda\.stream\("),
+    ("cache", r"^(kv_?)?cache\w*\.py|create_state_tensors|key_states=|cache(_\w+)?\((self\.)?(ex_)?model|alloc_cache"),
+    ("prompt", r"in(_?forward|prefill|_?generate|_?sample|iterate|_?attn_|begin_stream|gen_begin)"),
+    (
+        "loading",
+        r"in_?load|load_(state|check|file|gen|multi|weight)|from_(pretrained|quantized)|post_init|make_q|stloader",
+    ),
+    ("loading", r"exllama\w*/model\.py.{0,16}in__init__|^model\.py.{0,16}in__init__|set_module_tensor|_materialize"),
+)
+
+
+def size_of(text: str) -> int:
+    number, unit = re.split(r"(?=[a-z])", text, maxsplit=1)
+    return round(float(number.replace(",", ".")) * _UNITS[unit[0]])
+
+
+@dataclass(frozen=True)
+class Figures:
+    """From any wording of PyTorch's message. All but the first may have been cut off."""
+
+    asked: int
+    card: int | None
+    total: int | None
+    free: int | None
+    allocated: int | None
+    unallocated: int  # reserved, but in no tensor
+    process: int | None
+    allowed: int | None
+    stop: int  # where the message ends in the log
+
+    @staticmethod
+    def read(log: Log, match: re.Match[str]) -> Figures:
+        """`match` holds the size that was asked for."""
+        following = log.find("triedtoallocate|traceback", match.end(), match.end() + _LONGEST_MESSAGE)
+        ends, stop = [match.end()], following.start() if following else match.end() + _LONGEST_MESSAGE
+
+        def found(*patterns: str) -> str | None:
+            for pattern in patterns:
+                if each := log.find(pattern, match.end(), stop):
+                    ends.append(each.end())
+                    return each[1]
+            return None
+
+        def size(*patterns: str) -> int | None:
+            return None if (text := found(*patterns)) is None else size_of(text)
+
+        card = found(r"gpu(\d{1,2})(?:;|has|total)")
+        total = size(rf"totalcapaci?tyof{SIZE}", rf"{SIZE}totalcapacity", rf"devicelimit:{SIZE}")
+        free = size(rf"ofwhich{SIZE}isfree", rf"{SIZE}free[;)]", rf"free\(accordingtocuda\):{SIZE}")
+        allocated = size(rf"{SIZE}isallocatedbypytorch", rf"{SIZE}alreadyallocated")
+        if before := log.find(rf"currentlyallocated:{SIZE}", match.start() - 80, match.end()):
+            allocated = size_of(before[1])
+        reserved = size(rf"{SIZE}reservedintotal(?:bypytorch\))?")
+        unallocated = size(rf"{SIZE}isreservedbypytorchbutunallocated", rf"{SIZE}cached\)")
+        unallocated = max(0, reserved - allocated) if reserved and allocated is not None else unallocated or 0
+        process, allowed = size(rf"thisprocesshas{SIZE}"), size(rf"{SIZE}allowed")
+        process = (
+            process if process is None or process <= 2 * (total or process) else None
+        )  # WSL2 prints nonsense there
+        return Figures(
+            size_of(match[1]),
+            int(card) if card else None,
+            total,
+            free,
+            allocated,
+            unallocated,
+            process,
+            allowed,
+            max(ends),
+        )
+
+
+@dataclass(frozen=True)
+class Traceback:
+    phase: Phase | None
+    frame: str | None  # that shows it
+    text: str  # squeezed
+
+    @staticmethod
+    def before(log: Log, position: int) -> Traceback:
+        start = max(0, position - _LONGEST_TRACEBACK)
+        start = max((match.end() for match in log.find_all(r"traceback\(mostrecent", start, position)), default=start)
+        frames = list(log.find_all(_FRAME, start, position))
+        ends = [*(frame.start() for frame in frames[1:]), position]
+        phases: list[tuple[Phase, re.Match[str]]] = []
+        for frame, end in zip(frames, ends, strict=False):
+            # The next frame's folders are no part of this one, and nor is the error.
+            text = re.split(rf'file"|{_ERROR}', log.squeezed[frame.start() : min(end, frame.end() + _LONGEST_FRAME)])[0]
+            phases += [(phase, frame) for phase, pattern in _PHASES if re.search(pattern, text)][:1]
+        # The innermost frame decides, except that a trial pass or a cache can be a part of loading.
+        found = next((each for each in reversed(phases)), None)
+        if found and found[0] == "prompt":
+            found = next((each for each in phases if log.find("autosplit", each[1].end(), each[1].end() + 30)), found)
+        if found and found[0] == "pinning" and found[1] not in frames[-3:]:
+            found = None
+        text = log.squeezed[frames[0].start() - min(80, frames[0].start()) : position] if frames else ""
+        return Traceback(found and found[0], found and log.quote(found[1].start(), found[1].end() + 1), text)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the log lets slip about the machine and the command."""
+
+    split: tuple[float, ...]
+    context: int | None
+    cache: str | None
+    loader: str | None
+    cards: int | None
+    wsl: bool
+    windows: bool
+
+    @staticmethod
+    def read(log: Log) -> Setting:
+        def last(pattern: str) -> str | None:
+            return [None, *re.findall(pattern, log.text, re.IGNORECASE | re.ASCII)][-1]
+
+        number = r"\d{1,4}(?:\.\d{1,4})?"
+        split = last(
+            r"(?:gpu[-_ ]split|(?<!\w)-gs|(?<!\w)-ts|--split|tensor[-_]split|auto_map|use_per_device)"
+            r"['\"]?(?:\s{0,3}[=:]|\s{1,3}(?:of|is|to))?"
+            rf"\s{{0,3}}[\['\"(]{{0,2}}({number}(?:(?:,\s{{0,3}}| ){number}(?![\w:-])){{0,15}})"
+        )
+        context = last(
+            r"(?:max[-_]seq[-_]len|ctx[-_]size|n_ctx|cache[-_]size|--context|--length|(?<![\w-])-[lc](?= ))"
+            r"['\"]?\s{0,12}[=:]?\s{0,3}(\d{3,8})\b"
+        )
+        cache = last(r"(?:cache[-_](?:type|mode)|--cache)['\"]?[\s=:'\"_]{1,4}(fp16|fp8|q[2-8]|[48]bit)\b")
+        numbers = tuple(map(float, re.findall(number, split or "")))
+        names = ("exllamav3", "exllamav2", "auto_gptq", "gptqmodel", "exllama", "transformers")
+        loader = next((name for name in names if log.find(rf"{name}/|--loader={{0,1}}{name}")), None)
+        counted = [int(match[1]) for match in log.find_all(r"found(\d{1,2})cudadevices")]
+        rows = set(re.findall(r"(?m)^\| {1,3}(\d{1,2}) +(?:NVIDIA|Tesla|GeForce|Quadro|RTX)", log.text))
+        several = log.find(
+            r"cuda:[1-9]|gpu[1-9](?:;|has)|ondevice[1-9]|(?:[2-8]x|dual|two)-?(?:rtx|gpus|cards|[345]0[6-9]0)|multi-?gpu"
+        )
+        one = log.find(r"(?:single|onlyone|myone)-?(?:rtx|gpu|card|[345]0[6-9]0)")
+        cards = max([len(numbers) * (len(numbers) > 1), *counted, len(rows), 2 * bool(several)]) or (1 if one else None)
+        wsl = log.find(r"wsl|microsoft-standard|/mnt/[a-z]/|@desktop-")
+        windows = re.search(r"\b[A-Za-z]:/\w|\.(?:exe|dll|bat)\b|\bWindows\b", log.text)
+        return Setting(
+            numbers, int(context) if context else None, cache and cache.lower(), loader, cards, bool(wsl), bool(windows)
+        )

@@ -1,0 +1,80 @@
+"""With the model at hand, a plan settles whether the split, the context or the size is at fault."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
+
+from autosplit.api.job import Job
+from autosplit.api.options import Options
+from autosplit.api.planning import plan_job
+from autosplit.api.result import Plan
+from autosplit.doctor.causes import TORCH_MESSAGE
+from autosplit.doctor.evidence import Figures, Setting
+from autosplit.doctor.finding import Finding
+from autosplit.doctor.log_text import Log
+from autosplit.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.hardware.catalogue import hidden_bytes
+from autosplit.profiler import read_checkpoint
+from autosplit.units import GIB, MIB
+
+_ABOUT_FIT = ("split", "context", "vram", "unknown")
+
+
+def with_plan(
+    findings: list[Finding], log: Log, setting: Setting, model: str, given: Options
+) -> tuple[list[Finding], Plan | None]:
+    if findings and findings[0].cause == "bad-download":
+        try:
+            read_checkpoint(model, given.get("revision"))
+        except AutosplitError as error:
+            return [replace(findings[0], fix=str(error)), *findings[1:]], None
+    logged = {"context": setting.context, "cache": setting.cache, "loader": setting.loader}
+    logged = {name: value for name, value in logged.items() if value and name not in given}
+    notes = [f"The log shows the {name} {value}. --{name} overrides it." for name, value in logged.items()]
+    if "gpus" not in given and (cards := _cards_from(log, setting)):
+        logged["gpus"] = cards
+        notes.append(f"The cards are taken from the log: {cards}. --gpus overrides it.")
+    job = Job.prepare(model, cast(Options, {**logged, **given}))
+    plan = plan_job(job, choose_context=False)
+    plan = replace(plan, assumptions=[*notes, *plan.assumptions])
+    if not findings or findings[0].cause not in _ABOUT_FIT:
+        return findings, plan
+    return _settled(findings, job, plan, setting), plan
+
+
+def _cards_from(log: Log, setting: Setting) -> str | None:
+    """Only where this machine has none. PyTorch shows a card without the part that the driver hides."""
+    with suppress(AutosplitError):
+        find_machine()
+        return None
+    totals = (Figures.read(log, match).total for match in log.find_all(TORCH_MESSAGE))
+    if (total := next(filter(None, totals), None)) is None:
+        return None
+    whole = -(-total // GIB) * GIB if not (setting.windows or setting.wsl) else total
+    return f"{setting.cards or 1}x{min(whole, total + hidden_bytes(whole) + 10 * MIB) // MIB}MB"
+
+
+def _settled(findings: list[Finding], job: Job, plan: Plan, setting: Setting) -> list[Finding]:
+    first, tokens = findings[0], f"{plan.context:,} tokens"
+    known = "context" in job.options
+    if plan.fits:
+        way = "the device map below" if plan.device_map else f"--gpu-split {plan.split}"
+        fix = f"Use {way} for {tokens}. The longest context that fits is {plan.max_context:,} tokens."
+        numbers = ",".join(map(str, setting.split))
+        was_wrong = 1 < len(setting.split) <= len(plan.gpus) and not job.planner.judge(job.asked_settings, numbers).fits
+        cause = "split" if was_wrong and (known or first.cause != "context") else first.cause
+        if cause == "vram" and len(plan.gpus) > 1:
+            cause = "split"
+        summary = f"The model fits these cards at {tokens}, but not as it was split."
+    else:
+        remedies = (f"{each.description}{': ' * bool(each.flags)}{' '.join(each.flags)}" for each in plan.remedies)
+        fix = ". Or: ".join(remedies) + "."
+        cause = "context" if plan.max_context >= 512 else "vram"
+        summary = f"No split runs this model at {tokens}. {plan.problem}"
+    if first.cause == "unknown" and cause == "unknown":
+        return findings
+    settled = Finding(cause, first.summary if cause == first.cause else summary, fix, first.evidence)
+    return [settled, *(each for each in findings if each.cause not in _ABOUT_FIT)]

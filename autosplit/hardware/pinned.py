@@ -1,0 +1,50 @@
+"""Pinned host memory, which Windows and WSL2 limit. There is no fixed number for it, and no way to ask."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from autosplit.hardware.host import host_memory
+from autosplit.hardware.machine import Machine
+from autosplit.hardware.measurements import Measurements
+from autosplit.units import format_size
+
+# The sources of these figures are in docs/doctor.md.
+LOWEST_REPORTED_CAP = 500 * 10**6  # WSL2 on Windows 10
+_WINDOWS_SHARE = 0.4  # of RAM; Windows 11 refuses at about a half
+WAYS_OUT = "Use native Linux, or Windows 11 22H2 or later after `wsl --update`, which pins up to about half of the RAM"
+
+
+@dataclass(frozen=True)
+class PinnedLimit:
+    size: int | None  # None if nothing is known to limit it
+    source: str = ""
+    doubtful_from: int | None = None  # some machines like this one refuse that much
+
+    @staticmethod
+    def of(machine: Machine, stated: int | None) -> PinnedLimit:
+        if stated is not None:
+            return PinnedLimit(stated, "--pinned-limit")
+        reached, refused = Measurements(machine).pinned() or (0, False)
+        if refused:
+            return PinnedLimit(reached, "`autosplit doctor --probe`")
+        doubt = max(reached, LOWEST_REPORTED_CAP) if machine.platform == "wsl2" else None
+        if not machine.live:
+            return PinnedLimit(None, doubtful_from=doubt)
+        if machine.platform == "linux":
+            return PinnedLimit(host_memory().total, "the size of the RAM")
+        return PinnedLimit(max(reached, int(_WINDOWS_SHARE * host_memory().total)), "40% of the RAM", doubt)
+
+    def allows(self, size: int) -> bool:
+        return self.size is None or size <= self.size
+
+    def excess(self, size: int) -> str:
+        return f"It pins {format_size(size)} of host memory, and {self.source} allows {format_size(self.size or 0)}."
+
+    def doubt(self, size: int) -> str | None:
+        if self.doubtful_from is None or size <= self.doubtful_from:
+            return None
+        return (
+            f"It pins {format_size(size)} of host memory. WSL2 on Windows 10 refuses from 0.5 to 2 GiB on, with the "
+            "words 'CUDA error: out of memory'. `autosplit doctor --probe` finds your limit."
+        )

@@ -1,0 +1,144 @@
+"""Settings for engines that use one card and keep the rest of a model on the host. Each has a file and a row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from autosplit.api.options import Options, pinned_limit_from, slots_from
+from autosplit.api.result import SCHEMA_VERSION
+from autosplit.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.hardware.host import host_memory
+from autosplit.hardware.measurements import Measurements
+from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
+from autosplit.offload.base import Candidate, Choices, Engine
+from autosplit.offload.flexgen import FlexGen
+from autosplit.offload.mixtral import MixtralOffloading
+from autosplit.offload.mlc import Mlc
+from autosplit.solver.planner import Slot
+from autosplit.solver.remedies import Remedy
+from autosplit.text import close_match, listed
+from autosplit.units import format_size
+
+ENGINES: dict[str, type[Engine]] = {"flexgen": FlexGen, "mixtral-offloading": MixtralOffloading, "mlc": Mlc}
+_ALIASES = {"flexllmgen": "flexgen", "mixtral": "mixtral-offloading", "mlc-llm": "mlc"}
+
+
+@dataclass(frozen=True)
+class Offload:
+    """If nothing fits, the figures and settings are those that come closest."""
+
+    fits: bool
+    problem: str | None
+    system: str
+    model: str
+    gpu: str
+    settings: dict[str, Any]
+    lines: list[str]
+    gpu_bytes: int  # with CUDA's own
+    gpu_available_bytes: int
+    pinned_bytes: int
+    pinned_limit_bytes: int | None
+    host_bytes: int
+    sizes: dict[str, int]
+    remedies: list[Remedy]
+    assumptions: list[str]
+    warnings: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema_version": SCHEMA_VERSION, **asdict(self)}
+
+
+@dataclass(frozen=True)
+class _Budget:
+    slot: Slot
+    pinned: PinnedLimit
+    host: int | None
+
+    def on_gpu(self, candidate: Candidate) -> int:
+        return min(self.slot.budget, candidate.gpu_limit or self.slot.budget)
+
+    def problems(self, candidate: Candidate) -> Iterator[str]:
+        if (short := candidate.gpu_bytes - self.on_gpu(candidate)) > 0:
+            yield f"The card is short by {format_size(short)}."
+        if not self.pinned.allows(candidate.pinned_bytes):
+            yield self.pinned.excess(candidate.pinned_bytes)
+        elif self.host is not None and candidate.host_bytes > self.host:
+            yield f"It needs {format_size(candidate.host_bytes)} of RAM, and {format_size(self.host)} is available."
+
+    def best(self, engine: Engine, choices: Choices) -> Candidate:
+        def distance(each: Candidate) -> tuple[int, int]:
+            return max(0, each.gpu_bytes - self.on_gpu(each)), each.pinned_bytes
+
+        misses = []
+        for candidate in engine.candidates(choices, self.slot.card):
+            if not any(self.problems(candidate)):
+                return candidate
+            misses.append(candidate)
+        return min(misses, key=distance)
+
+
+def plan_offload(system: str, model: str, options: Options, choices: Choices) -> Offload:
+    key = re.sub(r"[\s_]+", "-", system.strip().lower())
+    if (key := _ALIASES.get(key, key)) not in ENGINES:
+        raise AutosplitError(f"offload takes {listed(ENGINES, last='or')}, not {system!r}.{close_match(key, ENGINES)}")
+    for name in choices.keys() - set(ENGINES[key].options):
+        raise AutosplitError(f"{_flag(name)} is not for {key}, which takes {listed(map(_flag, ENGINES[key].options))}.")
+    engine = ENGINES[key](model, options.get("revision"))
+    machine = find_machine(options.get("gpus"), options.get("platform"))
+    measurements = Measurements(machine)
+    slot = slots_from(options, machine, [measurements.overhead_to_plan(card, None) for card in machine.cards])[0]
+    budget = _Budget(
+        slot, PinnedLimit.of(machine, pinned_limit_from(options)), host_memory().available if machine.live else None
+    )
+    best = budget.best(engine, choices)
+    problems = list(budget.problems(best))
+    doubt = None if problems else budget.pinned.doubt(best.pinned_bytes)
+    one_card = [f"{engine.title} runs on GPU 0. CUDA_VISIBLE_DEVICES chooses another."] * (len(machine.cards) > 1)
+    return Offload(
+        fits=not problems,
+        problem=" ".join(problems) or None,
+        system=key,
+        model=engine.name,
+        gpu=slot.card.name,
+        settings=best.settings,
+        lines=best.lines,
+        gpu_bytes=best.gpu_bytes + slot.overhead,
+        gpu_available_bytes=budget.on_gpu(best) + slot.overhead,
+        pinned_bytes=best.pinned_bytes,
+        pinned_limit_bytes=budget.pinned.size,
+        host_bytes=best.host_bytes,
+        sizes=best.sizes,
+        remedies=list(_remedies(engine, choices, budget, best)) if problems else [],
+        assumptions=[*engine.assumptions(choices), f"CUDA takes {format_size(slot.overhead)}.", *one_card],
+        warnings=[*machine.warnings, *filter(None, [doubt])],
+    )
+
+
+def _remedies(engine: Engine, choices: Choices, budget: _Budget, closest: Candidate) -> Iterator[Remedy]:
+    """Those with flags have been planned, and fit."""
+    offered: list[Choices] = []
+    for description, changes in engine.alternatives(choices):
+        changed = {name: value for name, value in {**choices, **changes}.items() if value is not None}
+        found = budget.best(engine, changed)
+        if any(budget.problems(found)) or any(each.keys() <= changes.keys() for each in offered):
+            continue
+        offered.append(changes)
+        if dropped := [_flag(name) for name in choices.keys() - changed.keys()]:
+            gives = ", ".join(f"{name}={value}" for name, value in found.settings.items())
+            yield Remedy(f"{description} by leaving {listed(sorted(dropped))} out, which gives {gives}")
+        else:
+            words = ([_flag(name), str(value)][: 1 if value is True else 2] for name, value in changes.items())
+            yield Remedy(description, tuple(word for each in words for word in each))
+    if not budget.pinned.allows(closest.pinned_bytes):
+        yield Remedy(f"{WAYS_OUT}. That would take {format_size(int(2.5 * closest.pinned_bytes))} of RAM")
+        yield from map(Remedy, engine.advice_on_pinning())
+    elif not offered:
+        yield Remedy("Use a smaller model, a larger card or more RAM")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
