@@ -20,7 +20,7 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 RIG = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
 TESTS = {
-    "test": [],
+    "test": ["-n", "auto", "--maxprocesses", "4"],
     "test-rig": ["-m", "rig and not thorough", "-n", "auto", "--dist", "worksteal"],
     "test-rig-all": ["-m", "rig", "-n", "auto", "--dist", "worksteal"],
     "test-network": ["-m", "network"],
@@ -60,6 +60,8 @@ def main(command="--help", *args):
             call(PYTHON, "-m", *tool, cwd=ROOT)
     elif command in TESTS:
         install("test")
+        # Tests start Python hundreds of times, and compiling torch anew would take most of that time.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         if command.startswith("test-rig"):
             script, source = ROOT / "tests/rig/setup.sh", ROOT / "tests/rig/vgpu.c"
             environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}

@@ -10,7 +10,7 @@ SIGNATURES = (
         "bad-download",
         r"metadataincompletebuffer|incompletemetadata|filenotfullycovered|header_?toosmall|invalidheaderlength"
         r"|dataisnotwithinthefilebounds|unexpectedlyreachedendoffile|failedfindingcentraldirectory|failedtoreadmagic"
-        r"|i/oerrorreadingtensor|errorreadingfile|:thedownloadwascutoff",
+        r"|i/oerrorreadingtensor|errorreadingfile|extendspastendoffile|:thedownloadwascutoff",
         "A weights file is shorter than its header says: the download was cut off.",
     ),
     (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import Card
-from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator, Trace, pinned_block
+from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator, Trace, pinned_block, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace
 from autosplit.offload.base import Candidate, Choices, Engine
 from autosplit.profiler import read_checkpoint
@@ -79,12 +79,14 @@ class FlexGen(Engine):
         edit = "In flex_opt.py, change TorchDisk(args.offload_dir) to TorchDisk(args.offload_dir, num_copy_threads={})"
         if "percent" in choices:
             yield "Let autosplit choose the shares", {"percent": None}
-        for threads in (0, 1) if "copy_threads" not in choices else ():
+        cache_on_cpu = "percent" in choices and not _shares(choices["percent"], _THREADS)[0][1]
+        for threads in range(cache_on_cpu, 2) if "copy_threads" not in choices else ():
             yield edit.format(threads), {"copy_threads": threads}
         both = {"compress_weight": True, "compress_cache": True}
         yield "Compress weights and cache to 4 bits, which costs some quality", both
         yield "Run one prompt at a time", {"batch": 1}
-        yield f"{edit.format(0)}, compress, and run one prompt at a time", {"copy_threads": 0, "batch": 1, **both}
+        fewest = {"copy_threads": int(cache_on_cpu), "batch": 1, **both}
+        yield f"{edit.format(int(cache_on_cpu))}, compress, and run one prompt at a time", fewest
 
     def assumptions(self, choices: Choices) -> list[str]:
         return ["One GPU batch, and nothing on disk."]
@@ -115,12 +117,10 @@ class FlexGen(Engine):
         memory.keep([*resident, *cache * policy.cache_on_gpu])
         fetched = _in_turn([[size for size, _ in each] for each in [*away[:4], *away[-3:], away[0]]])
         fetched += _in_turn([layer_cache * (not policy.cache_on_gpu)])
-        gpu = (
-            memory.reserved
-            + self._forward(policy, card).play(Allocator(holes=memory.holes()))
-            + fetched
-            + SMALL_SEGMENT
-        )
+        trace = self._forward(policy, card)
+        # A hidden state can come to lie in the segment of the largest temporary, which then needs another.
+        running = trace.play(Allocator(holes=memory.holes())) + segment_for(trace.largest)
+        gpu = memory.reserved + running + fetched + SMALL_SEGMENT
 
         # Vectors are always pinned. What is not passes through pinned blocks, which one sublayer leaves to the next.
         pinned = sum(pinned_block(size) for each in away for size, matrix in each if policy.pin or not matrix)

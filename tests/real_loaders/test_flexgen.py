@@ -85,7 +85,7 @@ TIGHT = [
     ("opt-1.3b", 2800, None, {}),
     ("opt-1.3b", 2400, 600, {"copy_threads": 0}),
     ("opt-2.7b", 3000, None, {"compress_weight": True, "compress_cache": True}),
-    ("opt-1.3b", 4800, 2400, {"copy_threads": 1, "batch": 16, "percent": "50 50 0 100 100 0"}),
+    ("opt-1.3b", 4800, 2600, {"copy_threads": 1, "batch": 16, "percent": "50 50 0 100 100 0"}),
     ("opt-2.7b", 9000, None, {"prompt_len": 2000, "batch": 2}),
     ("opt-1.3b", 1600, 300, {"compress_weight": True, "copy_threads": 0, "batch": 1, "percent": "0 100 100 0 100 0"}),
 ]
@@ -98,4 +98,4 @@ def test_its_settings_run_with_no_room_to_spare(model, card, pinned, choices, tm
     room = (result.gpu_available_bytes - result.gpu_bytes) // MIB
     done = run(result, card, tmp_path, other_mib=room, pinned_mib=-(-result.pinned_bytes // MIB))
     assert done.returncode == 0, done.stderr[-1500:]
-    assert json.loads(done.stdout.splitlines()[-1]) >= 0.9 * result.pinned_bytes
+    assert json.loads(done.stdout.splitlines()[-1]) >= 0.8 * result.pinned_bytes

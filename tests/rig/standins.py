@@ -82,6 +82,12 @@ def read_small(path: str, offset: int, size: int, target: Tensor) -> None:
             ctypes.memmove(target.data_ptr(), file.read(size), size)
 
 
+def _read_or_fail(path: str, offset: int, size: int, target: torch.Tensor) -> None:
+    if offset + size > Path(path).stat().st_size:
+        raise RuntimeError("I/O error reading tensor")  # as ext_stloader.cpp does
+    read_small(path, offset, size, target)
+
+
 def _make_group_map(q_groups: Tensor, packed_rows: int) -> Tensor:
     """Two int16 for every unpacked row. Only the length matters here."""
     table = [value & 0xFFFF for value in on_host(q_groups).tolist()]
@@ -111,7 +117,7 @@ def exllamav2() -> None:
         "make_q_attn make_q_mlp make_q_moe_mlp free_q_attn free_q_mlp free_q_moe_mlp free_q_matrix "
         "tensor_remap tensor_remap_4bit reconstruct rms_norm layer_norm head_norm rope_ softcap_ "
         "fp16_to_fp8 fp8_to_fp16 fp16_to_q_kv q_to_fp16_kv",
-        stloader_read=read_small,
+        stloader_read=_read_or_fail,
         make_group_map=_make_group_map,
         make_q_matrix=functools.partial(_make_q_matrix, g_idx_position=9),
         gemm_half_q_half=_uses_blas(0),
