@@ -48,6 +48,8 @@ class SavedSettings(Document):
     batch: int | str | None = None
     cache_tokens: int | str | None = None
     chunk: int | str | None = None
+    gpu_layers: int | str | None = None
+    cpu_moe: int | str | None = None
     flash_attn: bool | None = None
     vision: bool | None = None
     strategy: str | None = None

@@ -15,7 +15,7 @@ from autosplit.files import user_path
 from autosplit.text import close_match, listed
 
 _LIBRARIES = ("torch", "flash-attn", "xformers", "accelerate", "optimum")
-PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel")
+PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel", "llama-cpp")
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
@@ -130,7 +130,7 @@ def _parse_assumptions(assume: str | Mapping[str, str]) -> dict[str, str | None]
         assume = dict(word.partition("=")[::2] for word in words if word)
     releases: dict[str, str | None] = {}
     for name, given in assume.items():
-        package, release = _canonical(name), str(given).strip().lower().removeprefix("v")
+        package, release = _canonical(name), str(given).strip().lower().removeprefix("v").removeprefix("b")
         if package not in PACKAGES:
             raise AutosplitError(
                 f"--assume: no plan depends on {name!r}.{close_match(package, PACKAGES)} "

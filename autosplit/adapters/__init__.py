@@ -10,6 +10,7 @@ from autosplit.adapters.exllama import ExLlamaAdapter
 from autosplit.adapters.exllamav2 import ExLlamaV2Adapter
 from autosplit.adapters.exllamav3 import ExLlamaV3Adapter
 from autosplit.adapters.hf import AutoGPTQAdapter, GPTQModelAdapter, TransformersAdapter
+from autosplit.adapters.llama_cpp import LlamaCppAdapter
 from autosplit.adapters.recipe import Recipe
 
 ADAPTERS: dict[str, type[Adapter]] = {
@@ -19,6 +20,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "autogptq": AutoGPTQAdapter,
     "gptqmodel": GPTQModelAdapter,
     "transformers": TransformersAdapter,
+    "llama.cpp": LlamaCppAdapter,
 }
 
 

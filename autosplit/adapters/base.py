@@ -21,6 +21,7 @@ class Adapter(ABC):
     """The methods that import the loader need `require` to have passed."""
 
     package: ClassVar[str]  # as it is imported
+    in_python: ClassVar[bool] = True
     config_class: ClassVar[str] = ""
     install_command: ClassVar[str]
     tokenizer_files: ClassVar[tuple[str, ...]]

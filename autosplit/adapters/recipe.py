@@ -26,6 +26,7 @@ class Recipe:
     peer_fix: bool
     device_map: dict[str, int] | None = None
     options: dict[str, str | int] = field(default_factory=dict)  # that only this loader has
+    flags: list[str] = field(default_factory=list)  # for the loader's own command line
     vision: bool = False
     draft: dict[str, Any] | None = None  # the fields in which the draft's recipe differs
 

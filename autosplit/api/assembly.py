@@ -40,6 +40,8 @@ def assemble(job: Job, verdict: Verdict, *, judged: bool) -> Plan:
         batch=settings.batch,
         cache_tokens=settings.tokens_cached,
         chunk=settings.chunk or None,
+        gpu_layers=settings.gpu_layers,
+        cpu_moe=settings.cpu_moe if loader.offloads_to_host else None,
         strategy=planner.strategy,
         vision=settings.vision,
         split=split,
@@ -54,7 +56,7 @@ def assemble(job: Job, verdict: Verdict, *, judged: bool) -> Plan:
         model_max_context=job.model_limit,
         memory_max_context=max(job.memory_limit, proven),
         cache_bytes_per_token=sum(each.cache_bytes_per_token(settings.cache) for each in job.loaders),
-        host_bytes=sum(each.host_bytes for each in job.loaders),
+        host_bytes=sum(each.host_bytes(settings) for each in job.loaders),
         gpus=gpus,
         remedies=[] if verdict.fits else find_remedies(planner, asked, judged=verdict.split if judged else None),
         assumptions=list(explain.assumptions(job, settings, judged)),
@@ -78,12 +80,13 @@ def _recipe(job: Job, verdict: Verdict, settings: Settings) -> Recipe:
         flash_attn=bool(job.options.get("flash_attn")),
         cards=[(card.uuid, card.name) for card in job.machine.cards],
         env=explain.card_order(job.machine) | loader.environment(),
-        peer_fix=bool(wanted),
+        peer_fix=bool(wanted) and loader.uses_torch,
+        flags=loader.flags(settings, verdict.split),
         vision=settings.vision,
         draft=_of_one_model(job.loaders[-1], verdict.draft, settings) if verdict.draft else None,
         **_of_one_model(loader, verdict, settings),
     )
-    if wanted is not None:
+    if wanted is not None or not loader.uses_torch:
         return recipe
     return replace(recipe, peer_fix=needs_fix(known_peers(job.measurements, job.machine, recipe.used_cards)))
 

@@ -32,10 +32,12 @@ _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
     plans, outcome = [], verdict.shown
     for index, (slot, (start, stop)) in enumerate(zip(planner.slots, runs(outcome.placement), strict=True)):
-        blocks, used = planner.loader.blocks[start:stop], outcome.costs[index] is not None
+        on_host = planner.loader.host_blocks(outcome.settings)
+        blocks, used = planner.loader.blocks[max(start, on_host) : stop], outcome.costs[index] is not None
         guests = ["draft"] * bool(verdict.draft and verdict.draft.shown.costs[index])
         guests += ["vision"] * (outcome.settings.vision and start == 0 < stop)
         cost, free = outcome.costs[index] or Cost(0, 0, 0), slot.card.free_bytes
+        guests += ["host's work"] * bool(cost.total and not blocks and not guests)
         blocked = index == 0 and planner.first_card_short > 0
         overhead = slot.overhead * (used or blocked)
         beside = slot.beside * (used or blocked)
@@ -107,11 +109,11 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
     return " ".join(sentences)
 
 
-def idle_cards(numbers: Sequence[float], gpus: Sequence[GpuPlan]) -> Iterator[str]:
+def idle_cards(numbers: Sequence[float], gpus: Sequence[GpuPlan], *, shares: bool) -> Iterator[str]:
     for number, gpu in zip(numbers, gpus, strict=False):
         if number and not gpu.layers:
             takes = f"gets no layers, only the {gpu.contents}" if gpu.contents else "gets no layers"
-            earlier = any(other.layers for other in gpus[: gpu.index])
+            earlier = not shares and any(other.layers for other in gpus[: gpu.index])
             why = "the loader fills the cards before it first" if earlier else "its number is too small for one"
             yield f"GPU {gpu.index} is listed but {takes}: {why}."
 
@@ -156,7 +158,7 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
         yield job.loader_choice
     if job.software.release(loader.package):
         yield f"{job.software.describe(loader.package)}."
-    else:
+    elif loader.uses_torch:
         where = "the --python given" if job.options.get("python") else "this Python (--python names another)"
         yield f"{loader.title} is not in {where}, so its release {loader.checked_releases[0]} is assumed."
     yield from job.kernels.assumptions
@@ -170,13 +172,13 @@ def assumptions(job: Job, settings: Settings, judged: bool) -> Iterator[str]:
     if not machine.live and not any(card.uuid or card.used_bytes for card in machine.cards):
         order = " and are listed in CUDA's order" * machine.cards_differ
         yield f"The described cards are empty{order}. --reserve leaves room for a desktop."
-    if job.software.allocates_asynchronously:
+    if job.software.allocates_asynchronously and loader.uses_torch:
         yield f"cudaMallocAsync was not measured, so each card keeps {format_size(ASYNC_ALLOCATOR_MARGIN)} more for it."
     if settings.vision:
         yield Tower.of(loader.checkpoint).assumption
     if len(job.loaders) > 1 and not job.hosted:
         yield "The draft model loads first, with the main model's context and cache type."
-    if settings.batch > 1 and not loader.takes_map:
+    if settings.batch > 1 and loader.uses_torch and not loader.takes_map:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
 
 
@@ -221,6 +223,14 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
     yield from _about_pinning(job, loader.pinned_bytes(settings))
     if not verdict.fits:
         return
+    if away := loader.on_host(settings):
+        need, room = loader.host_bytes(settings), job.planner.host_room()
+        short = (
+            f" Only {format_size(room)} is available, so it will read from disk for every token."
+            if room is not None and room < need
+            else ""
+        )
+        yield f"The host keeps {away}, which is much slower and takes {format_size(need)} of RAM.{short}"
     if settings.context == settings.chunk**2 == job.planner.context_limit(settings):
         yield f"Chunks of {settings.chunk} limit the context to their square. A larger --chunk lifts that."
     if job.planner.strategy == "spread" and (idle := [gpu.index for gpu in gpus if not gpu.layers]):
@@ -229,13 +239,15 @@ def warnings(job: Job, verdict: Verdict, gpus: Sequence[GpuPlan], recipe: Recipe
     faults = [f"{result} from GPU {a} to GPU {b}" for (a, b), result in peers.items() if result in _PEER_FAULTS]
     if faults and not job.hosted:
         fix = " ".join([*loader.peer_fix_flags, *map("=".join, loader.peer_fix_env.items())])
-        fix = fix or "autosplit.load or the program from --print python"
+        fix = fix or (
+            "autosplit.load or the program from --print python" if loader.uses_torch else "a build without them"
+        )
         yield f"Direct copies were {listed(faults)} when tested. Expect gibberish unless you use {fix}."
     if job.planner.strategy == "speed" and job.machine.cards_differ and not all(c.bandwidth for c in job.machine.cards):
         yield "The speed of some cards is unknown, so they count as the slowest. Name them, as in --gpus 4090,3060."
     if job.machine.platform != "linux":
         yield "When a card overflows, Windows' driver spills to system RAM: expect a slow model rather than an error."
-    allocator = next((name for name in ALLOCATOR_VARIABLES if os.environ.get(name)), None)
+    allocator = next((name for name in ALLOCATOR_VARIABLES if os.environ.get(name) and loader.uses_torch), None)
     risk = loader.fragmentation_risk(settings)
     if allocator and loader.expandable and not job.hosted:
         yield f"The plan holds only with the expandable segments that {allocator} asks for."

@@ -15,6 +15,7 @@ class Hosted:
     samples_on_first_card: bool = False  # it generates through transformers
     settings: dict[str, int] = field(default_factory=dict)  # fields of Settings that have no option
     draft_settings: dict[str, Any] = field(default_factory=dict)  # where the draft's differ from the main model's
+    has_settings: bool = True  # or else a profile fills in those that were not given
 
     def applied_to(self, settings: Settings) -> Settings:
         changes: dict[str, Any] = dict(self.settings)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 from autosplit.api.assembly import assemble
@@ -25,6 +25,7 @@ from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
+from autosplit.hardware.host import available_ram
 from autosplit.hardware.machine import Card, Holding, Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders import choose_loader, loader_named
@@ -33,6 +34,7 @@ from autosplit.loaders.rule import Placement
 from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
 from autosplit.loaders.vision import Tower, tower_modules
 from autosplit.profiler import read_checkpoint
+from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.progress import Progress
 from autosplit.software import Software, find_software
 from autosplit.solver.draft import DraftPlanner
@@ -56,7 +58,7 @@ class Job:
 
     @staticmethod
     def prepare(
-        model: PathLike | None,
+        model: PathLike | Checkpoint | None,
         options: Options,
         *,
         machine: Machine | None = None,
@@ -77,7 +79,7 @@ class Job:
 
     @staticmethod
     def _read(
-        model: PathLike | None,
+        model: PathLike | Checkpoint | None,
         options: Options,
         machine: Machine | None,
         saved: Saved | None,
@@ -87,7 +89,7 @@ class Job:
         progress = options.pop("progress", None)
         if saved:
             machine = machine or saved.machine(options)
-            options = saved.options(machine, hosted=hosted is not None) | options
+            options = saved.options(machine, hosted=bool(hosted and hosted.has_settings)) | options
             if model is None:
                 model, revision = saved.model()
                 options["revision"] = options.get("revision") or revision
@@ -103,7 +105,9 @@ class Job:
         ):
             check_early(options)
         software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
-        checkpoint = read_checkpoint(model, options.get("revision"), progress)
+        checkpoint = (
+            model if isinstance(model, Checkpoint) else read_checkpoint(model, options.get("revision"), progress)
+        )
         if hosted and not tower_modules(checkpoint):  # the hosts go on without one
             options.pop("vision", None)
         if options.get("vision"):
@@ -117,8 +121,9 @@ class Job:
         overheads = [measurements.overhead_to_plan(card, software.release("torch")) for card in machine.cards]
         settings = replace(settings_from(options, loader, loader.default_context), attention=kernels.choices[0])
         settings = hosted.applied_to(settings) if hosted else settings
+        loader.check_settings(settings)
         slots = slots_from(options, machine, overheads)
-        if software.allocates_asynchronously:
+        if software.allocates_asynchronously and loader.uses_torch:
             slots = tuple(replace(slot, beside=ASYNC_ALLOCATOR_MARGIN) for slot in slots)
         if hosted and hosted.samples_on_first_card:
             sampling = sampling_bytes(
@@ -126,7 +131,14 @@ class Job:
             )
             slots = (replace(slots[0], beside=slots[0].beside + sampling, opened=True), *slots[1:])
         strategy = strategy_from(options, cards_differ=machine.cards_differ)
-        planner = Planner(loader, slots, kernels.choices, strategy, reserve_last_from(options))
+        planner = Planner(
+            loader,
+            slots,
+            kernels.choices,
+            strategy,
+            reserve_last_from(options),
+            host_room=partial(available_ram, machine),
+        )
         if draft := options.get("draft"):
             planner = _with_draft(planner, draft, options, progress)
             planner = replace(planner, differences=hosted.draft_settings if hosted else {})

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from autosplit.adapters import cuda
+from autosplit.adapters import ADAPTERS, adapter_for, cuda
 from autosplit.api.job import Job
 from autosplit.api.options import Options, PathLike
 from autosplit.api.origin import log
@@ -69,6 +69,8 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
 
 def with_weights(job: Job) -> Job:
     """A hub model is downloaded, but only once it is known to fit."""
+    if not ADAPTERS[job.planner.loader.name].in_python:
+        adapter_for(plan_job(job)._origin.recipe).require()
     absent = [loader for loader in job.loaders if not loader.checkpoint.headers.path]
     for headers in (loader.checkpoint.headers for loader in absent):
         if not headers.revision:

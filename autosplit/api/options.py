@@ -19,6 +19,7 @@ Size = str | int | float
 PathLike = str | os.PathLike[str]
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
+_ALL_LAYERS = 9999
 _DRAFT_TOKENS = 4  # the default of ExLlamaV3's generator
 
 
@@ -36,6 +37,8 @@ class Options(TypedDict, total=False):
     batch: int | str | None
     cache_tokens: int | str | None
     chunk: int | str | None
+    gpu_layers: int | str | None
+    cpu_moe: int | str | bool | None
     flash_attn: bool | None
     reserve: Size | Sequence[Size] | None
     reserve_last: Size | None
@@ -68,6 +71,17 @@ def count_of(options: Mapping[str, object], name: str) -> int | None:
     return None if value is None else parse_count(str(value), "--" + name.replace("_", "-"))
 
 
+def layers_of(options: Mapping[str, object], name: str) -> int | None:
+    if (value := options.get(name)) is None:
+        return None
+    text = str(value).strip().lower()
+    if text in ("all", "-1", "true"):
+        return _ALL_LAYERS
+    if text not in ("false", "none") and not re.fullmatch(r"\d{1,9}", text, re.ASCII):
+        raise AutosplitError(f"--{name.replace('_', '-')} takes a number of layers, or all, not {value!r}.")
+    return min(int(text), _ALL_LAYERS) if text.isdecimal() else 0
+
+
 def settings_from(options: Options, loader: Loader | type[Loader], context: int) -> Settings:
     chunk = count_of(options, "chunk") or loader.default_chunk
     if chunk and not loader.default_chunk:
@@ -78,6 +92,11 @@ def settings_from(options: Options, loader: Loader | type[Loader], context: int)
         raise AutosplitError(
             f"{loader.title} sizes its cache by --context and --batch alone. Leave --cache-tokens out."
         )
+    gpu_layers, cpu_moe = (layers_of(options, name) for name in ("gpu_layers", "cpu_moe"))
+    if (gpu_layers not in (None, _ALL_LAYERS) or cpu_moe) and not loader.offloads_to_host:
+        raise AutosplitError(
+            f"autosplit keeps all of a model on the cards for {loader.title}. Leave --gpu-layers and --cpu-moe out."
+        )
     return Settings(
         context=context,
         cache=loader.cache_named(str(options.get("cache") or "fp16")),
@@ -86,6 +105,8 @@ def settings_from(options: Options, loader: Loader | type[Loader], context: int)
         chunk=chunk,
         vision=bool(options.get("vision")),
         draft_tokens=_DRAFT_TOKENS * bool(options.get("draft")),
+        gpu_layers=None if gpu_layers == _ALL_LAYERS else gpu_layers,
+        cpu_moe=cpu_moe or 0,
     )
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import permutations
 from typing import cast
 
-from autosplit.adapters import adapter_for
+from autosplit.adapters import ADAPTERS, adapter_for
 from autosplit.adapters.base import Adapter
 from autosplit.adapters.recipe import Recipe
 from autosplit.api.options import Options, peer_fix_from
@@ -44,7 +44,9 @@ class Origin:
         return adapter_for(recipe)
 
     def with_peers_tested(self, python: str, measurements: Measurements, *, again: bool) -> tuple[Recipe, PeerResults]:
-        if peer_fix_from(self.options) is not None or not self.machine.live:
+        if peer_fix_from(self.options) is not None or not (
+            self.machine.live and ADAPTERS[self.recipe.loader].in_python
+        ):
             return self.recipe, {}
         from autosplit.adapters.peer_probe import probe
 

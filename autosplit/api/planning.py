@@ -10,7 +10,7 @@ from autosplit.api.job import Job
 from autosplit.api.options import Options, PathLike, count_of
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.errors import AutosplitError
-from autosplit.loaders.split_text import Given, parse_max_memory, parse_split
+from autosplit.loaders.split_text import Given, parse_split
 from autosplit.text import listed
 
 if TYPE_CHECKING:
@@ -41,12 +41,11 @@ def check(
         if len(job.saved.profile.cards) > len(job.machine.cards):
             raise AutosplitError(f"{notes[0]} Its split is for more cards. `autosplit plan --profile` makes a new one.")
         placement = job.saved.placement(job)
-    parse = parse_max_memory if job.planner.loader.takes_map else parse_split
-    split = parse("" if gpu_split is None else gpu_split, len(job.machine.cards))
+    split = job.planner.loader.parse_split("" if gpu_split is None else gpu_split, len(job.machine.cards))
     settings = job.asked_settings
     result = job.result(job.judge_again(settings, split.text, placement), judged=placement is None)
-    warnings = [*notes, *split.warnings, *explain.idle_cards(split.numbers, result.gpus), *result.warnings]
-    return replace(result, warnings=warnings)
+    idle = explain.idle_cards(split.numbers, result.gpus, shares=job.planner.loader.takes_shares)
+    return replace(result, warnings=[*notes, *split.warnings, *idle, *result.warnings])
 
 
 def miss_without_map(job: Job, result: Plan) -> str | None:
@@ -77,7 +76,7 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
     profile, changes = job.saved.profile, list(job.saved.changes(job))
     if not changes:
         verdict = job.judge_again(
-            settings, parse_split(profile.split, len(job.machine.cards)).text, job.saved.placement(job)
+            settings, parse_split(profile.split, len(job.machine.cards), shares=True).text, job.saved.placement(job)
         )
         if verdict.fits:
             return replace(

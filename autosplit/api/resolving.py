@@ -10,6 +10,7 @@ from autosplit.api.origin import log
 from autosplit.api.planning import check, miss_without_map, plan_job
 from autosplit.api.result import DoesNotFit
 from autosplit.errors import AutosplitError
+from autosplit.loaders import loader_named
 from autosplit.loaders.split_text import Given, parse_split
 from autosplit.split_words import is_blank, profile_in, word_in
 
@@ -41,7 +42,8 @@ def resolve_split(value: Given | None, model: PathLike | None = None, **options:
 
 
 def _checked(numbers: Given, model: PathLike | None, options: Options) -> str:
-    text = parse_split(numbers, None).text
+    shares = loader_named(name).takes_shares if (name := options.get("loader")) else str(model).endswith(".gguf")
+    text = parse_split(numbers, None, shares=shares).text
     if model is not None:
         try:
             if not (verdict := check(model, text, **options)).fits:

@@ -46,6 +46,8 @@ class Plan:
     batch: int
     cache_tokens: int
     chunk: int | None  # None where a prompt is read in one pass
+    gpu_layers: int | None  # these two are None unless the loader can leave a part on the host
+    cpu_moe: int | None
     strategy: str
     vision: bool
     split: str | None  # for a loader that takes a map, the closest max_memory in GiB

@@ -70,6 +70,8 @@ def profile_of(plan: Plan) -> Profile:
         batch=plan.batch,
         cache_tokens=origin.recipe.cache_tokens if options.get("cache_tokens") else None,
         chunk=count_of(options, "chunk"),
+        gpu_layers=plan.gpu_layers if options.get("gpu_layers") is not None else None,
+        cpu_moe=plan.cpu_moe or None,
         vision=options.get("vision") or None,
         flash_attn=options.get("flash_attn"),
         strategy=options.get("strategy") and plan.strategy,

@@ -14,13 +14,14 @@ from autosplit.api.options import Options
 from autosplit.api.planning import miss_without_map, plan_job
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.api.verification import not_attempted, run_verification
-from autosplit.cli import doctor_command, offload_command, profile_commands, reports
+from autosplit.cli import doctor_command, offload_command, profile_commands, quant_list, reports
 from autosplit.cli.options import SHARED, Json, Model, OptionalModel, Save, with_options
 from autosplit.cli.output import note, show, show_json
 from autosplit.errors import AutosplitError
 from autosplit.files import user_path
 from autosplit.hardware import find_machine
 from autosplit.profiler import read_checkpoint
+from autosplit.profiler.quants import SeveralQuants
 from autosplit.profiler.snapshot import write_snapshot
 from autosplit.progress import progress_bar
 from autosplit.text import listed
@@ -68,7 +69,12 @@ def plan(
         raise AutosplitError(f"--print takes {listed(_PRINTABLE, last='or')}, and does not go with --json.")
     with progress_bar(_READING) as options["progress"]:
         # A bare split has nowhere to say which context it was made for.
-        job = Job.prepare(model, options)
+        try:
+            job = Job.prepare(model, options)
+        except SeveralQuants as several:
+            if only or save is not None:
+                raise
+            quant_list.show_quants(several, options, as_json)
         result = plan_job(job, choose_context=only != "split")
     _save(save, result)
     if only is None:
@@ -105,6 +111,8 @@ def check(
             "--gpu_split",
             "-gs",
             "--max-memory",
+            "--tensor-split",
+            "-ts",
             metavar="SPLIT",
             help="The split to judge: 17.2,24. Or a max_memory: 24000MB,24000MB.",
         ),
@@ -151,7 +159,7 @@ def run(
         bool, typer.Option("--fit-context", help="Shorten a context that does not fit, instead of refusing the load.")
     ] = False,
 ) -> None:
-    """Start text-generation-webui or TabbyAPI so that `--gpu-split auto` works in it."""
+    """Start text-generation-webui, TabbyAPI or llama-server so that the split `auto` works in it."""
     from autosplit.hosts import launch
 
     raise typer.Exit(launch.run(command, options, lambda doubt: note("autosplit", doubt), fit_context=fit_context))

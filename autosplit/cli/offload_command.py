@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +9,7 @@ import typer
 
 from autosplit.api.options import Options
 from autosplit.cli.options import Json, with_options
-from autosplit.cli.output import WIDTH, show, show_json, wrap
+from autosplit.cli.output import continued, show, show_json, wrap
 from autosplit.cli.reports import notes, remedy_lines, table, title
 from autosplit.units import GIB, format_size, parse_count
 
@@ -64,7 +63,7 @@ def _lines(result: Offload, engine: str) -> Iterator[str]:
     yield from (title(result.model, engine, result.gpu), "")
     if result.fits:
         for line in result.lines:
-            yield from _continued(line)
+            yield from continued(line)
     else:
         closest = ", ".join(f"{name}={value}" for name, value in list(result.settings.items())[:1])
         yield wrap(f"No setting works. The closest has {closest}. {result.problem}", "  ", "  ")
@@ -77,18 +76,6 @@ def _lines(result: Offload, engine: str) -> Iterator[str]:
     rows += [[f"  {name}", _gib(size), ""] for name, size in result.sizes.items() if size]
     yield from ("", *(line.rstrip() for line in table(rows, left=1)))
     yield from remedy_lines(result.remedies)
-
-
-def _continued(line: str) -> Iterator[str]:
-    """A flag stays with its values. Python and the shell both go on after a backslash."""
-    first, *pieces = re.split(r" (?=--)|(?<=,) ", line)
-    current = f"  {first}"
-    for piece in pieces:
-        if len(current) + len(piece) + 3 > WIDTH:
-            yield f"{current} \\"
-            current = " " * 5
-        current += f" {piece}"
-    yield current
 
 
 def _gib(size: int) -> str:

@@ -55,7 +55,9 @@ SHARED: dict[str, Any] = {
     "cache": _text("TYPE", _SETTINGS, "fp16 (the default), fp8, q8, q6 or q4. ExLlamaV3: q2 to q8, or q8_q4."),
     "batch": _text("N", _SETTINGS, "Simultaneous sequences. 1 by default."),
     "cache_tokens": _text("TOKENS", _SETTINGS, "The cache's size, if not batch x context."),
-    "chunk": _text("TOKENS", _SETTINGS, "Tokens per forward pass. 2048 by default."),
+    "chunk": _text("TOKENS", _SETTINGS, "Tokens per forward pass. 2048 by default; llama.cpp's ubatch, 512."),
+    "gpu_layers": _text("N", _SETTINGS, "llama.cpp: layers on the cards, with the head as one. All by default."),
+    "cpu_moe": _text("N", _SETTINGS, "llama.cpp: layers whose experts stay on the host, or all."),
     "draft": _text("MODEL", _SETTINGS, "A draft model, to plan together with the main one."),
     "vision": Annotated[
         bool | None, Option("--vision", rich_help_panel=_SETTINGS, help="Plan the model's vision tower too.")

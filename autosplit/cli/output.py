@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 import textwrap
+from collections.abc import Iterator
 from typing import Any, TextIO
 
 from autosplit.text import printable
@@ -18,6 +20,18 @@ def wrap(text: str, first: str = "", rest: str = "") -> str:
     return textwrap.fill(
         text, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
     )
+
+
+def continued(line: str) -> Iterator[str]:
+    """A flag stays with its values. Python and the shell both go on after a backslash."""
+    first, *pieces = re.split(r" (?=-)|(?<=,) ", line)
+    current = f"  {first}"
+    for piece in pieces:
+        if len(current) + len(piece) + 3 > WIDTH:
+            yield f"{current} \\"
+            current = " " * 5
+        current += f" {piece}"
+    yield current
 
 
 def show(text: str, stream: TextIO | None = None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from autosplit.adapters.hf import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.api.verification import Verification
-from autosplit.cli.output import WIDTH, note, wrap
+from autosplit.cli.output import WIDTH, continued, note, wrap
 from autosplit.hardware.machine import Machine
 from autosplit.loaders import LOADERS
 from autosplit.solver.remedies import Remedy
@@ -32,7 +32,7 @@ def table(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
 
 def title(*parts: str) -> str:
     line = " · ".join(parts)
-    return line if len(line) <= WIDTH else _clip(parts[0], WIDTH) + "\n" + wrap(" · ".join(parts[1:]))
+    return line if len(line) <= WIDTH else clip(parts[0], WIDTH) + "\n" + wrap(" · ".join(parts[1:]))
 
 
 def gib(size: int) -> str:
@@ -50,7 +50,7 @@ def _plan_title(plan: Plan) -> str:
 
 def _split_words(plan: Plan) -> str:
     if not LOADERS[plan.loader].takes_map:
-        return f"--gpu-split {plan.split}"
+        return f"{LOADERS[plan.loader].split_flag} {plan.split}"
     return f"max_memory of {', '.join(f'{round(float(number), 2):g}' for number in (plan.split or '').split(','))} GiB"
 
 
@@ -64,9 +64,11 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     elif plan.device_map:
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"
+    elif not (host_options := LOADERS[plan.loader].host_options):
+        yield from continued(" ".join(plan.flags))
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
-        context, cache = LOADERS[plan.loader].host_options
+        context, cache = host_options
         yield f"  {_split_words(plan)} {context} {plan.context}" + f" {cache} {plan.cache}" * (plan.cache != "fp16")
     if plan.draft_split and plan.fits:
         yield wrap(f"and for the draft, {plan.draft_model}: {plan.draft_split}", "  ", "  ")
@@ -103,7 +105,7 @@ def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
     for gpu, (first, *_) in zip(gpus, contents, strict=True):
         figures = [gib(size) if gpu.contents else "" for size in _parts(gpu)]
         free = gpu.available_bytes - gpu.peak_bytes
-        rows.append([f"{gpu.index} {_clip(gpu.name, name_width)}", first, *figures, gib(free)])
+        rows.append([f"{gpu.index} {clip(gpu.name, name_width)}", first, *figures, gib(free)])
     heading, *lines = table(rows, left=2)
     yield heading
     for gpu, line, (_, *more) in zip(gpus, lines, contents, strict=True):
@@ -146,14 +148,14 @@ def verification_report(result: Verification) -> str:
     for gpu in result.gpus:
         peaks = (gpu.predicted_peak_bytes, gpu.measured_peak_bytes)
         sizes = (gpu.available_bytes, *peaks, gpu.predicted_overhead_bytes, gpu.measured_overhead_bytes)
-        rows.append([f"{gpu.index} {_clip(gpu.name, _NAME)}", *map(mib, sizes)])
+        rows.append([f"{gpu.index} {clip(gpu.name, _NAME)}", *map(mib, sizes)])
     lines += [line.rstrip() for line in table(rows, left=1)]
     if result.peer_copies:
         copies = ", ".join(f"{copy.source} to {copy.target} {copy.result}" for copy in result.peer_copies)
         fixed = " They went through the host instead." * any(copy.result != "ok" for copy in result.peer_copies)
         lines += ["", wrap(f"Direct copies: {copies}.{fixed}", "  ", "  ")]
     if result.error:
-        lines += ["", wrap(f"The loader said: {_clip(result.error, 4 * WIDTH)}", "  ", "  ")]
+        lines += ["", wrap(f"The loader said: {clip(result.error, 4 * WIDTH)}", "  ", "  ")]
     return "\n".join(lines)
 
 
@@ -192,7 +194,7 @@ def machine_report(machine: Machine) -> str:
     for index, card in enumerate(machine.cards):
         sizes = (card.total_bytes, card.used_bytes, card.free_bytes, machine.default_overhead(card))
         smi = "-" if card.smi_index is None else str(card.smi_index)
-        rows.append([f"{index} {_clip(card.name, 32)}", smi, *map(gib, sizes)])
+        rows.append([f"{index} {clip(card.name, 32)}", smi, *map(gib, sizes)])
     heading, *cards = table(rows, left=1)
     source = f"driver {machine.driver}" if machine.driver else "described"
     lines = [title("Cards in CUDA's order", machine.platform, source), "", heading]
@@ -200,11 +202,11 @@ def machine_report(machine: Machine) -> str:
         lines.append(line)
         for process in card.processes:
             size = "an unknown amount" if process.used_bytes is None else format_size(process.used_bytes)
-            lines.append(f"      {_clip(process.name, 32)} (PID {process.pid}) holds {size}")
+            lines.append(f"      {clip(process.name, 32)} (PID {process.pid}) holds {size}")
         if card.used_bytes >= GIB // 10 and not card.processes:
             lines.append("      held by programs that the driver does not name")
     return "\n".join(lines)
 
 
-def _clip(text: str, width: int) -> str:
+def clip(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 2] + ".."

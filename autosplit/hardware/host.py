@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autosplit.errors import AutosplitError
-from autosplit.hardware.machine import Platform
+from autosplit.hardware.machine import Machine, Platform
 
 _SPELLINGS: dict[str, Platform] = {
     "linux": "linux",
@@ -46,6 +46,10 @@ def host_memory(root: Path = Path("/")) -> HostMemory:
     limits = (_read(root / "sys/fs/cgroup" / name) or "" for name in ("memory.max", "memory/memory.limit_in_bytes"))
     total = min([ram.total, *(int(limit) for limit in limits if limit.isdecimal())])
     return HostMemory(total, min(total, ram.available), psutil.swap_memory().total)
+
+
+def available_ram(machine: Machine) -> int | None:
+    return host_memory().available if machine.live else machine.ram_bytes
 
 
 def iommu_mode(root: Path = Path("/")) -> str:

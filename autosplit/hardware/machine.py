@@ -79,6 +79,7 @@ class Machine:
     driver: str | None = None
     live: bool = False  # read from this machine just now
     warnings: tuple[str, ...] = ()
+    ram_bytes: int | None = None  # available, as a machine file gives it
 
     @property
     def cards_differ(self) -> bool:

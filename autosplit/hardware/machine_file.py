@@ -12,7 +12,7 @@ from autosplit.documents import Document, validate
 from autosplit.errors import AutosplitError
 from autosplit.files import check_version, read_json
 from autosplit.hardware.catalogue import card_of_size, describe_card
-from autosplit.hardware.host import parse_platform, this_platform
+from autosplit.hardware.host import available_ram, parse_platform, this_platform
 from autosplit.hardware.machine import MOST_CARDS, Card, Machine, Process
 from autosplit.units import GIB, parse_size
 
@@ -54,6 +54,7 @@ class _MachineFile(Document):
     schema_version: int
     platform: str | None = None
     driver: str | None = None
+    available_ram_bytes: Annotated[int, BeforeValidator(_in_bytes), Field(ge=2**17)] | None = None
     gpus: Annotated[list[_Gpu], Field(min_length=1, max_length=MOST_CARDS)]
 
 
@@ -63,7 +64,12 @@ def read_machine_file(path: Path) -> Machine:
     file = validate(_MachineFile, content, path, _FIX)
     try:
         cards = tuple(_card(index, gpu) for index, gpu in enumerate(file.gpus))
-        return Machine(cards, parse_platform(file.platform) if file.platform else this_platform(), file.driver)
+        return Machine(
+            cards,
+            parse_platform(file.platform) if file.platform else this_platform(),
+            file.driver,
+            ram_bytes=file.available_ram_bytes,
+        )
     except AutosplitError as error:
         raise AutosplitError(f"{path}: {error}") from None
 
@@ -85,7 +91,13 @@ def machine_document(machine: Machine) -> dict[str, Any]:
         )
         for index, card in enumerate(machine.cards)
     ]
-    file = _MachineFile(schema_version=VERSION, platform=machine.platform, driver=machine.driver, gpus=gpus)
+    file = _MachineFile(
+        schema_version=VERSION,
+        platform=machine.platform,
+        driver=machine.driver,
+        available_ram_bytes=available_ram(machine),
+        gpus=gpus,
+    )
     return file.model_dump(mode="json")
 
 

@@ -18,6 +18,8 @@ from autosplit.errors import AutosplitError
 from autosplit.files import user_path
 from autosplit.hardware import find_machine
 from autosplit.hosts.environment import STARTUP, with_hook
+from autosplit.hosts.hook.session import Refused
+from autosplit.hosts.llama_server import planned_command, server_position
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in
 from autosplit.software import software_on
 from autosplit.units import parse_size
@@ -44,9 +46,19 @@ def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *
         "options": _checked(options),
         "fit_context": fit_context,
     }
-    environment = with_hook(os.environ, launch)
-    for doubt in _doubts(command):
-        warn(doubt)
+    if (position := server_position(command)) is not None:
+        try:
+            command, environment = planned_command(command, position, launch), dict(os.environ)
+        except Refused:
+            return 1
+    else:
+        environment = with_hook(os.environ, launch)
+        for doubt in _doubts(command):
+            warn(doubt)
+    return _start(program, command, environment)
+
+
+def _start(program: str, command: Sequence[str], environment: dict[str, str]) -> int:
     try:
         if sys.platform == "win32":
             return _wait_for(program, command[1:], environment)

@@ -22,7 +22,6 @@ from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import Holding
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders import loader_named
-from autosplit.loaders.split_text import parse_max_memory, parse_split
 from autosplit.software import software_on
 from autosplit.solver.remedies import shortened
 from autosplit.split_words import AUTO, profile_in, word_in
@@ -61,10 +60,15 @@ def _job(request: Request, profile: str | None) -> Job:
     draft = dict(request["draft_settings"])
     if "cache" in draft:
         draft["cache"] = loader_named(options["loader"]).cache_named(draft["cache"])
-    hosted = Hosted(software, request["samples_on_first_card"], request["settings"], draft)
+    hosted = Hosted(software, request["samples_on_first_card"], request["settings"], draft, request["has_settings"])
     job = _with_context(Job.prepare(request["model"], cast(Options, options), hosted=hosted))
     held = {int(card): Holding(*sizes) for card, sizes in request["holdings"].items()}
-    return job.with_contexts_paid(job.machine, request["pid"], held)
+    in_process = job.planner.loader.uses_torch  # another program cannot share the host's CUDA context
+    if request["all_freed"] or (not in_process and any(holding.releasable for holding in held.values())):
+        # A child's share is not known everywhere. This is only a look ahead, and the real plan follows.
+        cards = job.machine.cards
+        return job.with_cards([replace(card, free_bytes=card.free_bytes + card.used_bytes) for card in cards])
+    return job.with_contexts_paid(job.machine, request["pid"], held) if in_process else job
 
 
 def _with_context(job: Job) -> Job:
@@ -94,16 +98,15 @@ def _planned(job: Job, request: Request) -> dict[str, Any]:
         notes.append(f"The profile was saved for {saved.context} tokens, and the host's own {plan.context} are used.")
     room = listed(f"{format_size(gpu.headroom_bytes)} on GPU {gpu.index}" for gpu in plan.gpus if gpu.contents)
     layers = " + ".join(str(gpu.layers) for gpu in plan.gpus)
-    split = "a device map" if plan.device_map else f"--gpu-split {plan.split}"
+    split = "a device map" if plan.device_map else f"{job.planner.loader.split_flag} {plan.split}"
     split += f" and {plan.draft_split} for the draft" * bool(plan.draft_split)
     message = f"{plan.model} gets {split} for {_settings(plan)}: {layers} layers, leaving {room}."
     return _with_recipe(plan, request, "planned", message, notes)
 
 
 def _checked(job: Job, request: Request) -> dict[str, Any]:
-    parse = parse_max_memory if job.planner.loader.takes_map else parse_split
     try:
-        split = parse(request["value"], len(job.machine.cards))
+        split = job.planner.loader.parse_split(request["value"], len(job.machine.cards))
     except AutosplitError as error:
         return {"outcome": "misspelt", "message": f"{error}{close_match(str(request['value']), [AUTO])}"}
     verdict = job.planner.judge(job.asked_settings, split.text)
@@ -117,7 +120,7 @@ def _checked(job: Job, request: Request) -> dict[str, Any]:
 def _with_recipe(plan: Plan, request: Request, outcome: str, message: str, notes: list[str]) -> dict[str, Any]:
     origin = plan._origin
     recipe, measurements = origin.recipe, Measurements(origin.machine)
-    if request["probe"]:
+    if request["probe"] and loader_named(plan.loader).uses_torch:
         recipe, _ = origin.with_peers_tested(request["python"], measurements, again=False)
     # The host's cards are numbered as ours are, and its own variables are not ours to change.
     env = {name: value for name, value in recipe.env.items() if name != "CUDA_VISIBLE_DEVICES"}
@@ -161,6 +164,8 @@ def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
     """In the host's words. What it has no setting for is no remedy."""
     for remedy in plan.remedies:
         changes = dict(zip(remedy.flags[::2], remedy.flags[1::2], strict=True))
+        if "--context" in changes and not loader_named(plan.loader).uses_torch:  # llama-server shares it among slots
+            changes["--context"] = str(int(changes["--context"]) * plan.batch)
         if "--reserve" in changes:
             yield f"{remedy.description}: leave --reserve and --reserve-last out"
         elif changes.keys() <= spellings.keys():
@@ -172,6 +177,6 @@ def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
 def _spelled(changes: Mapping[str, str], spellings: Mapping[str, str]) -> str:
     """Flags, or else the keys of a YAML file, whose cache types are in capitals."""
     words = {spellings[flag]: "auto" if flag == "--gpu-split" else value for flag, value in changes.items()}
-    if all(name.startswith("--") for name in words):
-        return " ".join(f"{name} {value}" for name, value in words.items())
+    if all(name.startswith("-") for name in words):
+        return " ".join(name.format(value) if "{" in name else f"{name} {value}" for name, value in words.items())
     return ", ".join(f"{name}: {value if value == 'auto' else value.upper()}" for name, value in words.items())

@@ -16,21 +16,26 @@ from autosplit.api.options import PathLike
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
 from autosplit.errors import AutosplitError
+from autosplit.hosts.hook.webui_llama import planned_arguments
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in, source_of
 from autosplit.hosts.yaml_file import YamlFile
+from autosplit.loaders import loader_named
 from autosplit.loaders.exllamav3.layers import cache_bits
 from autosplit.loaders.split_text import parse_split
 from autosplit.loaders.vision import tower_modules
 from autosplit.text import listed
 
 _WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
+_WEBUI_LOADERS["llama.cpp"] = "llama_cpp_server"
 _WEBUI_CHUNK = 2048
 _OLD_CACHE_SWITCHES = {"fp8": "cache_8bit", "q4": "cache_4bit"}
 # Settings that would undo the plan, with their harmless values. They are written only where the file has set them.
 _WEBUI_RESETS = {"autosplit": False, "enable_tp": False, "cfg_cache": False, "model_draft": "None"}
 _WEBUI_RESETS |= dict.fromkeys(_OLD_CACHE_SWITCHES.values(), False)
+_WEBUI_RESETS |= {"streaming_llm": False, "split_mode": "layer", "row_split": False, "mmproj": "None"}
 _WEBUI_OVERRIDES = re.compile(
-    r"--(gpu.split|autosplit|enable.tp|ctx.size|max_seq_len|cache.\w+|cfg.cache|model.draft|loader)\b"
+    r"--((?:gpu|tensor).split|autosplit|enable.tp|ctx.size|max_seq_len|cache.\w+|cfg.cache|model.draft|loader"
+    r"|(?:n.)?gpu.layers|ubatch.size|parallel|cpu.moe)\b"
 )
 _TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "vision": False}
 
@@ -59,17 +64,20 @@ def for_webui(profile: PathLike, root: Path, models: Path | None) -> Change:
     if not re.search(rf"\b{loader}_loader\b", source_of(root / "modules/models.py")):
         raise AutosplitError(f"This release of the web UI has no loader {loader}. Save a profile for one that it has.")
     usual_chunk = plan.chunk in (None, min(_WEBUI_CHUNK, plan.cache_tokens), _WEBUI_CHUNK)
-    if plan.batch > 1 or not usual_chunk or job.options.get("cache_tokens"):
+    if plan.loader == "llama.cpp":
+        values = _llama_values(job, plan, flags, instead)
+    elif plan.batch > 1 or not usual_chunk or job.options.get("cache_tokens"):
         raise AutosplitError("The web UI has no --batch, --chunk or --cache-tokens. Save the profile without them.")
-
-    values = {"loader": loader, **_webui_values(job, plan, flags)}
+    else:
+        values = {"loader": loader, **_webui_values(job, plan, flags)}
     file, name = YamlFile.read(models / "config-user.yaml"), folder.name if folder else saved.profile.model.name
+    name = next(iter(job.planner.loader.checkpoint.headers.files)) if plan.loader == "llama.cpp" else name
     matching = [key for key in file.content if _matches(key, name)]
     for key in matching:
         resets = {each: off for each, off in _WEBUI_RESETS.items() if file.section(key).get(each, off) != off}
         values |= resets | values
     warnings = [*_common_warnings(saved, plan), *_webui_warnings(job, plan, root)]
-    warnings += [f"{name} is not in {models}. The settings apply once a folder of that name is."] * (folder is None)
+    warnings += [f"{name} is not in {models}. The settings apply once a model of that name is."] * (folder is None)
     return Change(file.with_values(_key_for(name, matching, file), values), warnings)
 
 
@@ -130,6 +138,8 @@ def _require(host: str, root: Path, option: str) -> None:
 def _find_model(saved: Saved, models: Path) -> Path | None:
     """Where it lies or is linked among the host's models, or else under a name that the hosts' downloaders give it."""
     model, source = saved.profile.model, Path(saved.model()[0]).resolve()
+    if model.source.lower().endswith(".gguf"):
+        return next((file for file in models.rglob("*.gguf") if file.name == source.name), None)
     source = source.parent if source.suffix == ".safetensors" else source
     folders = [folder for pattern in ("*", "*/*", "*/*/*") for folder in models.glob(pattern) if folder.is_dir()]
     from_hub = model.source.replace("/", "_")
@@ -146,7 +156,7 @@ def _saved_plan(saved: Saved, folder: Path | None) -> tuple[Job, Plan]:
         raise AutosplitError(
             f"{folder or saved.profile.model.source} is not the model that the profile was saved for. Plan it again."
         )
-    split = parse_split(saved.profile.split, len(job.machine.cards)).text
+    split = parse_split(saved.profile.split, len(job.machine.cards), shares=True).text
     return job, job.result(job.judge_again(job.asked_settings, split, saved.placement(job)), judged=True)
 
 
@@ -174,8 +184,23 @@ def _webui_values(job: Job, plan: Plan, flags: str) -> dict[str, Any]:
     return values
 
 
+def _llama_values(job: Job, plan: Plan, flags: str, instead: str) -> dict[str, Any]:
+    if "ubatch" not in flags or "parallel" not in flags:
+        raise AutosplitError(f"This release of the web UI cannot set llama.cpp's ubatch and slots. {instead}")
+    if job.settings.attention != "flash":
+        raise AutosplitError("The web UI always uses flash attention. Save the profile without --no-flash-attn.")
+    if plan.cpu_moe not in (0, len(job.planner.loader.checkpoint.layers)):
+        raise AutosplitError(
+            f"The web UI's settings keep all experts on the host or none. {instead} "
+            f"Add --extra-flags n-cpu-moe={plan.cpu_moe}."
+        )
+    values: dict[str, Any] = {"loader": plan.loader, **planned_arguments(plan.flags)}
+    values |= {"tensor_split": SingleQuotedScalarString(plan.split or ""), "cache_type": plan.cache}
+    return values | {"ubatch_size": plan.chunk, "parallel": plan.batch, "cpu_moe": bool(plan.cpu_moe)}
+
+
 def _common_warnings(saved: Saved, plan: Plan) -> Iterator[str]:
-    if saved.profile.loader.release is None:
+    if saved.profile.loader.release is None and loader_named(plan.loader).uses_torch:
         yield f"The profile does not know the host's release of {plan.loader}. Save it with --python set to the host's."
     if plan.peer_fix and saved.profile.settings.peer_fix is True and plan.loader != "exllama":
         yield "The host's settings cannot carry the peer fix. `autosplit run` applies it."

@@ -11,17 +11,19 @@ from autosplit.loaders.exllama import ExLlama
 from autosplit.loaders.exllamav2 import ExLlamaV2
 from autosplit.loaders.exllamav3 import ExLlamaV3
 from autosplit.loaders.gptqmodel import GPTQModel
+from autosplit.loaders.llama_cpp import LlamaCpp
 from autosplit.loaders.transformers import Transformers
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.text import close_match, listed
 
-_PREFERRED_FIRST = (ExLlamaV2, ExLlamaV3, ExLlama, GPTQModel, AutoGPTQ, Transformers)
+_PREFERRED_FIRST = (ExLlamaV2, ExLlamaV3, ExLlama, GPTQModel, AutoGPTQ, Transformers, LlamaCpp)
 LOADERS: dict[str, type[Loader]] = {loader.name: loader for loader in _PREFERRED_FIRST}
 _ALIASES = {
     **dict.fromkeys(["exllamav1", "exllama1"], "exllama"),
     **dict.fromkeys(["exllama2", "exl2"], "exllamav2"),
     **dict.fromkeys(["exllama3", "exl3"], "exllamav3"),
     **dict.fromkeys(["hf", "huggingface"], "transformers"),
+    **dict.fromkeys(["llamacpp", "llamaserver", "gguf"], "llama.cpp"),
 }
 
 

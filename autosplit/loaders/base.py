@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import Capability, Card, Platform
 from autosplit.loaders.rule import Rule
+from autosplit.loaders.split_text import Given, Split, parse_max_memory, parse_split
 from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.software import Software
 from autosplit.text import listed
@@ -46,10 +47,16 @@ class Settings:
     state_slots: int = 0  # sequences that rings and recurrent layers have room for, if not `batch`
     cache_copies: int = 1  # 2 where a negative prompt has a cache of its own
     loads_first: bool = False  # the main model, before its draft and its vision tower
+    gpu_layers: int | None = None  # the last so many blocks; None for all
+    cpu_moe: int = 0  # the first so many layers keep their experts on the host
+    whole_windows: bool = False  # sliding layers keep the whole context
 
     @property
     def tokens_cached(self) -> int:
         return self.cache_tokens or self.batch * self.context
+
+
+Offload = Sequence[Settings]  # one way of using the host, from the least of it to the most
 
 
 @dataclass(frozen=True)
@@ -100,16 +107,22 @@ class Loader(ABC):
     schemes: ClassVar[tuple[Attention, ...]] = (Attention.FULL, Attention.SLIDING)
     caches: ClassVar[tuple[str, ...]]  # largest first
     takes_map: ClassVar[bool] = False  # a plan is then a device map, and its split only comes close
+    takes_shares: ClassVar[bool] = False  # of the layers, and not sizes
     places_by_trial: ClassVar[bool] = False  # a split then has several possible outcomes
     takes_draft: ClassVar[bool] = False
     takes_vision: ClassVar[bool] = False
     context_step: ClassVar[int] = 1
     separate_cache: ClassVar[bool] = True  # whether the cache's size can be set apart from the context
     opens_first_card: ClassVar[bool] = False  # with a CUDA context, even when the split leaves it unused
+    opens_every_card: ClassVar[bool] = False
+    offloads_to_host: ClassVar[bool] = False
+    uses_torch: ClassVar[bool] = True  # or else it is a program of its own, with no peer fix
     peer_fix_flags: ClassVar[tuple[str, ...]] = ()  # the words that send copies between cards through the host
     peer_fix_env: ClassVar[Mapping[str, str]] = MappingProxyType({})
     default_chunk: ClassVar[int] = 2048  # 0 where a prompt is read in one pass
-    host_options: ClassVar[tuple[str, str]] = ("--max_seq_len", "--cache_type")  # in text-generation-webui
+    split_flag: ClassVar[str] = "--gpu-split"
+    # In text-generation-webui, for the report's first line. None puts the loader's own flags there.
+    host_options: ClassVar[tuple[str, str] | None] = ("--max_seq_len", "--cache_type")
 
     blocks: Sequence[Block]
     expandable = False  # whether the costs are for PyTorch's expandable segments
@@ -124,13 +137,31 @@ class Loader(ABC):
             raise AutosplitError(f"{cls.title} has no {text} cache. --cache takes {listed(cls.caches, last='or')}.")
         return cache
 
+    @classmethod
+    def parse_split(cls, given: Given, cards: int) -> Split:
+        return (parse_max_memory if cls.takes_map else parse_split)(given, cards)
+
     @property
     def version(self) -> tuple[int, ...]:
         return self.target.software.version(self.package) or tuple(map(int, self.checked_releases[0].split(".")))
 
-    @property
-    def host_bytes(self) -> int:
+    def check_settings(self, settings: Settings) -> None:  # noqa: B027 - most loaders take any
+        """Raises for those that this model cannot have."""
+
+    def host_bytes(self, settings: Settings) -> int:
         return 2 * self.checkpoint.embedding.inputs * self.checkpoint.embedding.outputs
+
+    def host_blocks(self, settings: Settings) -> int:
+        """The first so many stay on the host. In a placement they belong to the first card."""
+        return 0
+
+    def on_host(self, settings: Settings) -> str:
+        """What these settings leave there, in words, or nothing."""
+        return ""
+
+    def offloads(self, settings: Settings) -> Iterator[Offload]:
+        """The ways of leaving more on the host, the quickest first."""
+        return iter(())
 
     def pinned_bytes(self, settings: Settings) -> int:
         """Of host memory."""
@@ -164,6 +195,10 @@ class Loader(ABC):
     def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int = 0) -> Cost:
         """What a card needs for blocks[start:stop]. Only loaders that take a map are told its `total` size."""
 
+    def cost_on_first_card(self, settings: Settings, start: int, stop: int, capability: Capability | None) -> Cost:
+        """For a loader that offloads, where that card also does the host's work, even with no blocks of its own."""
+        return self.cost(settings, start, stop, capability)
+
     @abstractmethod
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         """Near `cost` in constant time. It only tells the solver where to start looking."""
@@ -186,9 +221,9 @@ class Loader(ABC):
     def cache_bytes_per_token(self, cache: str) -> int:
         return self.checkpoint.cache_bytes_per_token or 0
 
-    def smaller_caches(self, cache: str) -> Sequence[str]:
+    def smaller_caches(self, settings: Settings) -> Sequence[str]:
         """Those worth suggesting, the most precise first."""
-        return self.caches[self.caches.index(cache) + 1 :]
+        return self.caches[self.caches.index(settings.cache) + 1 :]
 
     def fragmentation_risk(self, settings: Settings) -> int:
         """What a series of prompts can strand on a card, beyond the need of one prompt that fills the context."""

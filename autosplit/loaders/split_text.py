@@ -57,8 +57,8 @@ def parse_max_memory(given: Given, cards: int) -> Split:
     return split._replace(warnings=(*dict.fromkeys(warnings), *split.warnings))
 
 
-def parse_split(given: Given, cards: int | None) -> Split:
-    """With no number of `cards`, there are taken to be as many as numbers."""
+def parse_split(given: Given, cards: int | None, *, shares: bool = False) -> Split:
+    """With no number of `cards`, there are taken to be as many as numbers. `shares` have no unit."""
     if isinstance(given, Mapping):
         raise AutosplitError("This loader's split is a list of numbers, such as 17.2,24, not a max_memory.")
     typed = given.strip() if isinstance(given, str) else None
@@ -70,12 +70,14 @@ def parse_split(given: Given, cards: int | None) -> Split:
         raise AutosplitError("--gpu-split needs numbers, such as 17.2,24. To have them found, use `autosplit plan`.")
     numbers = tuple(_number(word) for word in words)
     text = ",".join(f"{number:.9f}".rstrip("0").rstrip(".") for number in numbers)
-    _question(words, text, len(words) if cards is None else cards)
+    if not shares:
+        _question_device_numbers(words, text, cards or len(words))
+    _question_count(words, text, cards or len(words))
 
     warnings = []
     if typed is not None and not _loader_reads(typed):
         warnings.append(f"The loader would fail on the spelling {typed!r}. Give it {text}: plain numbers and commas.")
-    if max(numbers) >= _SUSPICIOUS_GIB:
+    if max(numbers) >= _SUSPICIOUS_GIB and not shares:
         warnings.append(f"The loader reads {max(numbers):g} as GB, not MB.")
     return Split(numbers, text, tuple(warnings))
 
@@ -95,7 +97,7 @@ def _number(word: str) -> float:
     return size / GIB if word[-1].isalpha() else float(word)
 
 
-def _question(words: list[str], text: str, cards: int) -> None:
+def _question_device_numbers(words: list[str], text: str, cards: int) -> None:
     whole = all(word.isdecimal() for word in words)
     distinct = len(set(words)) == len(words)
     if whole and distinct and (len(words) > 1 or words == ["0"]) and max(map(int, words)) < max(cards, len(words)):
@@ -103,6 +105,9 @@ def _question(words: list[str], text: str, cards: int) -> None:
             f"--gpu-split {text} looks like device numbers, but a split is the GB to use on each card, like 17.2,24. "
             f"To choose cards, set CUDA_VISIBLE_DEVICES={text}. If you do mean sizes, write {text}.0."
         )
+
+
+def _question_count(words: list[str], text: str, cards: int) -> None:
     if len(words) <= cards:
         return
     guess, surplus = [words[0]], len(words) - cards

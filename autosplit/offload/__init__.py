@@ -11,7 +11,7 @@ from autosplit.api.options import Options, pinned_limit_from, slots_from
 from autosplit.api.result import SCHEMA_VERSION
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
-from autosplit.hardware.host import host_memory
+from autosplit.hardware.host import available_ram
 from autosplit.hardware.measurements import Measurements
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.offload.base import Candidate, Choices, Engine
@@ -91,9 +91,7 @@ def plan_offload(system: str, model: str, options: Options, choices: Choices) ->
     machine = find_machine(options.get("gpus"), options.get("platform"))
     measurements = Measurements(machine)
     slot = slots_from(options, machine, [measurements.overhead_to_plan(card, None) for card in machine.cards])[0]
-    budget = _Budget(
-        slot, PinnedLimit.of(machine, pinned_limit_from(options)), host_memory().available if machine.live else None
-    )
+    budget = _Budget(slot, PinnedLimit.of(machine, pinned_limit_from(options)), available_ram(machine))
     best = budget.best(engine, choices)
     problems = list(budget.problems(best))
     doubt = None if problems else budget.pinned.doubt(best.pinned_bytes)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from autosplit.errors import AutosplitError
 from autosplit.files import unreadable
 from autosplit.profiler.checkpoint import Headers
+from autosplit.profiler.quants import SeveralQuants, quants_in
 from autosplit.profiler.safetensors import Tensor, read_header
-from autosplit.profiler.source import read_config, read_weights, weight_sets
+from autosplit.profiler.source import has_safetensors, read_config, read_weights, weight_sets
 from autosplit.text import listed
 
 
@@ -24,7 +26,7 @@ class Folder:
         except OSError as error:
             raise unreadable(path, error) from None
         self._folders = [entry for entry in entries if entry.name not in self.sizes]
-        if broken := [e.name for e in self._folders if e.suffix == ".safetensors" and not e.exists()]:
+        if broken := [e.name for e in self._folders if e.suffix in (".safetensors", ".gguf") and not e.exists()]:
             raise AutosplitError(f"{listed(broken)} in {path}: the link leads nowhere. Download the model again.")
 
     def read(self, name: str, offset: int, length: int) -> bytes:
@@ -44,12 +46,33 @@ class Folder:
 def read_folder(path: Path, only: str | None = None) -> Headers:
     """The model in `path`, or the one that its file `only` belongs to."""
     folder = Folder(path)
+    absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
+    is_gguf = only.lower().endswith(".gguf") if only else not has_safetensors(folder)
+    if is_gguf and (headers := _read_gguf(folder, absolute, only)):
+        return headers
     sets = weight_sets(folder)
     chosen = [next((shards for shards in sets if only in shards), [only])] if only else sets
     rivals = tuple(shards[0] for shards in sets if shards not in chosen)
     files = read_weights(folder, chosen, None)
-    absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
     return Headers(_model_name(absolute), read_config(folder), files, absolute, rivals, str(absolute / (only or "")))
+
+
+def _read_gguf(folder: Folder, absolute: Path, only: str | None) -> Headers | None:
+    def place(first: str, headers: Headers) -> Headers:
+        return replace(headers, path=absolute, source=str(absolute / first))
+
+    if not any(name.lower().endswith(".gguf") for name in folder.sizes):
+        folder.sizes |= {
+            f"{f.parent.name}/{f.name}": f.stat().st_size for f in folder.path.glob("*/*.gguf") if f.is_file()
+        }
+    quants = quants_in(folder, place, bystanders=bool(only))
+    if only:  # Windows and macOS open a file by any letter case
+        quants = [q for q in quants if only in q.files] or [
+            q for q in quants if only.lower() in map(str.lower, q.files)
+        ]
+    if len(quants) > 1:
+        raise SeveralQuants(folder.label, quants, str(folder.path / quants[0].files[0]))
+    return quants[0].read(None) if quants else None
 
 
 def tensors_in(path: Path, name: str) -> dict[str, Tensor]:

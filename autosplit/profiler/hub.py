@@ -8,6 +8,8 @@ import json
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -17,12 +19,14 @@ from huggingface_hub import constants, get_token
 from autosplit.errors import AutosplitError
 from autosplit.files import LARGEST_JSON
 from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.source import read_config, read_weights, weight_sets
+from autosplit.profiler.quants import TAG, SeveralQuants, matching, quants_in
+from autosplit.profiler.source import has_safetensors, read_config, read_weights, weight_sets
 from autosplit.progress import Progress
 from autosplit.text import listed
 
 TIMEOUT_SECONDS = 20
 RETRY_PAUSES = (0.5, 2.0)
+_MOST_FOLDERS = 64
 _OFFLINE_FIX = "To plan offline, give a downloaded folder or a snapshot from `autosplit inspect --save`."
 
 
@@ -49,11 +53,19 @@ class Repository:
         self._opener = urllib.request.build_opener(_KeepTokenAtHome)
         self._token = get_token()
         self._ref = quote(self.revision, safe="")
+        self.sizes, folders = self._list("")
+        if not has_safetensors(self):  # large quants have a folder each
+            with ThreadPoolExecutor(self.readers) as pool:
+                for sizes, _ in pool.map(self._list, folders[:_MOST_FOLDERS]):
+                    self.sizes |= {name: size for name, size in sizes.items() if name.lower().endswith(".gguf")}
+
+    def _list(self, folder: str) -> tuple[dict[str, int], list[str]]:
         try:
-            entries = self._api(f"tree/{self._ref}")
-            self.sizes = {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
-        except (KeyError, TypeError, ValueError):
-            raise AutosplitError(f"The hub's file list for {repo} is not readable. Check HF_ENDPOINT.") from None
+            entries = self._api(f"tree/{self._ref}/{quote(folder)}".rstrip("/"))
+            sizes = {str(entry["path"]): int(entry["size"]) for entry in entries if entry["type"] == "file"}
+            return sizes, [str(entry["path"]) for entry in entries if entry["type"] == "directory"]
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
+            raise AutosplitError(f"The hub's file list for {self.repo} is not readable. Check HF_ENDPOINT.") from None
 
     def read(self, name: str, offset: int, length: int) -> bytes:
         if not length:
@@ -137,8 +149,29 @@ def _body(response: http.client.HTTPResponse, span: tuple[int, int] | None) -> b
     return data
 
 
-def read_hub(repo: str, revision: str | None, progress: Progress | None) -> Headers:
+def read_hub(repo: str, revision: str | None, progress: Progress | None, quant: str | None = None) -> Headers:
+    """`quant` is a GGUF file, its folder or its tag."""
     source = Repository(repo, revision)
+
+    def place(first: str, headers: Headers) -> Headers:
+        return replace(headers, source=f"{repo}/{first}", revision=source.revision)
+
+    quants = quants_in(source, place) if quant or not has_safetensors(source) else []
+    chosen = list(matching(quants, quant)) if quant else quants
+    if len(chosen) == 1:
+        return chosen[0].read(progress)
+    if chosen:
+        first = chosen[0]
+        tag = next(
+            (found[0] for found in TAG.finditer(first.name) if list(matching(quants, found[0])) == [first]), None
+        )
+        raise SeveralQuants(source.label, chosen, f"{repo}:{tag}" if tag else f"{repo}/{first.files[0]}")
+    if quant and quants:
+        raise AutosplitError(f"{repo} has no {quant}. It has {listed((each.name for each in quants), most=30)}.")
+    if quant and TAG.fullmatch(quant) and not revision:  # a branch, then
+        return read_hub(repo, quant, progress)
+    if quant:
+        raise AutosplitError(f"{source.label} has no GGUF model {quant}. Check the name, or give only {repo}.")
     sets = weight_sets(source)
     config = read_config(source)
     name = repo.partition("/")[2] + (f" ({revision})" if revision and revision != "main" else "")

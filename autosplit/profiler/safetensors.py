@@ -54,17 +54,15 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict
     """The tensors of the `size`-byte file `name`. `read(offset, length)` fetches a part of it."""
     start = read(0, min(size, len(LFS_POINTER))) if size else b""
     if start == LFS_POINTER:
-        raise AutosplitError(
-            f"{name} is a Git LFS pointer, not the weights. Run `git lfs install` and `git lfs pull` in its folder."
-        )
+        raise lfs_pointer(name)
     if len(start) < 9:
-        raise _truncated(name, size, None)
+        raise truncated(name, size, None)
     length = int.from_bytes(start[:8], "little")
     if not 2 <= length <= LARGEST_HEADER or start[8:9] not in b"{ ":
         kind = "a web page" if start.lstrip().startswith(b"<") else "damaged, or in another format"
         raise AutosplitError(f"{name} is not a safetensors file: it is {kind}. Download it again.")
     if 8 + length > size:
-        raise _truncated(name, size, None)
+        raise truncated(name, size, None)
 
     kinds, tensors, end = TensorKinds(), {}, 0
     try:
@@ -76,11 +74,17 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise AutosplitError(f"{name} has a damaged header. Download it again.") from None
     if 8 + length + end > size:
-        raise _truncated(name, size, 8 + length + end)
+        raise truncated(name, size, 8 + length + end)
     return tensors
 
 
-def _truncated(name: str, size: int, whole: int | None) -> AutosplitError:
+def lfs_pointer(name: str) -> AutosplitError:
+    return AutosplitError(
+        f"{name} is a Git LFS pointer, not the weights. Run `git lfs install` and `git lfs pull` in its folder."
+    )
+
+
+def truncated(name: str, size: int, whole: int | None) -> AutosplitError:
     if whole is None:
         extent = f"it ends after {size:,} bytes, inside its header"
     elif whole - size < 10**7:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from autosplit.errors import AutosplitError
 from autosplit.files import LARGEST_JSON, parse_json
@@ -12,15 +12,16 @@ from autosplit.profiler.safetensors import Tensor, read_header
 from autosplit.progress import Progress
 from autosplit.text import listed
 
-_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors)", re.ASCII | re.IGNORECASE)
+_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors|\.gguf)", re.ASCII | re.IGNORECASE)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 # Safetensors files that sit beside a model without being part of it.
 _BYSTANDERS = ("adapter_model", "cal_data", "hidden_states", "input_states", "consolidated", "._")
+Header = TypeVar("Header")
 
 
 class Source(Protocol):
     label: str  # how messages name the place
-    sizes: dict[str, int]  # every file at its top level
+    sizes: dict[str, int]  # every file at its top level, and GGUF files one folder down
     readers: int  # how many files to read at once
 
     def read(self, name: str, offset: int, length: int) -> bytes: ...
@@ -34,6 +35,10 @@ def read_config(source: Source) -> dict[str, Any]:
     if "config.json" not in source.sizes:
         raise AutosplitError(f"{source.label} has no config.json. Download it with the weights.{source.where_else()}")
     return _read_json(source, "config.json")
+
+
+def has_safetensors(source: Source) -> bool:
+    return any(name.lower().endswith(".safetensors") for name in source.sizes)
 
 
 def weight_sets(source: Source) -> list[list[str]]:
@@ -50,13 +55,13 @@ def weight_sets(source: Source) -> list[list[str]]:
 
 def read_weights(source: Source, sets: list[list[str]], progress: Progress | None) -> dict[str, dict[str, Tensor]]:
     names = [name for shards in sets for name in shards]
-    missing = [name for shards in sets for name in _missing_shards(shards)]
+    missing = [name for shards in sets for name in missing_shards(shards)]
     if missing and len(sets) == 1:
-        raise _missing(source, missing)
-    files = _read_headers(source, names, progress)
+        raise missing_files(source, missing)
+    files = read_all(source, names, progress, read_header)
     _check_for_rivals(source, sets, files)
     if missing := missing or (_missing_from_index(source, names) if len(sets) > 1 else []):
-        raise _missing(source, missing)
+        raise missing_files(source, missing)
     return files
 
 
@@ -67,14 +72,11 @@ def explain_no_weights(label: str, names: Iterable[str], where_else: str = "") -
             f"{label} has its weights only as pickles ({listed(pickles, most=4)}). Opening a pickle can run code, "
             f"so autosplit never does. Download a .safetensors version of the model, or convert it.{where_else}"
         )
-    if ggufs := [name for name in names if name.lower().endswith(".gguf")]:
-        return AutosplitError(
-            f"{label} holds GGUF weights ({listed(ggufs, most=3)}), which are for llama.cpp. "
-            "autosplit reads .safetensors checkpoints: use an EXL2 or GPTQ version of the model."
-        )
-    if partial := [name for name in names if ".safetensors." in name and not name.endswith(".json")]:
+    if partial := [name for name in names if re.search(r"\.(safetensors|gguf)\.", name) and not name.endswith(".json")]:
         return AutosplitError(f"{label} has only unfinished downloads ({listed(partial, most=4)}). Finish them first.")
-    return AutosplitError(f"{label} has no .safetensors files.{where_else or ' Point at the model with its weights.'}")
+    return AutosplitError(
+        f"{label} has no .safetensors or .gguf files.{where_else or ' Point at the model with its weights.'}"
+    )
 
 
 def _read_json(source: Source, name: str) -> dict[str, Any]:
@@ -82,14 +84,19 @@ def _read_json(source: Source, name: str) -> dict[str, Any]:
     return parse_json(data, f"{name} in {source.label}", "Correct it, or download it again.")
 
 
-def _read_headers(source: Source, names: list[str], progress: Progress | None) -> dict[str, dict[str, Tensor]]:
-    def read(name: str) -> dict[str, Tensor] | AutosplitError:
+def read_all(
+    source: Source,
+    names: list[str],
+    progress: Progress | None,
+    parse: Callable[[str, int, Callable[[int, int], bytes]], Header],
+) -> dict[str, Header]:
+    def read(name: str) -> Header | AutosplitError:
         try:
-            return read_header(name, source.sizes[name], lambda offset, length: source.read(name, offset, length))
+            return parse(name, source.sizes[name], lambda offset, length: source.read(name, offset, length))
         except AutosplitError as error:
             return error
 
-    def collect(results: Iterable[dict[str, Tensor] | AutosplitError]) -> dict[str, dict[str, Tensor]]:
+    def collect(results: Iterable[Header | AutosplitError]) -> dict[str, Header]:
         files, problems = {}, []
         for done, (name, result) in enumerate(zip(names, results, strict=True), 1):
             if isinstance(result, AutosplitError):
@@ -116,7 +123,7 @@ def _read_headers(source: Source, names: list[str], progress: Progress | None) -
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _missing_shards(shards: list[str]) -> list[str]:
+def missing_shards(shards: list[str]) -> list[str]:
     matches = [match for name in shards if (match := _SHARD.fullmatch(name))]
     if not matches:
         return []
@@ -134,7 +141,7 @@ def _missing_from_index(source: Source, names: list[str]) -> list[str]:
     return sorted(wanted - set(source.sizes)) if wanted & set(names) else []
 
 
-def _missing(source: Source, names: list[str]) -> AutosplitError:
+def missing_files(source: Source, names: list[str]) -> AutosplitError:
     them = "them" if len(names) > 1 else "it"
     return AutosplitError(f"{source.label} is missing {listed(names)}. Download {them} into the same folder.")
 

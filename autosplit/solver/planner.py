@@ -17,6 +17,7 @@ from autosplit.units import MOST_TOKENS, round_up
 
 STRATEGIES = ("balanced", "speed", "spread")
 _FINEST_STEP, _COARSEST_STEP = 16, 256  # tokens; the coarsest is the page of ExLlama's paged caches
+_NEVER = 2**50  # more than any card has
 _STEPS_PER_DOUBLING = 64  # rounding costs at most a 64th of the context
 
 
@@ -91,7 +92,7 @@ class Verdict:
 class _Memo:
     """Shared by all planners of one loader, so that remedies reuse what the plan worked out."""
 
-    costs: dict[tuple[Settings, int, int, Capability | None, int], Cost] = field(default_factory=dict)
+    costs: dict[tuple[Settings, int, int, Capability | None, int, bool], Cost] = field(default_factory=dict)
     correction: float = 1.0  # the latest exact cost over its estimate
 
 
@@ -104,6 +105,7 @@ class Planner:
     reserve_last: int = 0
     fewer_bits: float = 0.0  # per weight, to ask about a smaller quantization
     _memo: _Memo = field(default_factory=_Memo)
+    host_room: Callable[[], int | None] = field(kw_only=True, default=lambda: None)  # RAM, where that is known
 
     @property
     def first_card_short(self) -> int:
@@ -132,6 +134,9 @@ class Planner:
 
     def has_room(self, settings: Settings) -> bool:
         """Whether some placement fits, be there a split for it or not."""
+        idle = (self._idle_cost(settings, card) for card in range(len(self.slots)))
+        if any(cost and cost.total > slot.budget for cost, slot in zip(idle, self.slots, strict=True)):
+            return False
         return self._packer(settings).fill([slot.budget for slot in self.slots]) is not None
 
     def judge(self, settings: Settings, split: str) -> Verdict:
@@ -206,7 +211,9 @@ class Planner:
     def outcome(self, settings: Settings, landing: Landing) -> Outcome:
         placement, numbers_short, ceilings = landing
         costs = tuple(
-            slot.with_guest(self._cost(settings, card, start, stop) if start < stop else None)
+            slot.with_guest(
+                self._cost(settings, card, start, stop) if start < stop else self._idle_cost(settings, card)
+            )
             for card, (slot, (start, stop)) in enumerate(zip(self.slots, runs(placement), strict=True))
         )
         headroom = tuple(
@@ -225,14 +232,17 @@ class Planner:
 
     def _packer(self, settings: Settings, *, exact: bool = True) -> Packer:
         settings = replace(settings, attention=self.kernels[0])
+        on_host = self.loader.host_blocks(settings)
 
         def need(card: int, start: int, stop: int) -> int:
+            if card and start < on_host:
+                return _NEVER
             slot, cost = self.slots[card], self._cost(settings, card, start, stop)
             return (slot.with_guest(cost) or cost).total - slot.held + self._adjustment(start, stop)
 
         def estimate(card: int, start: int, stop: int) -> int:
             corrected = self.loader.estimate(settings, start, stop) * self._memo.correction
-            return int(corrected) + self._adjustment(start, stop)
+            return _NEVER if card and start < on_host else int(corrected) + self._adjustment(start, stop)
 
         blocks = len(self.loader.blocks)
         return Packer(blocks, need, estimate) if exact else Packer(blocks, estimate)
@@ -240,11 +250,21 @@ class Planner:
     def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
         found = self.slots[card].card
         key = (settings, start, stop, found.capability, (found.free_bytes + found.used_bytes) * self.loader.takes_map)
-        if (cost := self._memo.costs.get(key)) is None:
-            cost = self._memo.costs[key] = self.loader.cost(*key)
+        first = card == 0 and self.loader.offloads_to_host
+        if (cost := self._memo.costs.get((*key, first))) is None:
+            cost = self.loader.cost_on_first_card(*key[:-1]) if first else self.loader.cost(*key)
+            self._memo.costs[(*key, first)] = cost
             if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical
                 self._memo.correction = cost.total / max(1, self.loader.estimate(settings, start, stop))
         return cost
+
+    def _idle_cost(self, settings: Settings, card: int) -> Cost | None:
+        """Of a card that gets no blocks. None if the loader leaves it alone."""
+        return (
+            self._cost(replace(settings, attention=self.kernels[0]), card, 0, 0)
+            if self.loader.opens_every_card
+            else None
+        )
 
     def _adjustment(self, start: int, stop: int) -> int:
         saved = int(self.fewer_bits * (self._quantized_weights[stop] - self._quantized_weights[start]) / 8)

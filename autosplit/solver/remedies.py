@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from autosplit.loaders.base import Settings
@@ -49,6 +49,10 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
     remedies = []
     if planner.first_card_short and len(planner.slots) > 1:
         remedies.append(Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again"))
+    if planner.loader.opens_every_card and (full := [i for i, slot in enumerate(planner.slots) if slot.budget < 0]):
+        remedies.append(
+            Remedy(f"Hide GPU {listed(full)} with CUDA_VISIBLE_DEVICES, and plan again: the loader opens every card")
+        )
     chunks = [replace(settings, chunk=chunk) for chunk in _SMALLER_CHUNKS if chunk < settings.chunk]
     if smaller := next(filter(planner.fits, chunks), None):
         remedies.append(offer(f"Read prompts {smaller.chunk} tokens at a time, which is slower", smaller))
@@ -60,7 +64,7 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
             )
     remedies += _freeing(planner, settings)
 
-    caches = [replace(settings, cache=cache) for cache in planner.loader.smaller_caches(settings.cache)]
+    caches = [replace(settings, cache=cache) for cache in planner.loader.smaller_caches(settings)]
     fitting = [changed for changed in caches if planner.fits(changed)]
     remedies += [offer(f"Use the {c.cache.upper()} cache, and keep {c.context:,} tokens", c) for c in fitting]
     if settings.batch > 1:
@@ -78,8 +82,29 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
         if shorter and shorter.tokens_cached > longest:
             longest = shorter.tokens_cached
             remedies.append(offer(_describe_shortening(settings, shorter), shorter))
+    remedies += _offloading(planner, settings, offer)
     remedies += _same_split(planner, settings, judged)
     return [*remedies, *_smaller_quantization(planner, settings)] or [Remedy("Add a card, or use a smaller model")]
+
+
+def _offloading(planner: Planner, settings: Settings, offer: Callable[[str, Settings], Remedy]) -> Iterator[Remedy]:
+    """Of each way, the least that fits."""
+    beyond_ram = []
+    for variants in planner.loader.offloads(settings):
+        if not variants or not planner.fits(variants[-1]):
+            continue
+        changed = _first_fitting(planner, variants)
+        need, room = planner.loader.host_bytes(changed), planner.host_room()
+        what = f"Keep {planner.loader.on_host(changed)} on the host"
+        if room is None or need <= room:
+            yield offer(f"{what}, which is much slower and takes {format_size(need)} of RAM", changed)
+        else:
+            beyond_ram.append(Remedy(f"{what}, once {format_size(need)} of RAM is available; {format_size(room)} is"))
+    yield from beyond_ram[:1]
+
+
+def _first_fitting(planner: Planner, variants: Sequence[Settings]) -> Settings:
+    return variants[-1 - last_true(lambda back: planner.fits(variants[-1 - back]), 0, len(variants) - 1)]
 
 
 def _same_split(planner: Planner, settings: Settings, split: str | None) -> Iterator[Remedy]:
@@ -97,7 +122,7 @@ def _same_split(planner: Planner, settings: Settings, split: str | None) -> Iter
 
 
 def _flags(before: Settings, after: Settings) -> Iterator[str]:
-    for name in ("context", "cache_tokens", "cache", "batch", "chunk"):
+    for name in ("context", "cache_tokens", "cache", "batch", "chunk", "gpu_layers", "cpu_moe"):
         if getattr(before, name) != getattr(after, name):
             yield from (f"--{name.replace('_', '-')}", str(getattr(after, name)))
 
@@ -149,7 +174,7 @@ def _freeing(planner: Planner, settings: Settings) -> Iterator[Remedy]:
 
 def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Remedy]:
     bits = planner.loader.checkpoint.bits_per_weight
-    if bits is None or planner.loader.takes_map:  # another format would need another loader, with other costs
+    if bits is None or planner.loader.takes_map or planner.loader.on_host(settings):  # the estimate would not hold
         return
 
     def fits(steps: int) -> bool:
@@ -159,4 +184,6 @@ def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Reme
     if lowest <= highest and fits(lowest):
         best = last_true(fits, lowest, highest) * _BITRATE_STEP
         kind = planner.loader.formats[0].upper().replace("GPTQ", "EXL2")
-        yield Remedy(f"Download an {kind} quantization of at most about {best:.2f} bits per weight")
+        yield Remedy(
+            f"Download a{'n' * (kind[0] == 'E')} {kind} quantization of at most about {best:.2f} bits per weight"
+        )

@@ -11,6 +11,7 @@ from autosplit.api.job import Job
 from autosplit.api.verification import GpuMeasurement, Verification, _conclusion
 from autosplit.loaders import LOADERS
 from tests.checkpoints import GUANACO, write_folder
+from tests.checkpoints.gguf_files import TINY, write_gguf
 
 
 def test_every_loader_has_an_adapter():
@@ -59,7 +60,11 @@ def test_flags_and_snippets_carry_the_peer_fix_for_untested_pairs(gpus, peer_fix
 
 @pytest.mark.parametrize("loader", LOADERS)
 def test_a_path_stays_text_in_the_snippet(loader, tmp_path, cli):
-    model = write_folder("tiny exl3" if loader == "exllamav3" else "tiny gptq", tmp_path / "it's {x}'); 模型 #")
+    model = tmp_path / "it's {x}'); 模型 #"
+    if loader == "llama.cpp":
+        write_gguf(TINY, model / "tiny.gguf")
+    else:
+        write_folder("tiny exl3" if loader == "exllamav3" else "tiny gptq", model)
     program = ast.parse(cli("plan", model, "--gpus", "3090", "--loader", loader, "--print", "python").out)
     texts = [node.value for node in ast.walk(program) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
     paths = [text for text in texts if "模型" in text]

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.checkpoints import GUANACO, write_folder, write_snapshot_of
+from tests.checkpoints.gguf_files import snapshot_of
 
 RECIPES = {
     "70b": "llama-3.3-70b exl2 --bits 4.5",
@@ -20,5 +21,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name, recipe in RECIPES.items():
         write_snapshot_of(recipe, folder / f"{name}.json")
+    for name in ("llama-3-70b", "qwen3-30b-a3b", "gemma-3-12b"):
+        snapshot_of(name, folder / f"{name}.json")
     write_folder("tiny exl3", folder / "draft")
     return folder

@@ -12,12 +12,15 @@ import autosplit
 from autosplit.loaders import LOADERS
 from autosplit.loaders.base import Settings
 from autosplit.loaders.rule import Landing, Room
+from autosplit.profiler import checkpoint_of
 from autosplit.profiler.structure import build_checkpoint
-from tests.checkpoints import headers_of
+from tests.checkpoints import gguf_files, headers_of
 
 
 @cache
 def loader(name, recipe=None):
+    if name == "llama.cpp":
+        return LOADERS[name](checkpoint_of(gguf_files.headers_of(gguf_files.model_named("llama-3-70b", kv_heads=64))))
     usual = "llama-65b exl3" if name == "exllamav3" else "llama-65b gptq --act-order"
     return LOADERS[name](build_checkpoint(headers_of(recipe or usual)))
 
@@ -43,7 +46,7 @@ def test_exllamav2(recipe, first, settings, blocks):
     assert rule.replay([first, 30]) == [Landing((blocks, 161))]
 
 
-@pytest.mark.parametrize("name", ["exllama", "exllamav2", "transformers", "autogptq"])
+@pytest.mark.parametrize("name", ["exllama", "exllamav2", "transformers", "autogptq", "llama.cpp"])
 @examples(max_examples=40)
 @given(data=st.data(), context=st.integers(16, 200_000), kernel=st.sampled_from(["flash", "sdpa"]))
 def test_every_placement_survives_being_printed(name, data, context, kernel):
@@ -52,7 +55,7 @@ def test_every_placement_survives_being_printed(name, data, context, kernel):
     rule = loader(name).rule(Settings(context, attention=kernel))
     split = rule.encode(placement, [Room(24 * 2**30)] * len(placement))
     numbers = [float(number) for number in split.split(",")]
-    assert (rule.in_sequence(numbers) if LOADERS[name].takes_map else rule.replay(numbers)[0]) == Landing(placement)
+    assert (rule.in_sequence(numbers) if LOADERS[name].takes_map else rule.replay(numbers, [])[0]) == Landing(placement)
 
 
 @given(stops=st.lists(st.integers(1, 80), max_size=3), pages=st.sampled_from([8, 16, 128]))

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -11,6 +12,7 @@ from huggingface_hub import constants, snapshot_download
 
 from autosplit import AutosplitError
 from autosplit.profiler import hub, read_checkpoint
+from tests.checkpoints.gguf_files import TINY, write_gguf
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -43,7 +45,11 @@ class Hub(BaseHTTPRequestHandler):
         if folder is None:
             return self.reply(404, X_Error_Code="RevisionNotFound")
         if action == "tree":
-            files = [{"type": "file", "path": file.name, "size": file.stat().st_size} for file in folder.iterdir()]
+            files = [
+                {"type": "file" if file.is_file() else "directory", "size": file.stat().st_size}
+                | {"path": file.relative_to(folder).as_posix()}
+                for file in (folder / name).iterdir()
+            ]
             return self.reply(200, json.dumps(files).encode())
         if action == "resolve":  # files live on another host
             return self.reply(302, Location=f"http://localhost:{server.server_port}/{repo}/cdn/{branch}/{name}")
@@ -115,6 +121,35 @@ def test_ignored_ranges_and_passing_failures(server):
 )
 def test_each_refusal_has_its_own_message(server, args, words):
     assert words in message(*args)
+
+
+@pytest.fixture
+def quants(server):
+    model, root = replace(TINY, vocabulary=40_000), server.branches["main"]
+    write_gguf(replace(model, quant="Q2_K"), root / "tiny-Q2_K.gguf", words=True)
+    write_gguf(model, root / "tiny-Q4_K_M.gguf", words=True)
+    write_gguf(replace(model, quant="F32"), root / "F32" / "tiny-F32.gguf", parts=2, words=True)
+    (root / "mmproj-F16.gguf").write_bytes(b"junk")
+    return root
+
+
+def test_each_quant_is_listed_with_whether_it_fits(server, quants, cli):
+    options = ["--gpus", "4GB", "--overhead", "0", "--context", 4096]
+    free = cli("plan", "some/model:q4_k_m", *options, "--json").json["gpus"][0]["headroom_bytes"]
+    server.sent = 0
+    listing = cli("plan", "some/model", *options, "--reserve", f"{free}B", "--json")
+    rows = [(each["name"], each["fits"], each["max_context"]) for each in listing.json["quants"]]
+    assert rows == [("tiny-Q2_K", True, 4096), ("tiny-Q4_K_M", True, 4096), ("tiny-F32", False, 256)]
+    assert server.sent < 1_200_000  # one vocabulary of 0.6 MB, and not three
+    assert "some/model:Q2_K" in cli("plan", "some/model", *options).words
+
+
+@pytest.mark.parametrize(
+    "name", ["some/model:F32", "https://huggingface.co/some/model/blob/main/F32/tiny-F32-00002-of-00002.gguf"]
+)
+def test_a_split_quant_in_a_folder(quants, name):
+    assert read_checkpoint(name).nbytes == read_checkpoint(quants / "F32").nbytes
+    assert "It has tiny-Q2_K, tiny-Q4_K_M and tiny-F32" in message("some/model:Q6_K")
 
 
 def test_offline(server, monkeypatch):

@@ -42,9 +42,10 @@ class Load:
     model: str
     options: dict[str, Any]
     spellings: dict[str, str]  # the host's names for our options
-    settings: dict[str, int] = field(default_factory=dict)  # these three are the fields of `Hosted`
+    settings: dict[str, int] = field(default_factory=dict)  # these four are the fields of `Hosted`
     draft_settings: dict[str, Any] = field(default_factory=dict)
     samples_on_first_card: bool = False
+    has_settings: bool = True
     may_shorten: bool = False  # the context, as if with --fit-context
     seen: dict[str, bool] = field(default_factory=dict)  # whether a library is in use, where that is known for sure
 
@@ -78,9 +79,9 @@ class Session:
     def step_aside(self, reason: object) -> None:
         self.say_once(f"{str(reason).rstrip('.')}. This load is left to the host, with no split.")
 
-    def look_ahead(self, load: Load, word: str) -> None:
-        """Raises Refused if the load would not fit even with the present model gone."""
-        reply = self._ask(load, word, preliminary=True)
+    def look_ahead(self, load: Load, word: str, *, in_child: bool = False) -> None:
+        """Raises Refused if the load would not fit even with the present model gone, which may be `in_child`."""
+        reply = self._ask(load, word, preliminary=True, all_freed=in_child)
         if reply["outcome"] == "refused":
             self._refuse(f"{reply['message']}\nThe model that was loaded is still in place.")
 
@@ -98,11 +99,11 @@ class Session:
         self._distrusts_peers |= answer.recipe.peer_fix
         for text in filter(None, [reply["message"], *reply["notes"]]):
             self.say(text)
-        for warning in [*reply["warnings"], *[_LOGPROBS] * answer.planned]:
+        for warning in [*reply["warnings"], *[_LOGPROBS] * (answer.planned and answer.adapter.in_python)]:
             self.say_once(f"warning: {warning}")
         for assumption in reply["assumptions"] * answer.planned:
             self.say_once(f"assumed: {assumption}")
-        if answer.planned or not answer.recipe.device_map:
+        if answer.adapter.in_python and (answer.planned or not answer.recipe.device_map):
             self._set_up(answer.adapter)
         return answer
 
@@ -117,10 +118,11 @@ class Session:
         except (AutosplitError, ImportError) as error:
             self.say(f"warning: {error}")
 
-    def _ask(self, load: Load, value: Any, *, preliminary: bool) -> dict[str, Any]:
+    def _ask(self, load: Load, value: Any, *, preliminary: bool, all_freed: bool = False) -> dict[str, Any]:
         holdings = {card: [free, held, held * preliminary] for card, (free, held) in cuda.holdings().items()}
         here = {"python": sys.executable, "path": [str(entry) for entry in sys.path], "pid": os.getpid()}
         request = asdict(load) | here | {"launch": self.launch, "value": value, "holdings": holdings}
+        request["all_freed"] = all_freed
         try:
             done = subprocess.run(
                 [self.launch["python"], "-I", "-c", _SERVICE, *self.launch["path"]],

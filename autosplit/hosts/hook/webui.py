@@ -12,7 +12,8 @@ from typing import Any
 from autosplit.adapters import cuda
 from autosplit.hosts.hook.session import Answer, Patches, Refused, Session, Unplanned, release_memory
 from autosplit.hosts.hook.webui_apply import applied, replaced
-from autosplit.hosts.hook.webui_loads import context_name, is_planned, load_of
+from autosplit.hosts.hook.webui_llama import planned_arguments
+from autosplit.hosts.hook.webui_loads import context_name, is_llama, is_planned, load_of
 from autosplit.split_words import AUTO, is_blank, word_in
 
 _PAGE, _API = "load_model_wrapper", "_load_model"  # the functions that unload in order to load
@@ -43,7 +44,8 @@ class WebUI:
     def _patch_arguments(self, shared: Any) -> None:
         self._shared = shared
         implied = self._session.launch["fit_context"] and is_blank(shared.args.gpu_split)
-        self._given = self._standing = AUTO if implied else word_in(shared.args.gpu_split)
+        word = word_in(shared.args.gpu_split) or word_in(getattr(shared.args, "tensor_split", None))
+        self._given = self._standing = word or (AUTO if implied else None)
         if self._given:
             # It overlooks the spelling --gpu-split=auto, and its page starts with an empty box.
             getattr(shared, "provided_arguments", []).extend(["gpu_split"] * (not implied))
@@ -72,7 +74,7 @@ class WebUI:
             self._unloader = caller = sys._getframe(1).f_code.co_name
             self._reloading = caller == "reload_model" or any([*args, *kwargs.values()])  # keep_model_name
             self._postponed = functools.partial(unload_model or _nothing, *args, **kwargs)
-            if caller not in (_PAGE, _API) or not self._has_model_in_process():
+            if caller not in (_PAGE, _API) or not self._has_planned_model():
                 self._unload()
 
         models.load_model = switch
@@ -109,7 +111,7 @@ class WebUI:
 
             page.update_truncation_length = within_plan
 
-    def _has_model_in_process(self) -> bool:
+    def _has_planned_model(self) -> bool:
         return getattr(self._shared, "model", None) is not None and is_planned(self._working.get("loader"))
 
     def _unload(self) -> None:
@@ -125,16 +127,25 @@ class WebUI:
             return self._given if self._unloader == _PAGE else self._standing  # an emptied box is meant
         return args.gpu_split
 
+    def _split_for(self, loader: str | None) -> Any:
+        """llama.cpp has a box of its own, and no use for the other's numbers."""
+        args = self._shared.args
+        if not is_llama(loader):
+            return args.gpu_split
+        return word_in(args.gpu_split) if is_blank(own := getattr(args, "tensor_split", None)) else own
+
     def _make_room(self, model: str, loader: str | None) -> None:
         """The working model stays if the next would not fit even without it."""
         args = self._shared.args
         args.gpu_split = self._value(model)
-        word = word_in(args.gpu_split)
+        loader = loader or args.loader
+        word = word_in(self._split_for(loader))
         self._standing = self._standing or (word and AUTO)
         if self._postponed and word:
             try:
                 with suppress(Unplanned):
-                    self._session.look_ahead(load_of(loader or args.loader, model, self._shared), word)
+                    load, in_child = load_of(loader, model, self._shared), is_llama(self._working["loader"])
+                    self._session.look_ahead(load, word, in_child=in_child)
             except Refused:
                 self._postponed = None
                 vars(args).update(self._working)
@@ -169,26 +180,33 @@ class WebUI:
         return result
 
     def _load(self, loader: str, function: Callable[..., Any], model: str, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._shared.args
-        word = word_in(arguments.gpu_split)
+        arguments, loader = self._shared.args, loader.removesuffix("_loader")
+        value = self._split_for(loader)
+        word = word_in(value)
         with ExitStack() as changes:
-            answer = None if is_blank(arguments.gpu_split) else self._answer(loader, model, word)
+            answer = None if is_blank(value) else self._answer(loader, model, value)
             if word:
-                changes.enter_context(replaced(arguments, "gpu_split", answer and answer.split))
+                box = "tensor_split" if is_llama(loader) else "gpu_split"
+                changes.enter_context(replaced(arguments, box, answer and answer.split))
             if word and answer:
                 self._context = answer.recipe.context
-                setattr(arguments, context_name(arguments), self._context)
-                changes.enter_context(applied(answer, arguments))
+                if is_llama(loader):
+                    for name, planned in planned_arguments(answer.recipe.flags).items():
+                        changes.enter_context(replaced(arguments, name, planned))
+                else:
+                    setattr(arguments, context_name(arguments), self._context)
+                    changes.enter_context(applied(answer, arguments))
             return function(model, *args, **kwargs)
 
-    def _answer(self, loader: str, model: str, word: str | None) -> Answer | None:
-        args = self._shared.args
+    def _answer(self, loader: str, model: str, value: Any) -> Answer | None:
+        args, word = self._shared.args, word_in(value)
         if not word and getattr(args, "autosplit", False):  # which overrides numbers
             return None
         try:
-            load = load_of(loader.removesuffix("_loader"), model, self._shared)
-            # These go by the host's own flags, and not by its split.
-            return self._session.prepare(load, word or args.gpu_split) if word or "exllama" in loader.lower() else None
+            load = load_of(loader, model, self._shared)
+            # The others go by the host's own flags and not by its split, and llama.cpp may choose its own context.
+            judged = "exllama" in loader.lower() or (is_llama(loader) and not load.may_shorten)
+            return self._session.prepare(load, word or value) if word or judged else None
         except Unplanned as reason:
             if word:
                 self._session.step_aside(reason)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from autosplit.hosts.hook import webui_llama
 from autosplit.hosts.hook.session import Load, Unplanned
 from autosplit.hosts.recognition import source_of
 
@@ -27,8 +28,12 @@ _MODES = {  # the arguments with which a loader does something that is not plann
 }
 
 
+def is_llama(loader: object) -> bool:
+    return str(loader).lower() in webui_llama.LOADERS
+
+
 def is_planned(loader: object) -> bool:
-    return str(loader).lower().removesuffix("_hf") in _LOADERS
+    return str(loader).lower().removesuffix("_hf") in _LOADERS or is_llama(loader)
 
 
 def context_name(args: Any) -> str:
@@ -38,6 +43,8 @@ def context_name(args: Any) -> str:
 def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
     if not is_planned(host_loader):
         raise Unplanned(f"autosplit does not plan for the loader {host_loader}")
+    if is_llama(host_loader):
+        return webui_llama.load_of_llama(model, shared.args)
     args, name = shared.args, str(host_loader).lower()
     loader, wrapped = _LOADERS[name.removesuffix("_hf")], name.endswith("_hf")
     for mode in _MODES.get(loader, ()):

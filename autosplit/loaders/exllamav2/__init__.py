@@ -197,8 +197,8 @@ class ExLlamaV2(Loader):
     def cache_bytes_per_token(self, cache: str) -> int:
         return sum(layer.kv_width for layer in self.checkpoint.layers) * sum(_CACHE_TENSORS[cache]) // 16
 
-    def smaller_caches(self, cache: str) -> Sequence[str]:
-        return [name for name in super().smaller_caches(cache) if name != "fp8"]  # the paged generator refuses it
+    def smaller_caches(self, settings: Settings) -> Sequence[str]:
+        return [name for name in super().smaller_caches(settings) if name != "fp8"]  # the paged generator refuses it
 
     def fragmentation_risk(self, settings: Settings) -> int:
         sizes = Sizes(self._model.dimensions, settings, Chunk(settings.context - 1, 1))

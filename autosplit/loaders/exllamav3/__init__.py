@@ -190,8 +190,8 @@ class ExLlamaV3(Loader):
     def cache_bytes_per_token(self, cache: str) -> int:
         return self._cache_sums(cache, PAGE_TOKENS, 0, 0)[-1] // PAGE_TOKENS
 
-    def smaller_caches(self, cache: str) -> Sequence[str]:
-        return [name for name in self.caches if sum(cache_bits(name)) < sum(cache_bits(cache))]
+    def smaller_caches(self, settings: Settings) -> Sequence[str]:
+        return [name for name in self.caches if sum(cache_bits(name)) < sum(cache_bits(settings.cache))]
 
     @cached_property
     def _state_bytes(self) -> int:

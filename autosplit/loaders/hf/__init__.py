@@ -94,8 +94,7 @@ class MapLoader(Loader):
     def default_context(self) -> int:
         return min(2048, self.checkpoint.dimensions.max_context or 2048)
 
-    @property
-    def host_bytes(self) -> int:
+    def host_bytes(self, settings: Settings) -> int:
         return 0
 
     def kernels(self, flash_attn: bool | None) -> Kernels:

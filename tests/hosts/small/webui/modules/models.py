@@ -11,6 +11,7 @@ if shared.ERA == 2023 and os.environ.get("REAL"):
 def load_model(model_name, loader=None):
     shared.model_name = model_name
     functions = {name.removesuffix("_loader").lower(): each for name, each in globals().items()}
+    functions["llama.cpp"] = functions.get("llama_cpp_server")
     shared.args.loader = loader = loader or shared.args.loader
     if os.environ.get("REAL"):
         import torch  # noqa: F401
@@ -44,6 +45,12 @@ def _dispatch(kind):
         return getattr(backends, kind.lower().removesuffix("_hf"))(model_name, split, context, kind.endswith("_HF"))
 
     return load
+
+
+def llama_cpp_server_loader(model_name):
+    args = shared.args
+    shared.report(load=model_name, split=args.tensor_split, context=args.ctx_size, gpu_layers=args.gpu_layers)
+    return model_name
 
 
 _KINDS = {

@@ -20,6 +20,13 @@ else:
     parser.add_argument("--cpu-memory")
     for flag in ("autosplit", "enable_tp", "cfg-cache", "no_flash_attn", "load-in-4bit"):
         parser.add_argument(f"--{flag}", action="store_true")
+if ERA == 2026:
+    for flag, default in {"gpu-layers": -1, "batch-size": 1024, "ubatch-size": 1024, "parallel": 1}.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    for flag in ("tensor-split", "extra-flags", "mmproj"):
+        parser.add_argument(f"--{flag}")
+    for flag in ("cpu-moe", "streaming-llm"):
+        parser.add_argument(f"--{flag}", action="store_true")
 if (flags := Path("user_data/CMD_FLAGS.txt")).exists():
     sys.argv[1:1] = shlex.split(flags.read_text())
 args = parser.parse_args()

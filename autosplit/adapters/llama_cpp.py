@@ -1,0 +1,34 @@
+"""llama.cpp is a program of its own, so all that can be applied is its command line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from autosplit.adapters.base import Adapter
+from autosplit.errors import AutosplitError
+
+
+class LlamaCppAdapter(Adapter):
+    package = "llama_cpp"
+    tokenizer_files = ()
+    in_python = False
+
+    def require(self) -> NoReturn:
+        raise AutosplitError(
+            "llama.cpp does not load in Python, so it cannot be used with load or verify. Give llama-server the plan's "
+            "flags, or start it as `autosplit run -- llama-server -m FILE --tensor-split auto`."
+        )
+
+    def is_installed(self) -> bool:
+        return False
+
+    def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
+        command = ["llama-server", "-m", str(self.recipe.path / self.recipe.files[0])]
+        yield from ("import subprocess", "", f"flags = {' '.join(self.recipe.flags)!a}.split()")
+        yield f"subprocess.run({command!a} + flags, check=True)"
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        self.require()
+
+    cache_kwargs = load_kwargs = load_model = make_cache = make_tokenizer = placement = _refuse

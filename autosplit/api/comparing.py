@@ -1,0 +1,65 @@
+"""A plan for each of the GGUF quants in one place."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import cast
+
+from autosplit.api.job import Job
+from autosplit.api.options import Options, count_of
+from autosplit.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.profiler import checkpoint_of
+from autosplit.profiler.checkpoint import Checkpoint
+from autosplit.profiler.quants import Quant
+
+_READERS = 8
+
+
+@dataclass(frozen=True)
+class QuantPlan:
+    name: str
+    file: str
+    size_bytes: int
+    fits: bool = False
+    context: int | None = None
+    max_context: int | None = None
+    split: str | None = None
+    problem: str | None = None  # why it could not be planned at all
+
+
+def compare(quants: list[Quant], options: Options) -> list[QuantPlan]:
+    machine, progress = find_machine(options.get("gpus"), options.get("platform")), options.get("progress")
+    found = [_read(quants[0])]  # the others can then skip its vocabulary
+    with ThreadPoolExecutor(_READERS) as pool:
+        for checkpoint in pool.map(_read, quants[1:]):
+            found.append(checkpoint)
+            if progress:
+                progress(len(found), len(quants))
+    plans, errors = [], []
+    for quant, checkpoint in zip(quants, found, strict=True):
+        known = (quant.name, quant.files[0], quant.nbytes)
+        try:
+            if isinstance(checkpoint, AutosplitError):
+                raise checkpoint
+            job = Job.prepare(checkpoint, cast(Options, dict(options)), machine=machine)
+            settings = job.settings_at(count_of(job.options, "context") or job.best_context())
+        except AutosplitError as error:
+            errors.append(error)
+            plans.append(QuantPlan(*known, problem=str(error)))
+            continue
+        verdict, longest = job.planner.plan(settings), job.usable_up_to(job.model_limit)
+        plans.append(
+            QuantPlan(*known, verdict.fits, settings.context, longest, verdict.split if verdict.fits else None)
+        )
+    if len(errors) == len(quants):  # such as a mistake in the options
+        raise errors[0]
+    return plans
+
+
+def _read(quant: Quant) -> Checkpoint | AutosplitError:
+    try:
+        return checkpoint_of(quant.read(None))
+    except AutosplitError as error:
+        return error

@@ -1,0 +1,40 @@
+"""What `plan` prints for a place with several GGUF quants."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from typing import NoReturn
+
+import typer
+
+from autosplit.api.options import Options, count_of
+from autosplit.api.result import SCHEMA_VERSION
+from autosplit.cli.output import show, show_json, wrap
+from autosplit.cli.reports import clip, gib, notes, table, title
+from autosplit.profiler.quants import SeveralQuants
+
+
+def show_quants(several: SeveralQuants, options: Options, as_json: bool) -> NoReturn:
+    from autosplit.api.comparing import compare
+
+    plans = compare(several.quants, options)
+    fits = any(plan.fits for plan in plans)
+    if as_json:
+        show_json({"schema_version": SCHEMA_VERSION, "fits": fits, "quants": [asdict(plan) for plan in plans]})
+        raise typer.Exit(0 if fits else 1)
+    common = os.path.commonprefix([plan.name for plan in plans])  # noqa: RUF071 - these are not paths
+    shared, context = max(common.rfind(mark) for mark in "-.") + 1, count_of(options, "context")
+    rows = [["Quant", "GiB", f"Fits {context:,}" if context else "Fits", "Longest context"]]
+    for plan in plans:
+        verdict = "?" if plan.problem else "yes" if plan.fits else "no"
+        longest = f"{plan.max_context:,}" if plan.max_context else "-"
+        rows.append([clip(plan.name[shared:], 36), gib(plan.size_bytes), verdict, longest])
+    advice = f"Name one for its flags, or for what would make it fit, as in {several.example}"
+    show(
+        "\n".join(
+            [title(several.label, f"{len(plans)} quants"), "", *table(rows, left=1), "", wrap(advice, "  ", "  ")]
+        )
+    )
+    notes([f"{plan.name}: {plan.problem}" for plan in plans if plan.problem], [])
+    raise typer.Exit(0 if fits else 1)

@@ -1,0 +1,70 @@
+"""`llama-server ... --tensor-split auto`. It loads one model, so its command line is planned before it starts."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autosplit.errors import AutosplitError
+from autosplit.hosts.hook.llama_arguments import SPELLINGS, llama_load, settings_in, with_plan, without_split
+from autosplit.hosts.hook.session import Load, Session, Unplanned
+from autosplit.split_words import AUTO, profile_in, word_in
+
+_SET_BY = {"cache": {"CACHE_TYPE_K"}, "chunk": {"UBATCH", "BATCH"}, "batch": {"N_PARALLEL", "CTX_SIZE"}}
+
+
+def server_position(command: Sequence[str]) -> int | None:
+    """It may follow a wrapper such as `nice`, but not a host's script."""
+    for position, word in enumerate(command):
+        if Path(word).name.lower().removesuffix(".exe") == "llama-server":
+            return position
+        if word.endswith((".py", ".sh", ".bat")):
+            break
+    return None
+
+
+def planned_command(command: Sequence[str], position: int, launch: dict[str, Any]) -> list[str]:
+    """Raises Refused, once the remedies have been shown."""
+    program, words, session = command[: position + 1], command[position + 1 :], Session(launch)
+    given = settings_in(words, os.environ)
+    value = given.get("TENSOR_SPLIT") or AUTO * launch["fit_context"]
+    word = word_in(value)
+    if not value:
+        session.say("Nothing was planned. Add --tensor-split auto.")
+    elif word or "CTX_SIZE" in given:  # numbers cannot be judged for a context that llama.cpp chooses
+        try:
+            load = llama_load(given, SPELLINGS)
+            if word and profile_in(word) is not None:
+                _leave_to_profile(load, given)
+            _refuse_projector(given)
+            if (answer := session.prepare(load, word or value)).planned:
+                return [*program, *with_plan(words, answer.recipe.flags)]
+        except Unplanned as reason:
+            if word:
+                session.step_aside(reason)
+    return [*program, *(without_split(words) if word else words)]
+
+
+def _leave_to_profile(load: Load, given: dict[str, str]) -> None:
+    load.has_settings = load.may_shorten = False
+    for option, names in _SET_BY.items():
+        if not given.keys() & names:
+            del load.options[option]
+    if "N_PARALLEL" not in given:
+        load.settings["sequences"] = 0
+
+
+def _refuse_projector(given: dict[str, str]) -> None:
+    """With -hf, the server fetches and loads one without being asked."""
+    if "HF_REPO" not in given or "NO_MMPROJ" in given:
+        return
+    from autosplit.profiler.hub import Repository
+
+    try:
+        names = Repository(given["HF_REPO"].partition(":")[0], None).sizes
+    except AutosplitError as error:
+        raise Unplanned(str(error)) from None
+    if any("mmproj" in name.lower() for name in names):
+        raise Unplanned("autosplit does not plan the vision projector that comes with this model. Add --no-mmproj")

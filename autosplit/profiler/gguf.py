@@ -1,0 +1,200 @@
+"""The header of a GGUF file: settings, a vocabulary of several megabytes that is stepped over, then the tensors."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from autosplit.errors import AutosplitError
+from autosplit.files import LFS_POINTER
+from autosplit.profiler.safetensors import Tensor, lfs_pointer, truncated
+from autosplit.units import KIB, MIB, round_up
+
+LARGEST_HEADER, MOST_TENSORS, MOST_KEYS, MOST_ITEMS = 256 * MIB, 1_000_000, 65_536, 8_000_000
+_LONGEST_KEPT = 1024  # characters of a text, or numbers in a list: the layers' settings, but no chat template
+_FIRST_READ, _SAMPLE = 64 * KIB, 256
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+
+
+class TensorType(NamedTuple):
+    number: int
+    block: int  # values
+    size: int  # of a block
+
+    def nbytes(self, values: int) -> int:
+        return values // self.block * self.size
+
+
+TYPES = {
+    name: TensorType(*map(int, figures))
+    for name, *figures in map(
+        str.split,
+        [
+            *("F32 0 1 4", "F16 1 1 2", "BF16 30 1 2", "F64 28 1 8", "I8 24 1 1", "I16 25 1 2", "I32 26 1 4"),
+            *("I64 27 1 8", "Q4_0 2 32 18", "Q4_1 3 32 20", "Q5_0 6 32 22", "Q5_1 7 32 24", "Q8_0 8 32 34"),
+            *("Q8_1 9 32 36", "Q2_K 10 256 84", "Q3_K 11 256 110", "Q4_K 12 256 144", "Q5_K 13 256 176"),
+            *("Q6_K 14 256 210", "Q8_K 15 256 292", "IQ2_XXS 16 256 66", "IQ2_XS 17 256 74", "IQ3_XXS 18 256 98"),
+            *("IQ1_S 19 256 50", "IQ4_NL 20 32 18", "IQ3_S 21 256 110", "IQ2_S 22 256 82", "IQ4_XS 23 256 136"),
+            *("IQ1_M 29 256 56", "TQ1_0 34 256 54", "TQ2_0 35 256 66", "MXFP4 39 32 17", "NVFP4 40 64 36"),
+            *("Q1_0 41 128 18", "Q2_0 42 64 18", "F8_E4M3 43 1 1"),
+        ],
+    )
+}
+_NAMES = {kind.number: name for name, kind in TYPES.items()}
+# A list of texts by its count and first bytes, to its size and last bytes. The quants of one model share theirs.
+Vocabularies = dict[tuple[int, bytes], tuple[int, bytes]]
+
+
+class Header(NamedTuple):
+    settings: dict[str, Any]  # a long list is given by its length
+    tensors: dict[str, Tensor]  # the last dimension is the row
+
+
+class _Cursor:
+    """Reads ahead, because each read may be a request. Raises EOFError at the file's end."""
+
+    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._size, self._read = size, read
+        self._data, self._start, self.position = b"", 0, 0
+
+    def peek(self, length: int, ahead: int = _FIRST_READ) -> bytes:
+        offset = self._hold(length, ahead)
+        return self._data[offset : offset + length]
+
+    def take(self, length: int) -> bytes:
+        data = self.peek(length)
+        self.position += length
+        return data
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code)))
+
+    def count(self, code: str, most: int) -> int:
+        (count,) = self.numbers(code)
+        if count > most:
+            raise ValueError(count)
+        return int(count)
+
+    def text(self) -> str:
+        length = self.count("Q", LARGEST_HEADER)
+        if length <= _LONGEST_KEPT:
+            return self.take(length).decode(errors="replace")
+        self.position += length
+        return ""
+
+    def skip_texts(self, count: int) -> None:
+        unpack = _LENGTH.unpack_from
+        while count:
+            offset = self._hold(8, max(_FIRST_READ, 14 * count))  # a token and its length take about that
+            data, last = self._data, len(self._data) - 8
+            while count and offset <= last:
+                offset += 8 + unpack(data, offset)[0]
+                count -= 1
+            self.position = self._start + offset
+
+    def _hold(self, length: int, ahead: int) -> int:
+        """Where the position is in the data."""
+        if self.position + length > LARGEST_HEADER:
+            raise ValueError(self.position)
+        if self.position + length > self._size:
+            raise EOFError
+        offset = self.position - self._start
+        if offset < 0 or offset + length > len(self._data):
+            kept = self._data[offset:] if offset >= 0 else b""
+            end = min(self._size, self.position + length + ahead)
+            self._data = kept + self._read(self.position + len(kept), end - self.position - len(kept))
+            self._start, offset = self.position, 0
+            if len(self._data) < length:
+                raise EOFError
+        return offset
+
+
+def read_header(name: str, size: int, read: Callable[[int, int], bytes], seen: Vocabularies | None = None) -> Header:
+    """Of the `size`-byte file `name`. `read(offset, length)` fetches a part of it."""
+    cursor = _Cursor(size, read)
+    try:
+        _check_start(name, cursor.peek(max(8, min(size, len(LFS_POINTER)))))
+        cursor.position = 8
+        count, keys = cursor.count("Q", MOST_TENSORS), cursor.count("Q", MOST_KEYS)
+        settings = {cursor.text(): _value(cursor, {} if seen is None else seen) for _ in range(keys)}
+        entries = [_entry(name, cursor) for _ in range(count)]
+        alignment = settings.get("general.alignment", 32)
+        if type(alignment) is not int or alignment < 1:
+            raise ValueError(alignment)
+    except EOFError:
+        raise truncated(name, size, None) from None
+    except (ValueError, KeyError):
+        raise AutosplitError(f"{name} has a damaged header. Download it again.") from None
+    data = max((offset + tensor.nbytes for _, tensor, offset in entries), default=0)
+    if data and (whole := round_up(cursor.position, alignment) + data) > size:
+        raise truncated(name, size, whole)
+    return Header(settings, {key: tensor for key, tensor, _ in entries})
+
+
+def _check_start(name: str, start: bytes) -> None:
+    if start == LFS_POINTER:
+        raise lfs_pointer(name)
+    if start[:4] in (b"lmgg", b"fmgg", b"tjgg") or start[:8] == b"GGUF\1\0\0\0":
+        raise AutosplitError(f"{name} is in a format of 2023 that llama.cpp no longer reads. Download a current GGUF.")
+    if start[:4] != b"GGUF":
+        kind = "a web page" if start.lstrip().startswith(b"<") else "damaged, or in another format"
+        raise AutosplitError(f"{name} is not a GGUF file: it is {kind}. Download it again.")
+    if start[4:8] in (b"\0\0\0\2", b"\0\0\0\3"):
+        raise AutosplitError(f"{name} is for big-endian machines. Download the usual GGUF of the model.")
+    if (version := int.from_bytes(start[4:8], "little")) not in (2, 3):
+        raise AutosplitError(
+            f"{name} is of GGUF version {version}, and autosplit reads 2 and 3. Try a newer autosplit."
+        )
+
+
+def _value(cursor: _Cursor, seen: Vocabularies) -> Any:
+    (kind,) = cursor.numbers("I")
+    if kind != _ARRAY:
+        return cursor.text() if kind == _STRING else _finite(cursor.numbers(_NUMBERS[kind])[0])
+    (kind,), count = cursor.numbers("I"), cursor.count("Q", MOST_ITEMS)
+    if kind == _STRING:
+        _skip_vocabulary(cursor, count, seen)
+    elif count <= _LONGEST_KEPT:
+        return [_finite(number) for number in cursor.numbers(_NUMBERS[kind], count)]
+    else:
+        cursor.position += count * struct.calcsize(_NUMBERS[kind])
+    return count
+
+
+def _finite(number: float) -> float | None:
+    """A snapshot is JSON."""
+    return number if math.isfinite(number) else None
+
+
+def _skip_vocabulary(cursor: _Cursor, count: int, seen: Vocabularies) -> None:
+    if count <= _LONGEST_KEPT:
+        return cursor.skip_texts(count)
+    start, key = cursor.position, (count, cursor.peek(_SAMPLE))
+    if key in seen:
+        size, ending = seen[key]
+        cursor.position = start + size - _SAMPLE
+        if cursor.take(_SAMPLE) == ending:
+            return None
+        cursor.position = start
+    cursor.skip_texts(count)
+    cursor.position -= _SAMPLE
+    seen[key] = (cursor.position + _SAMPLE - start, cursor.take(_SAMPLE))
+    return None
+
+
+def _entry(file: str, cursor: _Cursor) -> tuple[str, Tensor, int]:
+    key, shape = cursor.text(), cursor.numbers("Q", cursor.count("I", 4))[::-1] or (1,)
+    (number,), offset = cursor.numbers("I"), cursor.count("Q", 2**48)
+    if number not in _NAMES:
+        raise AutosplitError(
+            f"{file} has tensors of type {number}, which autosplit does not know. It is probably for a fork of "
+            "llama.cpp, or for a build that is newer or much older. Use another quant."
+        )
+    kind = TYPES[_NAMES[number]]
+    if shape[-1] % kind.block or max(*shape, kind.nbytes(math.prod(shape))) >= 2**48:
+        raise ValueError(shape)
+    return key, Tensor(_NAMES[number], shape, kind.nbytes(math.prod(shape))), offset

@@ -1,0 +1,121 @@
+"""The real llama.cpp on virtual cards. Its kernels do nothing, but it makes all of its own allocations."""
+
+import http.client
+import json
+import random
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from autosplit.api.job import Job
+from autosplit.loaders.rule import runs
+from tests.checkpoints.gguf_draws import draw_model, draw_options
+from tests.checkpoints.gguf_files import write_gguf
+from tests.rig import harness
+
+HOME = harness.HOME / "vgpu" / "llama.cpp"
+SERVER = HOME / "bin" / "llama-server"
+_BUFFER = re.compile(r"CUDA(\d+) +(model|KV|compute) buffer size = +([\d.]+) MiB")
+
+
+@dataclass
+class Report:
+    ok: bool
+    log: str
+    cards: int
+
+    def mib(self, kind):
+        """Of the model, KV or compute buffers on each card, as llama.cpp printed them."""
+        sizes = [0.0] * self.cards
+        for card, each, size in _BUFFER.findall(self.log):
+            sizes[int(card)] += float(size) * (each == kind)
+        return sizes
+
+    @property
+    def slots(self):
+        """The card of each layer and of the head, or None for the host."""
+        found = dict(re.findall(r"layer +(\d+) assigned to device (?:CPU|CUDA(\d+))", self.log))
+        return [int(card) if card else None for card in found.values()]
+
+    @property
+    def peaks(self):
+        return [int(size) for size in re.findall(r"vgpu: card \d+ peaked at (\d+)", self.log)[-self.cards :]]
+
+
+def environment(cards, **variables):
+    library = HOME / "vgpu" / "libcuda.so.1"
+    base = harness.card_environment(cards, **variables)
+    path = f"{library.parent}:{base['LD_LIBRARY_PATH']}"
+    return base | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path, "GGML_CUDA_DISABLE_GRAPHS": "1"}
+
+
+def measure(model, flags, cards):
+    """A load that allocates nothing, and needs no vocabulary. Its `mib` holds only the compute buffers."""
+    flags = [word for word in flags if word != "-kvu"]
+    command = [HOME / "bin" / "llama-fit-params", "-m", model, *flags, "-v"]
+    done = subprocess.run(command, env=environment([1_000_000] * cards), capture_output=True, errors="replace")
+    return Report(done.returncode == 0, done.stderr.partition("memory breakdown")[0], cards)
+
+
+def serve(command, cards, tokens=0, **variables):
+    """Start the server on a socket file, and have it read a prompt of `tokens`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        log, address = Path(scratch, "log"), f"{scratch}/server.sock"
+        with log.open("w") as output:
+            command = [*command, "--host", address, "--no-warmup", "--cache-ram", "0", "-v"]
+            server = subprocess.Popen(command, env=environment(cards, **variables), stdout=output, stderr=output)
+        try:
+            while server.poll() is None and "all slots are idle" not in log.read_text(errors="replace"):
+                time.sleep(0.1)
+            ok = server.poll() is None and (not tokens or _complete(address, tokens))
+        finally:
+            server.terminate()
+            server.wait()
+        return Report(ok, log.read_text(errors="replace"), len(cards))
+
+
+def _complete(address, tokens):
+    request = {"prompt": [300] * tokens, "n_predict": 2, "logit_bias": [[300, 100]]}  # the logits are no numbers
+    connection = http.client.HTTPConnection("localhost")
+    connection.sock = socket.socket(socket.AF_UNIX)
+    try:
+        connection.sock.connect(address)
+        connection.request("POST", "/completion", json.dumps(request))
+        return json.load(connection.getresponse()).get("tokens_evaluated") == tokens
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()
+
+
+def run_plan(plan, model, cards, **variables):
+    """The server with the plan's flags, and a prompt that fills the context."""
+    command = [SERVER, "-m", model, *plan.flags, "--fit", "off"]
+    variables = {"driver_mib": harness.hidden_mib(plan, cards)} | variables
+    return serve(command, cards, plan.context - 4, **variables)
+
+
+def compute_buffers(seed, folder):
+    """For a random model, settings and split: whether it offloads, then ours and the real size on each card, in MiB."""
+    draw = random.Random(seed)
+    model = draw_model(draw)
+    options, cards = draw_options(draw, model), draw.randint(1, 4)
+    context = 1024 * draw.choice([2, 4, 8, 16, 32, 64, 128][: 4 if "flash_attn" in options else 7])
+    file = write_gguf(model, Path(folder, f"{seed}.gguf"))
+    job = Job.prepare(file, options | {"gpus": f"{cards}x80GB", "platform": "linux"})
+    settings, loader = job.settings_at(context), job.planner.loader
+    slots = len(loader.blocks) - loader.host_blocks(settings)
+    cuts = [0, *sorted(draw.randint(0, slots) for _ in range(cards - 1)), slots]
+    counts = [stop - start for start, stop in pairwise(cuts)]
+    real = measure(file, loader.flags(settings, harness.commas(counts)), cards).mib("compute")
+    file.unlink()
+    assert any(real), f"llama.cpp did not load {model}"
+    spans = runs(loader.rule(settings).replay(counts, [])[0].placement)
+    ours = [loader.compute_bytes(settings, *span, first=not card) / 2**20 for card, span in enumerate(spans)]
+    # Above 16 GiB the buffer is in several parts, and a load that allocates nothing prints nonsense.
+    return bool(loader.on_host(settings)), [(a, b) for a, b in zip(ours, real, strict=True) if 0 < b < 10**9]
