@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import autosplit
+from autosplit.api.job import Job
+from autosplit.loaders.rule import runs
 from autosplit.units import MIB
 from tests.checkpoints.gguf_files import snapshot_of
 from tests.rig.llama_cpp import compute_buffers
@@ -23,6 +25,7 @@ LOGS = [
     ("2x3090", [2113.28, 2290.21], [544, 480], [640.01, 640.02]),
     ("8x4090", [647.03, 483.59, 483.59, 499.06, 483.59, 499.06, 499.06, 808.49], [160, *[128] * 6, 96], [640.01] * 8),
 ]
+HALVES = [(0, 41), (41, 81)]
 OUTCOMES = [
     ("ran", "llama-3-70b", {}, "1,1", {"gpus": "2x3090"}),
     ("ran", "llama-3-70b", {}, "1,1", {"gpus": "2x4090"}),
@@ -38,9 +41,16 @@ def errors(ours, theirs):
 
 def published(file):
     for gpus, *logged in LOGS:
-        plan = autosplit.check(snapshot_of("llama-3-8b", file), [1] * len(logged[0]), gpus=gpus, **OLD)
-        ours = zip(*((gpu.weights_bytes, gpu.cache_bytes, gpu.working_bytes) for gpu in plan.gpus), strict=True)
+        job = Job.prepare(snapshot_of("llama-3-8b", file), OLD | {"gpus": gpus})
+        outcome = job.planner.judge(job.asked_settings, ",".join("1" * len(logged[0]))).shown
+        spans, size = enumerate(runs(outcome.placement)), job.planner.loader.compute_bytes
+        compute = [size(outcome.settings, *span, first=not card) for card, span in spans]
+        ours = [cost.weights for cost in outcome.costs], [cost.cache for cost in outcome.costs], compute
         print("| Llama-3-8B", gpus, *map(errors, ours, logged), "", sep=" | ")
+    # Nemotron 51B's layers are not published with its log, but its widest are the 70B's.
+    job = Job.prepare(snapshot_of("llama-3-70b", file), OLD | {"gpus": "2x3090", "context": 10016})
+    compute = [job.planner.loader.compute_bytes(job.asked_settings, *span, first=not span[0]) for span in HALVES]
+    print("| Nemotron 51B | 2x3090 | | |", errors(compute, [1335.56, 1335.57]), "|")
     for outcome, name, changes, split, options in OUTCOMES:
         plan = autosplit.check(snapshot_of(name, file, **changes), split, **OLD | options)
         print("|", name, options["gpus"], outcome, min(gpu.headroom_bytes for gpu in plan.gpus) // MIB, "MiB to spare")

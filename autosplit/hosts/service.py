@@ -29,6 +29,7 @@ from autosplit.text import close_match, listed
 from autosplit.units import format_size
 
 Request = Mapping[str, Any]
+_USUAL_CONTEXT = 8192  # the web UI's, once it is told how many layers to offload
 
 
 def serve() -> None:
@@ -92,6 +93,9 @@ def _planned(job: Job, request: Request) -> dict[str, Any]:
             + f" and a cache of {plan.cache_tokens:,}" * (plan.cache_tokens != plan.context)
             + "."
         )
+    if not plan.fits and request["may_shorten"] and plan.context > _USUAL_CONTEXT:  # nobody asked for that much
+        job = replace(job, options={**job.options, "context": _USUAL_CONTEXT})
+        plan = plan_job(job)
     if not plan.fits:
         return {"outcome": "refused", "message": _miss(job, plan, request, f"{plan.model} does not fit")}
     if job.saved and (saved := job.saved.profile.settings).context != plan.context:

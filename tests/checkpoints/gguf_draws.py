@@ -45,9 +45,11 @@ def draw_model(random, architecture=None):
     return Model(name, layers, hidden, heads=heads, head_dim=head_dim, **shape)
 
 
-def draw_options(random, model):
+def draw_options(random, model, offloading=True):
     options = {"chunk": random.choice([128, 256, 512, 512, 512, 1024, 1024, 2048])}
     options |= random.choice([{}, {}, {"cache": "q8_0"}, {"cache": "q4_0"}, {"flash_attn": False}])
     options |= {"batch": random.choice([2, 3, 4])} if random.random() < 0.15 else {}
+    if not offloading:
+        return options
     options |= {"gpu_layers": random.randint(1, model.layers)} if random.random() < 0.25 else {}
     return options | ({"cpu_moe": random.randint(4, model.layers)} if model.experts and random.random() < 0.5 else {})

@@ -29,7 +29,7 @@ CASES = [
 
 def assert_as_planned(plan, report):
     assert report.ok, report.log[-2000:]
-    assert "retrying without pipeline parallelism" not in report.log
+    assert not report.gave_up_pipelining
     counts = map(int, plan.split.split(","))
     assert report.slots[-plan.gpu_layers :] == [card for card, count in enumerate(counts) for _ in range(count)]
     assert set(report.slots[: -plan.gpu_layers]) <= {None}

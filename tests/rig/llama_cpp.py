@@ -43,6 +43,10 @@ class Report:
         return [int(card) if card else None for card in found.values()]
 
     @property
+    def gave_up_pipelining(self):
+        return "retrying without pipeline parallelism" in self.log
+
+    @property
     def peaks(self):
         return [int(size) for size in re.findall(r"vgpu: card \d+ peaked at (\d+)", self.log)[-self.cards :]]
 
@@ -62,7 +66,7 @@ def measure(model, flags, cards):
     return Report(done.returncode == 0, done.stderr.partition("memory breakdown")[0], cards)
 
 
-def serve(command, cards, tokens=0, **variables):
+def serve(command, cards, tokens=0, only_on_cards=False, **variables):
     """Start the server on a socket file, and have it read a prompt of `tokens`."""
     with tempfile.TemporaryDirectory() as scratch:
         log, address = Path(scratch, "log"), f"{scratch}/server.sock"
@@ -72,7 +76,11 @@ def serve(command, cards, tokens=0, **variables):
         try:
             while server.poll() is None and "all slots are idle" not in log.read_text(errors="replace"):
                 time.sleep(0.1)
-            ok = server.poll() is None and (not tokens or _complete(address, tokens))
+            loaded = Report(True, log.read_text(errors="replace"), len(cards))
+            spilled = None in loaded.slots or "overridden" in loaded.log.rpartition("loading model tensors")[2]
+            ok = (
+                server.poll() is None and not (only_on_cards and spilled) and (not tokens or _complete(address, tokens))
+            )
         finally:
             server.terminate()
             server.wait()

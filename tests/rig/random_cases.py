@@ -1,0 +1,161 @@
+"""Seeded random cases for every loader: a model, settings, and 1 to 8 unequal cards that are partly in use."""
+
+import json
+import random
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import autosplit
+from autosplit.api.job import Job
+from tests.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
+from tests.checkpoints.gguf_files import write_gguf
+from tests.rig import llama_cpp
+from tests.rig.harness import CONTEXT_MIB, MIB, blocks_placed, commas, machine_options, no_room, run_loader, run_plan
+
+# By the seed's last digit.
+LOADERS = ["exllama", *["exllamav2", "exllamav3", "llama.cpp"] * 2, "transformers", "autogptq", "gptqmodel"]
+MISS_MIB, LONGEST = 256, 65024  # the rig keeps the values of no more tokens
+LLAMA_GPTQ = ["llama-7b gptq", "llama-13b gptq --group-size 32", "llama-33b gptq --legacy", GUANACO, "llama-2-70b gptq"]
+DENSE = ["llama-13b", "llama-3.1-8b", "llama-3.3-70b", "mistral-7b", "yi-34b-200k", "qwen2.5-72b", "qwen3-32b"]
+OTHERS = ["gemma-2-27b", "mistral-large-123b", "mixtral-8x7b", "mixtral-11bx2"]
+UNUSUAL = ["many_experts", "ring", "latent", "recurrent", "recurrent_experts", "deci", "gemma3", "qwen3_draft"]
+AUTOGPTQ = ["llama-7b", "llama-13b", "llama-33b", "llama-2-70b", "mistral-7b", "qwen2.5-72b", "mixtral-11bx2"]
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    model: Path
+    options: dict
+    cards: list  # MiB
+    used: list  # by other programs
+
+    @property
+    def loader(self):
+        return self.options["loader"]
+
+    def machine(self):
+        """The options for these cards, with the rig's own overhead."""
+        options = machine_options(self.cards, loader=self.loader)
+        gpus = [
+            {"name": "Virtual GPU", "total_bytes": size * MIB, "free_bytes": (size - 317 - used) * MIB}
+            for size, used in zip(self.cards, self.used, strict=True)
+        ]
+        file = self.model.parent / "machine.json"
+        file.write_text(json.dumps({"schema_version": 1, "platform": "linux", "gpus": gpus}))
+        return self.options | options | {"gpus": file}
+
+    def with_more_used(self, more):
+        return replace(self, used=[used + each for used, each in zip(self.used, more, strict=True)])
+
+    def run(self, plan, **rig):
+        """Whether the real loader ran a full prompt as planned, and the most that it had in use on each card."""
+        if self.loader == "llama.cpp":
+            report = llama_cpp.run_plan(plan, self.model, self.cards, other_mib=self.used, driver_mib=317)
+            return report.ok and not report.gave_up_pipelining, report.peaks
+        rig |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
+        report = run_plan(plan, self.model, self.cards, **rig)
+        assert report["status"] != "error", f"{self.title}: {report['message']}"
+        placed = plan.device_map or not plan.fits or blocks_placed(report) in plan._origin.recipe.placements
+        peaks = [
+            max(each["peak_allocated"] + each["process"] - each["reserved"] for each in phases)
+            for phases in zip(*report["phases"].values(), strict=True)
+        ]
+        return report["status"] == "ok" and bool(placed), peaks
+
+    def runs_with(self, plan, split, context):
+        """With the plan's settings, but another split or "auto", and all of the model on the cards."""
+        if self.loader == "llama.cpp":
+            flags = dict(zip(plan.flags[::2], plan.flags[1::2], strict=True)) | {"-c": context * plan.batch}
+            flags |= {"-ts": split, "--fit": "off"} if split != "auto" else {"-ts": None, "-ngl": None}
+            words = [str(word) for pair in flags.items() if pair[1] for word in pair]
+            command = [llama_cpp.SERVER, "-m", self.model, *words]
+            report = llama_cpp.serve(command, self.cards, context - 4, other_mib=self.used, only_on_cards=True)
+            return report.ok
+        settings = {name: getattr(plan, name) for name in ("loader", "cache", "chunk", "batch")}
+        settings |= {"slots": plan.batch} if "slots" in plan._origin.recipe.options else {}
+        settings |= {"option": "device_map=auto"} if plan.device_map else {}  # beside a max_memory, as hosts pass it
+        settings |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
+        report = run_loader(self.model, self.cards, split=split, context=context, **settings)
+        assert report["status"] != "error" or plan.device_map, report["message"]  # those have no word for a spill
+        spilled = plan.device_map and not all(str(each).startswith("cuda") for each in report["placement"].values())
+        return report["status"] == "ok" and not spilled
+
+    @property
+    def full_sizes(self):
+        return commas(f"{size / 1024:.1f}" for size in self.cards)
+
+
+def _draw_model(draw, loader, folder):
+    """Its title, its path and its settings. Most are cut short, because the rig's time goes by the layer."""
+    options = {"loader": loader}
+    if loader == "llama.cpp":
+        model = gguf_draws.draw_model(draw)
+        options |= gguf_draws.draw_options(draw, model, offloading=False)
+        return f"{model.architecture} {model.quant}", write_gguf(model, folder / "m.gguf", words=True), options
+    if loader.startswith("exllama"):
+        options["chunk"], layers = draw.choice([2048, 2048, 2048, 1024, 512]), draw.randint(16, 48)
+        name, seed = draw.choice(DENSE + OTHERS + UNUSUAL * (loader == "exllamav3")), draw.randrange(99)
+        if loader == "exllama":
+            name, form = draw.choice(LLAMA_GPTQ).split(" ", 1)
+        elif loader == "exllamav2":
+            form = draw.choice([*[f"exl2 --bits {draw.uniform(2.5, 6.5):.2f} --seed {seed}"] * 4, "gptq", "fp16"])
+            options |= {"flash_attn": draw.random() < 0.5, "batch": draw.choice([1] * 5 + [2])}
+            options["cache"] = draw.choice(["fp16", "fp8", "q8", "q6", "q4"])
+        else:
+            form = f"exl3 --bits {draw.uniform(2, 6):.2f} --seed {seed}"
+            options["cache"] = draw.choice(["fp16", "fp16", "q8", "q4", "q6_q3"])
+    else:
+        name = draw.choice(AUTOGPTQ if loader == "autogptq" else [*DENSE, *OTHERS, "qwen3-30b-a3b"])
+        forms = ["gptq", "gptq --act-order", "gptq --group-size 32"]
+        forms += ["gptq --zero-bias" if loader == "autogptq" else "awq"]
+        form, layers = draw.choice(forms + ["fp16"] * 8 * (loader == "transformers")), draw.randint(6, 16)
+    cut = name not in UNUSUAL and layers < description(name)["config"]["num_hidden_layers"]
+    recipe = f"{name}{f'@{layers}' * cut} {form}"
+    return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
+
+
+def draw_case(seed, scratch):
+    """And its plan, at the longest context that the memory allows."""
+    draw, loader = random.Random(seed), LOADERS[seed % len(LOADERS)]
+    count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
+    while True:
+        title, model, options = _draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
+        size = sum(file.stat().st_size for file in model.parent.rglob("*") if file.is_file()) / MIB
+        unfused = options.get("flash_attn", loader not in ("exllama", "exllamav2")) is False
+        most = min(LONGEST, 14 * options["chunk"]) if unfused else LONGEST
+        for _ in range(12):
+            shares = [draw.uniform(1, 3) for _ in range(count)]
+            total = size * draw.uniform(0.95, 1.3) + draw.uniform(0, 2500)
+            used = [draw.choice([0, 0, draw.randint(100, 1500)]) for _ in shares]
+            fixed = 317 + CONTEXT_MIB + draw.uniform(300, 1200 if "chunk" in options else 3000)
+            cards = [int(total * share / sum(shares) + fixed) + more for share, more in zip(shares, used, strict=True)]
+            if max(cards) > 24576:
+                continue
+            case = Case(title, model, options, cards, used)
+            try:
+                longest = Job.prepare(model, case.machine()).memory_limit
+            except autosplit.AutosplitError:  # not a model for this loader
+                break
+            if 2048 <= longest <= most:
+                return case, autosplit.plan(model, context=longest, **case.machine())
+
+
+def run_tightly(case, plan):
+    """Other programs take all the headroom, so a plan that is 2 MiB too hopeful fails."""
+    return case.with_more_used(no_room(plan)).run(plan)
+
+
+def a_miss_fails(case, plan, seed):
+    """Whether the plan's split fails once a card is so much fuller that `check` has it miss by just over MISS_MIB."""
+    card = random.Random(seed).choice([gpu.index for gpu in plan.gpus if gpu.contents])
+    while True:
+        verdict = autosplit.check(case.model, plan.split, context=plan.context, **case.machine())
+        short = -min(gpu.headroom_bytes for gpu in verdict.gpus) // MIB
+        if not verdict.fits and short > MISS_MIB:
+            return not case.runs_with(plan, plan.split, plan.context)
+        if not verdict.gpus[card].contents:  # a max_memory that is dealt out differently
+            card = next(gpu.index for gpu in verdict.gpus if gpu.contents)
+        more = max(32, verdict.gpus[card].headroom_bytes // MIB + MISS_MIB + 2)
+        case = case.with_more_used([more * (index == card) for index in range(len(case.cards))])
