@@ -1,23 +1,24 @@
 """Find the GPU split that loads a quantized language model the first time. Submodules are private."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from autosplit.api.loading import Loaded, load
-from autosplit.api.planning import check, plan
-from autosplit.api.resolving import resolve_split
-from autosplit.api.result import DoesNotFit, GpuPlan, Plan
-from autosplit.api.saving import load_profile, save_profile
-from autosplit.api.verification import GpuMeasurement, PeerCopy, Verification, verify
-from autosplit.errors import AutosplitError
-from autosplit.solver.remedies import Remedy
-
 if TYPE_CHECKING:
+    from autosplit.api.loading import Loaded, load
+    from autosplit.api.planning import check, plan
+    from autosplit.api.resolving import resolve_split
+    from autosplit.api.result import DoesNotFit, DraftPlan, GpuPlan, Plan
+    from autosplit.api.saving import load_profile, save_profile
+    from autosplit.api.verification import GpuMeasurement, PeerCopy, Verification, verify
+    from autosplit.errors import AutosplitError
     from autosplit.profiles import Profile
+    from autosplit.solver.remedies import Remedy
 
 __version__ = "0.1.0"
 __all__ = [
     "AutosplitError",
     "DoesNotFit",
+    "DraftPlan",
     "GpuMeasurement",
     "GpuPlan",
     "Loaded",
@@ -34,11 +35,16 @@ __all__ = [
     "save_profile",
     "verify",
 ]
+# The lightest first. A name is imported when it is first used, so that planning waits for nothing else.
+_HOMES = ("errors", "api.result", "api.planning", "api.saving", "api.resolving", "api.loading", "api.verification")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Profile":  # on demand, because it brings pydantic with it
-        from autosplit.profiles import Profile
-
-        return Profile
+    for home in (*_HOMES, "profiles") if name in __all__ else ():
+        if hasattr(module := import_module(f"autosplit.{home}"), name):
+            return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'autosplit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -11,7 +11,7 @@ from typing import Any
 from autosplit.errors import AutosplitError
 
 LFS_POINTER = b"version https://git-lfs"
-LARGEST_JSON = 256 * 2**20
+LARGEST_JSON, MOST_JSON_VALUES = 128 * 2**20, 10_000_000
 
 
 def user_path(value: str | os.PathLike[str]) -> Path:
@@ -26,10 +26,22 @@ def unreadable(path: object, error: OSError) -> AutosplitError:
     return AutosplitError(f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions.")
 
 
+def has_too_many_values(data: bytes) -> bool:
+    """Counted before parsing, because a value of two bytes can take a hundred in memory."""
+    return len(data) > MOST_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MOST_JSON_VALUES
+
+
+def too_large(source: object, fix: str) -> AutosplitError:
+    limits = f"{LARGEST_JSON >> 20} MiB or {MOST_JSON_VALUES:,} values"
+    return AutosplitError(f"{source} has over {limits}, too much for the JSON that belongs there. {fix}")
+
+
 def parse_json(data: bytes, source: object, fix: str) -> dict[str, Any]:
     """One JSON object, in UTF-8 or UTF-16 (PowerShell's '>'), with or without a byte-order mark."""
     if data.startswith(LFS_POINTER):
         raise AutosplitError(f"{source} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    if has_too_many_values(data):
+        raise too_large(source, fix)
     try:
         try:
             content = json.loads(data)
@@ -47,9 +59,11 @@ def parse_json(data: bytes, source: object, fix: str) -> dict[str, Any]:
 
 def read_json(path: Path, fix: str) -> dict[str, Any]:
     try:
-        if path.stat().st_size > LARGEST_JSON:
-            raise AutosplitError(f"{path} is too large to be the JSON file that belongs here. {fix}")
-        return parse_json(path.read_bytes(), path, fix)
+        with path.open("rb") as file:  # a pipe or a device has no size to ask for
+            data = b"" if path.stat().st_size > LARGEST_JSON else file.read(path.stat().st_size or LARGEST_JSON + 1)
+        if max(len(data), path.stat().st_size) > LARGEST_JSON:
+            raise too_large(path, fix)
+        return parse_json(data, path, fix)
     except OSError as error:
         raise unreadable(path, error) from None
 

@@ -19,6 +19,7 @@ from autosplit.text import close_match, listed
 KIND, VERSION = "autosplit-profile", 1
 _NAME = re.compile(r"\w([\w.+ -]{0,78}[\w+-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
+_Split = Annotated[str, Field(pattern=r"^ *\d+(\.\d*)?( *, *\d+(\.\d*)?)* *$")]
 _FIX = "It was left as it is. Correct it, or delete it and save the profile again."
 
 
@@ -56,6 +57,7 @@ class SavedSettings(Document):
     reserve: str | float | None = None
     reserve_last: str | float | None = None
     overhead: str | float | None = None
+    pinned_limit: str | float | None = None
     peer_fix: bool | Literal["auto"] | None = None
     python: str | None = None
     assume: str | None = None
@@ -64,7 +66,8 @@ class SavedSettings(Document):
 class Profile(Document):
     kind: Literal["autosplit-profile"] = "autosplit-profile"
     schema_version: int = VERSION
-    split: Annotated[str, Field(pattern=r"^ *\d+(\.\d*)?( *, *\d+(\.\d*)?)* *$")]
+    split: _Split
+    draft_split: _Split | None = None
     verified: bool = False
     blocks: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # on each card, where the plan is a device map
     model: SavedModel
@@ -74,18 +77,18 @@ class Profile(Document):
     platform: str
     cards: Annotated[tuple[SavedCard, ...], Field(min_length=1)]  # in CUDA's order
 
-    @staticmethod
-    def names() -> list[str]:
-        """The profiles in the user's folder."""
-        return sorted(path.stem for path in _folder().glob("*.json") if _NAME.fullmatch(path.stem))
 
-    @staticmethod
-    def remove(name: str) -> None:
-        path = _existing(name)
-        try:
-            path.unlink(missing_ok=True)
-        except OSError as error:
-            raise AutosplitError(f"Cannot remove {path}: {error.strerror}. Check its permissions.") from None
+def profile_names() -> list[str]:
+    """The profiles in the user's folder."""
+    return sorted(path.stem for path in _folder().glob("*.json") if _NAME.fullmatch(path.stem))
+
+
+def remove_profile(name: str) -> None:
+    path = _existing(name)
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise AutosplitError(f"Cannot remove {path}: {error.strerror}. Check its permissions.") from None
 
 
 def locate(profile: str | os.PathLike[str]) -> Path:
@@ -103,7 +106,7 @@ def path_for(name: str) -> Path:
             "with no folder and no .json."
         )
     # Windows ignores letter case in file names, so we do everywhere.
-    name = next((known for known in Profile.names() if known.casefold() == name.casefold()), name)
+    name = next((known for known in profile_names() if known.casefold() == name.casefold()), name)
     return _folder() / f"{name}.json"
 
 
@@ -130,7 +133,7 @@ def _folder() -> Path:
 def _existing(name: str) -> Path:
     path = path_for(name)
     if not path.is_file():
-        names = Profile.names()
+        names = profile_names()
         hint = close_match(name, names) or (f" There are {listed(names)}." if names else "")
         raise AutosplitError(f"There is no profile named {name!r}.{hint or ' Save one with `autosplit plan --save`.'}")
     return path

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import autosplit
-from autosplit import AutosplitError, Profile
+from autosplit import AutosplitError
 from autosplit.api.saving import Saved
+from autosplit.profiles import profile_names, remove_profile
 from tests.checkpoints import write_snapshot_of
 
 MODEL = "qwen3-32b exl2 --bits 4.65"
@@ -110,7 +111,7 @@ def test_the_commands(cli, snapshot):
     assert "Did you mean my 32b?" in cli("profile", "show", "my32b").err
     assert cli("plan", snapshot(MODEL), "--gpus", "3070", "--save", "my 32b").status == 1
     assert autosplit.load_profile("my 32b").split == split
-    assert cli("profile", "remove", "my 32b").status == 0 and Profile.names() == []
+    assert cli("profile", "remove", "my 32b").status == 0 and profile_names() == []
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,7 @@ def test_the_commands(cli, snapshot):
 )
 def test_names_cannot_leave_the_folder(name, saved, tmp_path):
     before = set(tmp_path.rglob("*"))
-    for action in (lambda: autosplit.save_profile(name, saved[0]), lambda: Profile.remove(name)):
+    for action in (lambda: autosplit.save_profile(name, saved[0]), lambda: remove_profile(name)):
         with pytest.raises(AutosplitError, match="cannot name a profile"):
             action()
     assert set(tmp_path.rglob("*")) == before
@@ -188,6 +189,15 @@ def test_a_kill_in_mid_write(tmp_path):
     with start_saver(tmp_path, 0, stall + "autosplit.save_profile('daily', plan)") as saver:
         assert [saver.stdout.readline().strip() for _ in range(2)] == [b"ready", b"half"]
         saver.kill()
-    assert path.read_bytes() == before and Profile.names() == ["daily"]
+    assert path.read_bytes() == before and profile_names() == ["daily"]
     autosplit.save_profile("daily", replace(plan, verified=True))
     assert autosplit.load_profile("daily").verified
+
+
+def test_a_saved_map_that_misses_is_shown_and_sent_back_to_plan(cli, snapshot):
+    cards = ["--gpus", "4GB,4GB", "--platform", "linux"]
+    saved = cli("plan", snapshot("llama-3.1-8b@8 fp16"), *cards, "--context", 512, "--save", "m", "--json").json
+    command = ["check", "--profile", "m", *cards, "--context", "8k"]
+    miss = cli(*command, "--json").json
+    assert (miss["fits"], miss["device_map"], cli(*command).status) == (False, saved["device_map"], 1)
+    assert all("plan --profile" in remedy["description"] and not remedy["flags"] for remedy in miss["remedies"])

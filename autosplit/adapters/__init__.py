@@ -2,27 +2,3 @@
 
 These modules also run in the loader's own interpreter (child.py), so they use the standard library alone.
 """
-
-from __future__ import annotations
-
-from autosplit.adapters.base import Adapter
-from autosplit.adapters.exllama import ExLlamaAdapter
-from autosplit.adapters.exllamav2 import ExLlamaV2Adapter
-from autosplit.adapters.exllamav3 import ExLlamaV3Adapter
-from autosplit.adapters.hf import AutoGPTQAdapter, GPTQModelAdapter, TransformersAdapter
-from autosplit.adapters.llama_cpp import LlamaCppAdapter
-from autosplit.adapters.recipe import Recipe
-
-ADAPTERS: dict[str, type[Adapter]] = {
-    "exllama": ExLlamaAdapter,
-    "exllamav2": ExLlamaV2Adapter,
-    "exllamav3": ExLlamaV3Adapter,
-    "autogptq": AutoGPTQAdapter,
-    "gptqmodel": GPTQModelAdapter,
-    "transformers": TransformersAdapter,
-    "llama.cpp": LlamaCppAdapter,
-}
-
-
-def adapter_for(recipe: Recipe) -> Adapter:
-    return ADAPTERS[recipe.loader](recipe)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from autosplit.adapters import adapter_for, cuda
+from autosplit.adapters import cuda
 from autosplit.adapters.child import Event
 from autosplit.adapters.recipe import Recipe
+from autosplit.adapters.table import adapter_for
 
 
 def run(fields: dict[str, Any]) -> Iterator[Event]:

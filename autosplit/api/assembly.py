@@ -7,28 +7,35 @@ from typing import TYPE_CHECKING, Any
 
 from autosplit.adapters.recipe import Recipe
 from autosplit.api import explain
+from autosplit.api.gpu_plans import gpu_plans
 from autosplit.api.options import peer_fix_from
 from autosplit.api.origin import Origin, known_peers, needs_fix
 from autosplit.api.result import Plan
 from autosplit.loaders.base import Loader, Settings
 from autosplit.loaders.rule import runs
 from autosplit.solver.planner import Verdict
-from autosplit.solver.remedies import find_remedies
+from autosplit.solver.remedies import Remedy, find_remedies
 
 if TYPE_CHECKING:
     from autosplit.api.job import Job
 
 
-def assemble(job: Job, verdict: Verdict, *, judged: bool) -> Plan:
+def assemble(job: Job, verdict: Verdict, *, judged: bool, saved_map: bool) -> Plan:
     planner, loader = job.planner, job.planner.loader
     asked, checkpoint = replace(verdict.shown.settings, attention=job.settings.attention), loader.checkpoint
-    settings, gpus = loader.as_run(asked), explain.gpu_plans(planner, verdict)
+    settings, gpus = loader.as_run(asked), gpu_plans(planner, verdict)
     proven = settings.context * verdict.fits  # it may lie between two of the round contexts that were tried
     split = verdict.split if verdict.fits or judged else None
     recipe = _recipe(job, verdict, settings)
     fix_flags, fix_env = (loader.peer_fix_flags, loader.peer_fix_env) if recipe.peer_fix else ((), {})
     limits = dict(enumerate(f"{number}GiB" for number in verdict.split.split(",")))
     draft = job.loaders[-1].checkpoint if verdict.draft else None
+    remedies = []
+    if not verdict.fits:
+        remedies = find_remedies(planner, asked, judged=verdict.split if judged and not saved_map else None)
+    if saved_map:  # whatever is added to `check`, it judges the same map
+        commands = (" ".join(["autosplit plan --profile ...", *each.flags]) for each in remedies)
+        remedies = [Remedy(f"{each.description}: `{line}`") for each, line in zip(remedies, commands, strict=True)]
     return Plan(
         fits=verdict.fits,
         problem=None if verdict.fits else explain.problem(planner, verdict, gpus),
@@ -58,10 +65,10 @@ def assemble(job: Job, verdict: Verdict, *, judged: bool) -> Plan:
         cache_bytes_per_token=sum(each.cache_bytes_per_token(settings.cache) for each in job.loaders),
         host_bytes=sum(each.host_bytes(settings) for each in job.loaders),
         gpus=gpus,
-        remedies=[] if verdict.fits else find_remedies(planner, asked, judged=verdict.split if judged else None),
+        remedies=remedies,
         assumptions=list(explain.assumptions(job, settings, judged)),
         warnings=[
-            *(() if job.hosted else explain.about_max_memory(planner, verdict, judged=judged)),
+            *(() if job.hosted or saved_map else explain.about_max_memory(planner, verdict, judged=judged)),
             *explain.warnings(job, verdict, gpus, recipe),
         ],
         _origin=Origin(job.options, checkpoint, job.machine, job.software, recipe, verdict.shown.placement, draft),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,8 +12,7 @@ from autosplit.hardware import find_machine
 from autosplit.profiler import checkpoint_of
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.profiler.quants import Quant
-
-_READERS = 8
+from autosplit.profiler.source import in_parallel
 
 
 @dataclass(frozen=True)
@@ -29,15 +27,16 @@ class QuantPlan:
     problem: str | None = None  # why it could not be planned at all
 
 
-def compare(quants: list[Quant], options: Options) -> list[QuantPlan]:
+def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Job]:
+    """Also the job of the largest that fits, or else of the smallest."""
     machine, progress = find_machine(options.get("gpus"), options.get("platform")), options.get("progress")
     found = [_read(quants[0])]  # the others can then skip its vocabulary
-    with ThreadPoolExecutor(_READERS) as pool:
-        for checkpoint in pool.map(_read, quants[1:]):
-            found.append(checkpoint)
-            if progress:
-                progress(len(found), len(quants))
+    for checkpoint in in_parallel(_read, quants[1:]):
+        found.append(checkpoint)
+        if progress:
+            progress(len(found), len(quants))
     plans, errors = [], []
+    jobs: list[Job] = []
     for quant, checkpoint in zip(quants, found, strict=True):
         known = (quant.name, quant.files[0], quant.nbytes)
         try:
@@ -50,12 +49,13 @@ def compare(quants: list[Quant], options: Options) -> list[QuantPlan]:
             plans.append(QuantPlan(*known, problem=str(error)))
             continue
         verdict, longest = job.planner.plan(settings), job.usable_up_to(job.model_limit)
+        jobs += [job] * (verdict.fits or not jobs)
         plans.append(
             QuantPlan(*known, verdict.fits, settings.context, longest, verdict.split if verdict.fits else None)
         )
     if len(errors) == len(quants):  # such as a mistake in the options
         raise errors[0]
-    return plans
+    return plans, jobs[-1]
 
 
 def _read(quant: Quant) -> Checkpoint | AutosplitError:

@@ -1,4 +1,4 @@
-"""A verdict in words and figures for people: the cards, the problem, the assumptions and the warnings."""
+"""A verdict in words: the problem, the assumptions and the warnings."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from autosplit.api.origin import known_peers
 from autosplit.api.result import GpuPlan
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
-from autosplit.loaders.base import Block, Cost, Settings
-from autosplit.loaders.hf.max_memory import DealingRule, MaxMemoryRule
+from autosplit.loaders.base import Settings
 from autosplit.loaders.rule import Landing, runs
 from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN
 from autosplit.loaders.vision import Tower, tower_modules
@@ -27,49 +26,6 @@ if TYPE_CHECKING:
 
 _PEER_FAULTS = ("corrupt", "hung")
 _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
-
-
-def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
-    plans, outcome = [], verdict.shown
-    for index, (slot, (start, stop)) in enumerate(zip(planner.slots, runs(outcome.placement), strict=True)):
-        on_host = planner.loader.host_blocks(outcome.settings)
-        blocks, used = planner.loader.blocks[max(start, on_host) : stop], outcome.costs[index] is not None
-        guests = ["draft"] * bool(verdict.draft and verdict.draft.shown.costs[index])
-        guests += ["vision"] * (outcome.settings.vision and start == 0 < stop)
-        cost, free = outcome.costs[index] or Cost(0, 0, 0), slot.card.free_bytes
-        guests += ["host's work"] * bool(cost.total and not blocks and not guests)
-        blocked = index == 0 and planner.first_card_short > 0
-        overhead = slot.overhead * (used or blocked)
-        beside = slot.beside * (used or blocked)
-        is_last = start < stop == len(planner.loader.blocks)
-        reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free) * (not blocked)
-        plans.append(
-            GpuPlan(
-                index=index,
-                uuid=slot.card.uuid,
-                name=slot.card.name,
-                layers=sum(block.has_cache for block in blocks),
-                contents=", ".join(filter(None, [_contents(blocks), *guests])),
-                available_bytes=free,
-                weights_bytes=cost.weights,
-                cache_bytes=cost.cache,
-                working_bytes=cost.working + beside,
-                overhead_bytes=overhead,
-                peak_bytes=cost.total + beside + overhead,
-                reserve_bytes=reserve,
-                headroom_bytes=free - cost.total - beside - overhead - reserve,
-            )
-        )
-    return plans
-
-
-def _contents(blocks: Sequence[Block]) -> str:
-    """Layers are named by their attention, whose MLP may lie on the next card."""
-    layers = [block.layer for block in blocks if block.has_cache]
-    words = [f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])] if layers else []
-    words = words or [f"MLP {block.layer}" for block in blocks if block.kind == "mlp"]
-    ends = [block.kind for block in blocks if block.layer is None]
-    return ", ".join([*(kind for kind in ends if kind != "head"), *words, *(kind for kind in ends if kind == "head")])
 
 
 def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
@@ -121,9 +77,12 @@ def idle_cards(numbers: Sequence[float], gpus: Sequence[GpuPlan], *, shares: boo
 def about_max_memory(planner: Planner, verdict: Verdict, *, judged: bool) -> Iterator[str]:
     """What a loader that takes a map makes of the split, which is not always what it says."""
     loader, settings = planner.loader, verdict.shown.settings
-    rule = loader.rule(settings)
-    if not isinstance(rule, MaxMemoryRule):
+    if not loader.takes_map:
         return
+    from autosplit.loaders.hf.max_memory import DealingRule, MaxMemoryRule
+
+    rule = loader.rule(settings)
+    assert isinstance(rule, MaxMemoryRule)
     numbers = [float(number) for number in verdict.split.split(",")]
     numbers += [0.0] * (len(planner.slots) - len(numbers))
     (usual,), in_sequence = rule.replay(numbers), rule.in_sequence(numbers)

@@ -12,7 +12,7 @@ from autosplit.api.hosted import Hosted
 from autosplit.api.options import (
     Options,
     PathLike,
-    check_names,
+    check_keywords,
     count_of,
     peer_fix_from,
     refuse_tensor_parallel,
@@ -66,7 +66,7 @@ class Job:
         hosted: Hosted | None = None,
     ) -> Job:
         """With `here`, the loader runs in this interpreter, whichever one a profile names."""
-        check_names(options)
+        check_keywords(options)
         options = cast(Options, {name: value for name, value in options.items() if value is not None})
         if (profile := options.get("profile")) is None:
             return Job._read(model, options, machine, None, here, hosted)
@@ -229,8 +229,8 @@ class Job:
             return self.planner.placed(settings, placement)
         return self.planner.judge(settings, split)
 
-    def result(self, verdict: Verdict, *, judged: bool) -> Plan:
-        return assemble(self, verdict, judged=judged)
+    def result(self, verdict: Verdict, *, judged: bool, saved_map: bool = False) -> Plan:
+        return assemble(self, verdict, judged=judged, saved_map=saved_map)
 
 
 def _with_draft(planner: Planner, draft: PathLike, options: Options, progress: Progress | None) -> DraftPlanner:

@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from autosplit.adapters import ADAPTERS, adapter_for, cuda
+from autosplit.adapters import cuda
+from autosplit.adapters.table import ADAPTERS, adapter_for
 from autosplit.api.job import Job
 from autosplit.api.options import Options, PathLike
 from autosplit.api.origin import log
@@ -63,7 +64,7 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
             return result
         if last_try or not job.machine.live:
             _give_up(job, plan, result)
-        log.warning("Memory ran out while loading. Reading the cards again for a new plan.")
+        log().warning("Memory ran out while loading. Reading the cards again for a new plan.")
         job, last_try = _with_contexts_paid(job, find_machine()), True
 
 
@@ -91,7 +92,7 @@ def _attempt(plan: Plan, progress: Progress | None) -> Loaded | _RanOut:
     try:
         models = adapter.load_all(progress)
         if not adapter.has_tokenizer():
-            log.warning(
+            log().warning(
                 "%s has no %s, so there is no tokenizer.", plan.model, listed(adapter.tokenizer_files, last="or")
             )
         tokenizer = adapter.make_tokenizer(models["model"]) if adapter.has_tokenizer() else None

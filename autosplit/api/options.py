@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Number
 from typing import Literal, TypedDict
 
 from autosplit.errors import AutosplitError
@@ -20,6 +21,13 @@ PathLike = str | os.PathLike[str]
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
 _ALL_LAYERS = 9999
+_KINDS: dict[str, tuple[type, ...]] = {  # all others are text or a path
+    **dict.fromkeys(["flash_attn", "vision", "tensor_parallel"], (int,)),
+    **dict.fromkeys(["context", "cache", "batch", "cache_tokens", "chunk", "gpu_layers", "cpu_moe"], (str, Number)),
+    **dict.fromkeys(["reserve_last", "pinned_limit", "peer_fix"], (str, Number)),
+    **dict.fromkeys(["reserve", "overhead", "gpus"], (Sequence, Number, os.PathLike)),
+    "assume": (str, Mapping),
+}
 _DRAFT_TOKENS = 4  # the default of ExLlamaV3's generator
 
 
@@ -53,9 +61,13 @@ class Options(TypedDict, total=False):
     progress: Progress | None
 
 
-def check_names(options: Mapping[str, object]) -> None:
+def check_keywords(options: Mapping[str, object]) -> None:
     for name in options.keys() - Options.__annotations__.keys():
         raise TypeError(f"Unexpected keyword argument {name!r}.{close_match(name, Options.__annotations__)}")
+    for name, value in options.items():
+        kinds = _KINDS.get(name, (str, os.PathLike))
+        if value is not None and not (callable(value) if name == "progress" else isinstance(value, kinds)):
+            raise TypeError(f"{name} does not take a {type(value).__name__}, as in {value!r:.40}.")
 
 
 def refuse_tensor_parallel(options: Options) -> None:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
-from autosplit.adapters import ADAPTERS, adapter_for
-from autosplit.adapters.base import Adapter
 from autosplit.adapters.recipe import Recipe
 from autosplit.api.options import Options, peer_fix_from
 from autosplit.hardware.machine import Machine
@@ -19,8 +16,25 @@ from autosplit.loaders.rule import Placement
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.software import Software
 
-log = logging.getLogger("autosplit")
+if TYPE_CHECKING:
+    from logging import Logger
+
+    from autosplit.adapters.base import Adapter
+
 PeerResults = dict[tuple[int, int], PeerResult]
+
+
+def log() -> Logger:
+    """Like the adapters, it is imported on demand: the plan command has no use for either."""
+    import logging
+
+    return logging.getLogger("autosplit")
+
+
+def adapter_for(recipe: Recipe) -> Adapter:
+    from autosplit.adapters import table
+
+    return table.adapter_for(recipe)
 
 
 @dataclass(frozen=True)
@@ -40,13 +54,11 @@ class Origin:
         measurements = Measurements(self.machine)
         recipe, _ = self.with_peers_tested(sys.executable, measurements, again=False)
         for warning in measurements.warnings:
-            log.warning(warning)
+            log().warning(warning)
         return adapter_for(recipe)
 
     def with_peers_tested(self, python: str, measurements: Measurements, *, again: bool) -> tuple[Recipe, PeerResults]:
-        if peer_fix_from(self.options) is not None or not (
-            self.machine.live and ADAPTERS[self.recipe.loader].in_python
-        ):
+        if peer_fix_from(self.options) is not None or not (self.machine.live and adapter_for(self.recipe).in_python):
             return self.recipe, {}
         from autosplit.adapters.peer_probe import probe
 
@@ -58,7 +70,7 @@ class Origin:
         results = known_peers(measurements, self.machine, self.recipe.used_cards)
         for (source, target), result in results.items():
             if result != "ok":
-                log.info("Direct copies from GPU %d to GPU %d: %s. They go through the host.", source, target, result)
+                log().info("Direct copies from GPU %d to GPU %d: %s. They go through the host.", source, target, result)
         return replace(self.recipe, peer_fix=needs_fix(results)), results
 
 

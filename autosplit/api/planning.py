@@ -43,7 +43,7 @@ def check(
         placement = job.saved.placement(job)
     split = job.planner.loader.parse_split("" if gpu_split is None else gpu_split, len(job.machine.cards))
     settings = job.asked_settings
-    result = job.result(job.judge_again(settings, split.text, placement), judged=placement is None)
+    result = job.result(job.judge_again(settings, split.text, placement), judged=True, saved_map=bool(placement))
     idle = explain.idle_cards(split.numbers, result.gpus, shares=job.planner.loader.takes_shares)
     return replace(result, warnings=[*notes, *split.warnings, *idle, *result.warnings])
 

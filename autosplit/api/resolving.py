@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from autosplit.api.job import Job
-from autosplit.api.options import Options, PathLike, check_names
+from autosplit.api.options import Options, PathLike, check_keywords
 from autosplit.api.origin import log
 from autosplit.api.planning import check, miss_without_map, plan_job
 from autosplit.api.result import DoesNotFit
@@ -23,7 +23,7 @@ def resolve_split(value: Given | None, model: PathLike | None = None, **options:
 
     Numbers are only respelled. With a model they are also checked, and a miss is logged.
     """
-    check_names(options)
+    check_keywords(options)
     if value is None or is_blank(value):
         return None
     if (word := word_in(value)) is None:
@@ -37,7 +37,7 @@ def resolve_split(value: Given | None, model: PathLike | None = None, **options:
     if miss := miss_without_map(job, plan):
         raise AutosplitError(miss)
     for warning in plan.warnings:
-        log.warning(warning)
+        log().warning(warning)
     return plan.split
 
 
@@ -47,7 +47,7 @@ def _checked(numbers: Given, model: PathLike | None, options: Options) -> str:
     if model is not None:
         try:
             if not (verdict := check(model, text, **options)).fits:
-                log.warning("With the split %s, %s", text, DoesNotFit(verdict))
+                log().warning("With the split %s, %s", text, DoesNotFit(verdict))
         except AutosplitError as error:
-            log.warning("The split %s could not be checked: %s", text, error)
+            log().warning("The split %s could not be checked: %s", text, error)
     return text

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autosplit.adapters import adapter_for
-from autosplit.adapters.base import Adapter
 from autosplit.adapters.recipe import Recipe
-from autosplit.api.origin import Origin, log
+from autosplit.api.origin import Origin, adapter_for, log
 from autosplit.errors import AutosplitError
 from autosplit.solver.remedies import Remedy
+
+if TYPE_CHECKING:
+    from autosplit.adapters.base import Adapter
 
 SCHEMA_VERSION = 1
 
@@ -34,8 +36,52 @@ class GpuPlan:
     headroom_bytes: int  # negative when short
 
 
+class _Applies(ABC):
+    """For building a model yourself."""
+
+    @property
+    def load_kwargs(self) -> dict[str, Any]:
+        """For the call that loads the weights. ExLlama v1 has none, and takes the split from its config."""
+        return adapter_for(self._recipe()).load_kwargs()
+
+    @property
+    def cache_kwargs(self) -> dict[str, Any]:
+        """For the loader's cache class. `make_cache` also picks the class."""
+        return adapter_for(self._recipe()).cache_kwargs()
+
+    def configure(self, config: Any) -> None:
+        """Set `env`, and everything on the loader's config that the split depends on. May test peer copies."""
+        self._adapter().configure(config)
+
+    def finish(self, model: Any) -> None:
+        """Check that the loaded model lies where it was planned, and see that it has the peer fix if it needs it."""
+        self._adapter().finish(model)
+
+    def make_cache(self, model: Any) -> Any:
+        """ExLlamaV3 needs it before the load, the others after. None where `generate` makes its own."""
+        return adapter_for(self._recipe()).make_cache(model)
+
+    @abstractmethod
+    def _recipe(self) -> Recipe: ...
+
+    @abstractmethod
+    def _adapter(self) -> Adapter: ...
+
+
 @dataclass(frozen=True)
-class Plan:
+class DraftPlan(_Applies):
+    split: str
+    _origin: Origin = field(repr=False, compare=False)
+
+    def _recipe(self) -> Recipe:
+        return self._origin.recipe
+
+    def _adapter(self) -> Adapter:
+        return self._origin.adapter
+
+
+@dataclass(frozen=True)
+class Plan(_Applies):
     fits: bool
     problem: str | None  # why not
     model: str
@@ -72,37 +118,12 @@ class Plan:
     verified: bool = False
 
     @property
-    def draft(self) -> Plan | None:
-        """The same plan with the draft's split, to build the draft model from. Load that one first."""
+    def draft(self) -> DraftPlan | None:
+        """To build the draft model from. Load that one first."""
         recipe = self._recipe().draft_recipe
-        if recipe is None or self.draft_model is None:
-            return None
-        origin = replace(self._origin, recipe=recipe)
-        return replace(
-            self, model=self.draft_model, split=self.draft_split, draft_model=None, draft_split=None, _origin=origin
+        return (
+            DraftPlan(self.draft_split, replace(self._origin, recipe=recipe)) if recipe and self.draft_split else None
         )
-
-    @property
-    def load_kwargs(self) -> dict[str, Any]:
-        """For the call that loads the weights. ExLlama v1 has none, and takes the split from its config."""
-        return adapter_for(self._recipe()).load_kwargs()
-
-    @property
-    def cache_kwargs(self) -> dict[str, Any]:
-        """For the loader's cache class. `make_cache` also picks the class."""
-        return adapter_for(self._recipe()).cache_kwargs()
-
-    def configure(self, config: Any) -> None:
-        """Set `env`, and everything on the loader's config that the split depends on. May test peer copies."""
-        self._adapter().configure(config)
-
-    def finish(self, model: Any) -> None:
-        """Check that the loaded model lies where it was planned, and see that it has the peer fix if it needs it."""
-        self._adapter().finish(model)
-
-    def make_cache(self, model: Any) -> Any:
-        """ExLlamaV3 needs it before the load, the others after. None where `generate` makes its own."""
-        return adapter_for(self._recipe()).make_cache(model)
 
     def to_python(self) -> str:
         """A program that loads the model with this plan, without autosplit."""
@@ -117,7 +138,7 @@ class Plan:
         self._recipe()
         if "adapter" not in vars(self._origin):  # only the first use
             for warning in self.warnings:
-                log.warning(warning)
+                log().warning(warning)
         return self._origin.adapter
 
     def to_dict(self) -> dict[str, Any]:

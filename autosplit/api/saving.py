@@ -63,7 +63,7 @@ def profile_of(plan: Plan) -> Profile:
         )
 
     python, assume = options.get("python"), options.get("assume")
-    sizes = {name: options.get(name) for name in (*_PER_CARD, "reserve_last")}
+    sizes = {name: options.get(name) for name in (*_PER_CARD, "reserve_last", "pinned_limit")}
     settings = SavedSettings(
         context=plan.context,
         cache=plan.cache,
@@ -82,6 +82,7 @@ def profile_of(plan: Plan) -> Profile:
     )
     return Profile(
         split=plan.split,
+        draft_split=plan.draft_split,
         verified=plan.verified,
         blocks=tuple(stop - start for start, stop in runs(origin.placement)) if plan.device_map else None,
         model=saved(origin.checkpoint),

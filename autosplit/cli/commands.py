@@ -9,19 +9,17 @@ import typer
 
 import autosplit
 from autosplit.api.inspection import describe_checkpoint
-from autosplit.api.job import Job
 from autosplit.api.options import Options
-from autosplit.api.planning import miss_without_map, plan_job
-from autosplit.api.result import DoesNotFit, Plan
+from autosplit.api.result import DoesNotFit
 from autosplit.api.verification import not_attempted, run_verification
-from autosplit.cli import doctor_command, offload_command, profile_commands, quant_list, reports
-from autosplit.cli.options import SHARED, Json, Model, OptionalModel, Save, with_options
+from autosplit.cli import doctor_command, offload_command, profile_commands, reports
+from autosplit.cli.flags import SHARED
+from autosplit.cli.options import Json, Model, OptionalModel, Save, with_options
 from autosplit.cli.output import note, show, show_json
-from autosplit.errors import AutosplitError
+from autosplit.cli.plan_command import PRINTABLE, READING, answer, save_if_it_fits, show_notes, show_plan
 from autosplit.files import user_path
 from autosplit.hardware import find_machine
 from autosplit.profiler import read_checkpoint
-from autosplit.profiler.quants import SeveralQuants
 from autosplit.profiler.snapshot import write_snapshot
 from autosplit.progress import progress_bar
 from autosplit.text import listed
@@ -33,8 +31,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(profile_commands.app, name="profile")
-_PRINTABLE = ("split", "flags", "python")
-_READING = "Reading headers"
 
 
 def _show_version(wanted: bool) -> None:
@@ -59,43 +55,12 @@ def plan(
     model: OptionalModel = None,
     save: Save = None,
     only: Annotated[
-        str | None, typer.Option("--print", metavar="WHAT", help=f"Print only {listed(_PRINTABLE, last='or')}.")
+        str | None, typer.Option("--print", metavar="WHAT", help=f"Print only {listed(PRINTABLE, last='or')}.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Find the split. With no --context: the model's own, or else the longest that fits."""
-    only = only if only is None else only.strip().lower()
-    if only is not None and (only not in _PRINTABLE or as_json):
-        raise AutosplitError(f"--print takes {listed(_PRINTABLE, last='or')}, and does not go with --json.")
-    with progress_bar(_READING) as options["progress"]:
-        # A bare split has nowhere to say which context it was made for.
-        try:
-            job = Job.prepare(model, options)
-        except SeveralQuants as several:
-            if only or save is not None:
-                raise
-            quant_list.show_quants(several, options, as_json)
-        result = plan_job(job, choose_context=only != "split")
-    _save(save, result)
-    if only is None:
-        _answer(result, as_json, judged=False)
-    if only == "flags" and result.split and not result.flags:
-        raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
-    if only != "python" and (miss := miss_without_map(job, result)):
-        note("error", miss)
-        raise typer.Exit(1)
-    if result.split:
-        show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
-        if only == "python" and not result._origin.recipe.folder:
-            note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
-        if only in ("split", "flags") and result.draft_split:
-            note("draft split", result.draft_split)
-        if only == "split" and not {"context", "profile"} & set(options):
-            note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
-        _notes(result)
-    else:
-        note("error", str(DoesNotFit(result)))
-    raise typer.Exit(0 if result.fits else 1)
+    show_plan(options, model, save, only, as_json)
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -120,10 +85,10 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Judge a split, and offer the right one. With no --context: the loader's default."""
-    with progress_bar(_READING) as options["progress"]:
+    with progress_bar(READING) as options["progress"]:
         # Unquoted, "17 24" reaches us as two words.
         result = autosplit.check(model, gpu_split and " ".join([gpu_split, *invocation.args]), **options)
-    _answer(result, as_json, judged=True, saved_map=gpu_split is None)
+    answer(result, as_json, judged=True, saved_map=gpu_split is None)
 
 
 @app.command()
@@ -139,14 +104,14 @@ def verify(options: Options, model: OptionalModel = None, save: Save = None, as_
     except DoesNotFit as miss:
         result = not_attempted(miss.plan)
     if result.ok:
-        _save(save, result.plan)
+        save_if_it_fits(save, result.plan)
     elif save is not None:
         note("warning", "The plan failed, so no profile was saved.")
     if as_json:
         show_json(result.to_dict())
     else:
         show((reports.verification_report(result) if result.plan.fits else reports.plan_report(result.plan)) + "\n")
-        _notes(replace(result.plan, warnings=[*result.warnings, *result.plan.warnings]))
+        show_notes(replace(result.plan, warnings=[*result.warnings, *result.plan.warnings]))
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -174,7 +139,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a model's per-layer sizes."""
-    with progress_bar(_READING) as progress:
+    with progress_bar(READING) as progress:
         checkpoint = read_checkpoint(model, options.get("revision"), progress)
     if save is not None:
         write_snapshot(checkpoint.headers, user_path(save))
@@ -201,23 +166,3 @@ def gpus(options: Options, as_json: Json = False) -> None:
 
 app.command()(doctor_command.doctor)
 app.command()(offload_command.offload)
-
-
-def _save(name: str | None, result: Plan) -> None:
-    if name is not None and result.fits:
-        note("saved", str(autosplit.save_profile(name, result)))
-    elif name is not None:
-        note("warning", "Nothing fits, so no profile was saved.")
-
-
-def _answer(result: Plan, as_json: bool, *, judged: bool, saved_map: bool = False) -> None:
-    if as_json:
-        show_json(result.to_dict())
-    else:
-        show(reports.plan_report(result, judged=judged and not (saved_map and result.device_map)) + "\n")
-        _notes(result)
-    raise typer.Exit(0 if result.fits else 1)
-
-
-def _notes(result: Plan) -> None:
-    reports.notes(result.warnings, result.assumptions)

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 import autosplit
+from autosplit.api.result import SCHEMA_VERSION
 from autosplit.cli.options import Json
 from autosplit.cli.output import note, show, show_json, wrap
-from autosplit.cli.reports import table, title
+from autosplit.cli.reports import clip, split_words, table, title
 from autosplit.errors import AutosplitError
 from autosplit.files import user_path
 
@@ -20,9 +21,11 @@ Name = Annotated[str, typer.Argument(metavar="NAME")]
 @app.command("list")
 def list_profiles(as_json: Json = False) -> None:
     """List the saved profiles."""
+    from autosplit.profiles import profile_names
+
     found: list[dict[str, Any]] = []
     rows = [["Name", "Model", "Split", "Context", "Verified"]]
-    for name in autosplit.Profile.names():
+    for name in profile_names():
         try:
             profile = autosplit.load_profile(name)
         except AutosplitError as error:
@@ -32,9 +35,17 @@ def list_profiles(as_json: Json = False) -> None:
             continue
         found.append({"name": name, **profile.model_dump(mode="json")})
         verified = "yes" if profile.verified else "no"
-        rows.append([name, profile.model.name[:28], profile.split, str(profile.settings.context), verified])
+        rows.append(
+            [
+                name,
+                clip(profile.model.name, max(8, 40 - len(name))),
+                clip(profile.split, 14),
+                str(profile.settings.context),
+                verified,
+            ]
+        )
     if as_json:
-        show_json({"schema_version": 1, "profiles": found})
+        show_json({"schema_version": SCHEMA_VERSION, "profiles": found})
     else:
         show(
             "\n".join(table(rows, left=3))
@@ -53,19 +64,22 @@ def show_profile(name: Name, as_json: Json = False) -> None:
     settings = profile.settings.model_dump(exclude_none=True)
     facts = {
         "Model": " ".join(filter(None, [profile.model.source, profile.model.revision])),
+        **({"Draft": f"{profile.draft.source}, split {profile.draft_split}"} if profile.draft else {}),
         "Loader": " ".join(filter(None, [profile.loader.name, profile.loader.release])),
         "Cards": f"{', '.join(card.name for card in profile.cards)} ({profile.platform})",
         "Settings": " ".join(f"{key}={value}" for key, value in settings.items()),
     }
     heading = title(name, profile.model.name, "verified" if profile.verified else "not verified")
     lines = [wrap(value, f"  {label:<10}", " " * 12) for label, value in facts.items()]
-    show("\n".join([heading, "", f"  --gpu-split {profile.split}", "", *lines]))
+    show("\n".join([heading, "", f"  {split_words(profile.loader.name, profile.split)}", "", *lines]))
 
 
 @app.command("remove")
 def remove_profile(name: Name) -> None:
     """Delete a saved profile."""
-    autosplit.Profile.remove(name)
+    from autosplit import profiles
+
+    profiles.remove_profile(name)
     note("removed", name)
 
 

@@ -6,23 +6,20 @@ import os
 from dataclasses import asdict
 from typing import NoReturn
 
-import typer
-
+from autosplit.api.comparing import compare
 from autosplit.api.options import Options, count_of
-from autosplit.api.result import SCHEMA_VERSION
+from autosplit.api.planning import plan_job
 from autosplit.cli.output import show, show_json, wrap
 from autosplit.cli.reports import clip, gib, notes, table, title
 from autosplit.profiler.quants import SeveralQuants
 
 
 def show_quants(several: SeveralQuants, options: Options, as_json: bool) -> NoReturn:
-    from autosplit.api.comparing import compare
-
-    plans = compare(several.quants, options)
+    plans, best = compare(several.quants, options)
     fits = any(plan.fits for plan in plans)
     if as_json:
-        show_json({"schema_version": SCHEMA_VERSION, "fits": fits, "quants": [asdict(plan) for plan in plans]})
-        raise typer.Exit(0 if fits else 1)
+        show_json({**plan_job(best).to_dict(), "quants": [asdict(plan) for plan in plans]})
+        raise SystemExit(0 if fits else 1)
     common = os.path.commonprefix([plan.name for plan in plans])  # noqa: RUF071 - these are not paths
     shared, context = max(common.rfind(mark) for mark in "-.") + 1, count_of(options, "context")
     rows = [["Quant", "GiB", f"Fits {context:,}" if context else "Fits", "Longest context"]]
@@ -37,4 +34,4 @@ def show_quants(several: SeveralQuants, options: Options, as_json: bool) -> NoRe
         )
     )
     notes([f"{plan.name}: {plan.problem}" for plan in plans if plan.problem], [])
-    raise typer.Exit(0 if fits else 1)
+    raise SystemExit(0 if fits else 1)

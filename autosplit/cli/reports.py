@@ -5,18 +5,20 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from autosplit.adapters.hf import map_lines
 from autosplit.api.result import GpuPlan, Plan
-from autosplit.api.verification import Verification
 from autosplit.cli.output import WIDTH, continued, note, wrap
 from autosplit.hardware.machine import Machine
-from autosplit.loaders import LOADERS
+from autosplit.loaders import loader_named
 from autosplit.solver.remedies import Remedy
 from autosplit.text import listed
 from autosplit.units import GIB, MIB, format_size
 
+if TYPE_CHECKING:
+    from autosplit.api.verification import Verification
+
+_KERNEL_SWITCHES = ("--no_flash_attn", "--no_xformers")
 _BAR = 48
 _SHORTEST_NAME, _NAME, _NAME_AND_LAYERS = 9, 18, 31
 
@@ -45,13 +47,17 @@ def plan_report(plan: Plan, *, judged: bool = False) -> str:
 
 def _plan_title(plan: Plan) -> str:
     tokens = f"{plan.batch} x " * (plan.batch > 1) + f"{plan.context:,} tokens"
-    return title(plan.model, plan.format, LOADERS[plan.loader].title, tokens, f"{plan.cache.upper()} cache")
+    return title(plan.model, plan.format, loader_named(plan.loader).title, tokens, f"{plan.cache.upper()} cache")
+
+
+def split_words(loader: str, split: str) -> str:
+    if not loader_named(loader).takes_map:
+        return f"{loader_named(loader).split_flag} {split}"
+    return f"max_memory of {', '.join(f'{round(float(number), 2):g}' for number in split.split(','))} GiB"
 
 
 def _split_words(plan: Plan) -> str:
-    if not LOADERS[plan.loader].takes_map:
-        return f"{LOADERS[plan.loader].split_flag} {plan.split}"
-    return f"max_memory of {', '.join(f'{round(float(number), 2):g}' for number in (plan.split or '').split(','))} GiB"
+    return split_words(plan.loader, plan.split or "")
 
 
 def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
@@ -62,14 +68,19 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     elif judged:
         yield f"  {_split_words(plan)} fits."
     elif plan.device_map:
+        from autosplit.adapters.hf import map_lines
+
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"
-    elif not (host_options := LOADERS[plan.loader].host_options):
+    elif not (host_options := loader_named(plan.loader).host_options):
         yield from continued(" ".join(plan.flags))
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
         context, cache = host_options
-        yield f"  {_split_words(plan)} {context} {plan.context}" + f" {cache} {plan.cache}" * (plan.cache != "fp16")
+        words = [_split_words(plan), context, str(plan.context), *[cache, plan.cache] * (plan.cache != "fp16")]
+        # Where nothing is known, a plan holds either way. Otherwise the split depends on these.
+        kernels = [flag for flag in plan.flags if flag in _KERNEL_SWITCHES] * ("--no_flash_attn" in plan.flags)
+        yield from continued(" ".join([*words, *kernels]))
     if plan.draft_split and plan.fits:
         yield wrap(f"and for the draft, {plan.draft_model}: {plan.draft_split}", "  ", "  ")
     yield ""
@@ -80,8 +91,14 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
         yield ""
         order = " (these cards differ, so their order has to be fixed)" * ("CUDA_VISIBLE_DEVICES" in plan.env)
         yield f"  Set{order}:"
-        yield from (f"  {name}={value}" for name, value in plan.env.items())
+        yield from (f"  {name}={_short_uuids(value)}" for name, value in plan.env.items())
     yield from remedy_lines(plan.remedies)
+
+
+def _short_uuids(value: str) -> str:
+    """CUDA takes any prefix that tells the cards apart."""
+    short = [word[:12] for word in value.split(",")]
+    return ",".join(short) if value.startswith("GPU-") and len(set(short)) == len(short) else value
 
 
 def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:

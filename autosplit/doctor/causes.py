@@ -24,10 +24,19 @@ _BARE = (
     r"|cudaerror2at.{0,80}?outofmemory"
 )
 _LLAMA_CPP = rf"allocating{SIZE}ondevice(\d{{1,2}}):cudamallocfailed"
+_LLAMA_STAGES = (  # its last words, pasted without the refusal before them
+    (r"unabletoallocatecuda\d{1,2}buffer", "vram", "llama.cpp found no room on a card for the weights (-ngl, -ts)."),
+    (r"failedtoallocatebufferforkvcache", "context", "The weights loaded, and llama.cpp's cache did not fit (-c)."),
+    (r"failedtoallocatecompute(?:pp|tg)?buffers", "context", "llama.cpp's compute buffers did not fit (-c, -ub)."),
+)
+_WRONG_OUTPUT = (
+    r"gibberish|garbled|probabilitytensorcontainseither|(?:garbage|nonsense)(?:output|text|token|response)"
+    r"|(?:outputs?|get(?:ting)?|gives|produces|generates|answers?|is|are|just|only)(?:garbage|nonsense)(?!collect|_)"
+)
 _TRIAL = r"insufficientvram(?:insplit)?formodelandcache"
 _ANY_FAILURE = re.compile(
     r"^Traceback|\b\w*[a-z](?:Error|Exception):(?! No module named '(?:flash_attn|xformers))|\berror:|\bfatal\b|\bOOM\b"
-    r"|out\s+of\s+memory|\b[Ss]egmentation fault|core dumped|\bcrash(?:es|ed)?\b|\bFailed to load (?:the )?model"
+    r"|out\s+of\s+memory|\b[Ss]egmentation fault|core dumped|\bcrash(?:es|ed)?\b|\b[Ff]ailed to load (?:the )?model"
 )
 
 
@@ -46,16 +55,18 @@ def diagnose(log: Log, setting: Setting) -> list[Finding]:
         best.setdefault(clue.cause, clue)
     if len(best) > 1:
         best.pop("unknown", None)
-    if not best and (failures := [line for line in log.text.splitlines() if _is_failure(line)]):
+    retried = bool(log.find("retryingwithoutpipeline"))
+    if not best and (failures := [line for line in log.text.splitlines() if _is_failure(line, retried)]):
         summary = "Something failed, but nothing in the log shows that memory was the cause."
         best["unknown"] = Clue(POSSIBLE, "unknown", summary, (" ".join(failures[-1].split())[:300],))
     return [Finding(clue.cause, clue.summary, FIXES[clue.cause], clue.evidence) for clue in best.values()]
 
 
-def _is_failure(line: str) -> bool:
+def _is_failure(line: str, retried: bool) -> bool:
     """The web UI prints a traceback for a missing flash-attn and goes on, so the last line of one decides."""
     return (
         not line.startswith("Traceback")
+        and not (retried and "cudaMalloc failed" in line)
         and bool(_ANY_FAILURE.search(line[:2000]))
         and not re.search(r"\b[Nn]o \w* ?(OOM|out of)", line[:2000])
     )
@@ -78,6 +89,8 @@ def _signatures(log: Log, setting: Setting) -> Iterator[Clue]:
                 "ExLlama ran off the end of the split: its numbers are too small.",
                 _quoted(log, match, trace),
             )
+    if match := re.search(r"\b(?:_Array)?MemoryError\b.{0,120}", log.text):
+        yield Clue(SURE, "host-memory", "The host's RAM ran out. The cards did not.", (match[0].strip(),))
     if match := re.search(r"(?m)^(?:.{0,80}?: line \d+: +\d+ )?Killed\b.{0,120}$", log.text):
         yield Clue(
             LIKELY, "host-memory", "Linux killed the process, which it does when the RAM runs out.", (match[0].strip(),)
@@ -159,7 +172,7 @@ def _from_phase(
             f"The split puts {filled_to:g} GB on {name}, which leaves it no room for the cache and a prompt "
             "while a later card has some.",
         )
-    if trace.phase in ("cache", "prompt") or (total and asked > total):
+    if trace.phase in ("cache", "prompt") or (total and asked > total and trace.phase != "loading"):
         what = "making the cache, whose size is set by the context" if trace.phase == "cache" else "running a prompt"
         size = f" ({setting.context:,} tokens)" if setting.context else ""
         yield PLAIN, "context", f"The weights loaded, and {name} ran out of memory while {what}{size}."
@@ -247,7 +260,16 @@ def _trials(log: Log, setting: Setting) -> Iterator[Clue]:
 
 def _llama_cpp(log: Log, setting: Setting) -> Iterator[Clue]:
     """The lines after the refusal say what the buffer was for."""
-    for match in _errors(log, _LLAMA_CPP):
+    refusals = list(_errors(log, _LLAMA_CPP))
+    for pattern, cause, summary in () if refusals else _LLAMA_STAGES:
+        if match := log.find(pattern):
+            yield Clue(PLAIN, cause, summary, (log.quote(*match.span()),))
+    if match := log.find(r"failedtoallocate[\d.,]{1,15}mi?bofpinnedmemory"):
+        summary = "Pinned host memory was refused. llama.cpp goes on without it, and reads prompts more slowly."
+        yield Clue(POSSIBLE, "pinned-memory", summary, (log.quote(*match.span()),))
+    for match in refusals:
+        if log.find("retryingwithoutpipeline", match.end(), match.end() + 400):  # which may well succeed
+            continue
         purpose = log.find(r"kv_?cache|computebuffer|gallocr|loadingmodel|model_load", match.end(), match.end() + 500)
         evidence, size = (log.quote(*match.span()),), f"{format_size(size_of(match[1]))} on GPU {match[2]}"
         if purpose and "model" not in purpose[0]:
@@ -271,7 +293,7 @@ def _llama_cpp(log: Log, setting: Setting) -> Iterator[Clue]:
 
 def _symptoms(log: Log, setting: Setting) -> Iterator[Clue]:
     """These faults raise no error of their own."""
-    wrong = log.find(r"gibberish|garbage(?!collect|_)|garbled|nonsense|probabilitytensorcontainseither")
+    wrong = log.find(_WRONG_OUTPUT)
     if wrong and ((setting.cards or 0) > 1 or log.find("ggml_cuda_p2p|p2p|peer")):
         yield Clue(
             PLAIN,

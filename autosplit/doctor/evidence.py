@@ -157,7 +157,7 @@ class Setting:
         )
         one = log.find(r"(?:single|onlyone|myone)-?(?:rtx|gpu|card|[345]0[6-9]0)")
         cards = max([len(numbers) * (len(numbers) > 1), *counted, len(rows), 2 * bool(several)]) or (1 if one else None)
-        wsl = log.find(r"wsl|microsoft-standard|/mnt/[a-z]/|@desktop-")
+        wsl = log.find(r"wsl2|microsoft-standard|/mnt/[a-z]/|@desktop-") or re.search(r"(?i)\bwsl", log.text)
         windows = re.search(r"\b[A-Za-z]:/\w|\.(?:exe|dll|bat)\b|\bWindows\b", log.text)
         return Setting(
             numbers, int(context) if context else None, cache and cache.lower(), loader, cards, bool(wsl), bool(windows)

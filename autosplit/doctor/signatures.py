@@ -15,7 +15,7 @@ SIGNATURES = (
     ),
     (
         "bad-download",
-        r"whiledeserializingheader|invalidheaderdeserialization|invalidmagic(?:characters|number)|nosuchfileordirectory:.{0,200}?\.safetensors",
+        r"whiledeserializingheader|invalidheaderdeserialization|failedtoloadggufsplit|invalidmagic(?:characters|number)|nosuchfileordirectory:.{0,200}?\.safetensors",
         "A weights file is damaged or missing.",
     ),
     (
@@ -36,13 +36,13 @@ SIGNATURES = (
     ),
     (
         "pinned-memory",
-        r"failedtoallocate[\d.,]{1,15}mi?bofpinnedmemory|failedtoallocatepinned|cudahost(?:register|alloc).{0,60}?(?:failed|outofmemory)",
+        r"failedtoallocatepinned|cudahost(?:register|alloc).{0,60}?(?:failed|outofmemory)",
         "Pinned host memory was refused. The card is not full.",
     ),
     (
         "host-memory",
         r"defaultcpuallocator:(?:can.?tallocate|notenough)|pagingfileistoosmall|(?:os|win)error1455|std::bad_alloc"
-        r"|cannotallocatememory|(?<!outof)memoryerror|outofmemory:kill|oom-?kill|failedtoallocatecpubuffer"
+        r"|(?<!bytes\):)cannotallocatememory|outofmemory:kill|oom-?kill|failedtoallocatecpubuffer"
         r"|exit(?:ed)?(?:with)?(?:code|status):?137",
         "The host's RAM, or Windows' page file, ran out. The cards did not.",
     ),

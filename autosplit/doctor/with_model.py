@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from autosplit.api.job import Job
 from autosplit.api.options import Options
@@ -17,6 +17,8 @@ from autosplit.doctor.log_text import Log
 from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import hidden_bytes
+from autosplit.hosts.hook.llama_arguments import llama_load, settings_in
+from autosplit.hosts.hook.session import Unplanned
 from autosplit.profiler import read_checkpoint
 from autosplit.units import GIB, MIB
 
@@ -31,18 +33,33 @@ def with_plan(
             read_checkpoint(model, given.get("revision"))
         except AutosplitError as error:
             return [replace(findings[0], fix=str(error)), *findings[1:]], None
-    logged = {"context": setting.context, "cache": setting.cache, "loader": setting.loader}
+    logged: dict[str, Any] = {"context": setting.context, "cache": setting.cache, "loader": setting.loader}
+    checkpoint = read_checkpoint(model, given.get("revision"))
+    if checkpoint.format == "gguf":
+        logged |= _llama_options(log)
     logged = {name: value for name, value in logged.items() if value and name not in given}
-    notes = [f"The log shows the {name} {value}. --{name} overrides it." for name, value in logged.items()]
+    notes = [
+        f"The log shows the {name} {value}. --{name.replace('_', '-')} overrides it." for name, value in logged.items()
+    ]
     if "gpus" not in given and (cards := _cards_from(log, setting)):
         logged["gpus"] = cards
         notes.append(f"The cards are taken from the log: {cards}. --gpus overrides it.")
-    job = Job.prepare(model, cast(Options, {**logged, **given}))
+    job = Job.prepare(checkpoint, cast(Options, {**logged, **given}))
     plan = plan_job(job, choose_context=False)
     plan = replace(plan, assumptions=[*notes, *plan.assumptions])
     if not findings or findings[0].cause not in _ABOUT_FIT:
         return findings, plan
     return _settled(findings, job, plan, setting), plan
+
+
+def _llama_options(log: Log) -> dict[str, Any]:
+    """From the last command line in the log."""
+    lines = (line.split() for line in reversed(log.text.splitlines()) if " -" in line)
+    given = next((found for words in lines if len(found := settings_in(words, {})) > 1 and "MODEL" in found), None)
+    with suppress(Unplanned):
+        options = llama_load(given, {}).options if given else {"loader": "llama.cpp"}
+        return {name: value for name, value in options.items() if value is not None and (name, value) != ("batch", 1)}
+    return {"loader": "llama.cpp"}
 
 
 def _cards_from(log: Log, setting: Setting) -> str | None:
@@ -62,6 +79,7 @@ def _settled(findings: list[Finding], job: Job, plan: Plan, setting: Setting) ->
     known = "context" in job.options
     if plan.fits:
         way = "the device map below" if plan.device_map else f"--gpu-split {plan.split}"
+        way = " ".join(plan.flags) if job.planner.loader.takes_shares else way
         fix = f"Use {way} for {tokens}. The longest context that fits is {plan.max_context:,} tokens."
         numbers = ",".join(map(str, setting.split))
         was_wrong = 1 < len(setting.split) <= len(plan.gpus) and not job.planner.judge(job.asked_settings, numbers).fits

@@ -5,7 +5,6 @@ Each finding is a small file of its own, so that processes need no lock and one 
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,6 +81,8 @@ class Measurements:
     def _write(self, kind: str, finding: dict[str, Any], name: str | None = None) -> None:
         if not self._known:
             return
+        import hashlib
+
         entry = {"schema_version": VERSION, "kind": kind, "driver": self._machine.driver, **finding}
         self._found.append(entry)
         name = name or f"{kind}-{hashlib.sha256(json.dumps(entry).encode()).hexdigest()[:16]}.json"

@@ -22,6 +22,7 @@ from autosplit.hosts.hook.session import Refused
 from autosplit.hosts.llama_server import planned_command, server_position
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in
 from autosplit.software import software_on
+from autosplit.split_words import word_in
 from autosplit.units import parse_size
 
 _CLEARS_PATH = re.compile(rb'^([ \t@]*set[ \t]+)"?PYTHONPATH="?(?=[ \t]*\r?$)', re.IGNORECASE | re.MULTILINE)
@@ -40,9 +41,11 @@ def _doubts(command: Sequence[str]) -> Iterator[str]:
 def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *, fit_context: bool) -> int:
     """Except on Windows, the command takes this process's place, and so gets its signals and gives its exit status."""
     program = _find(command[0])
+    # A checkout goes first, as it does for this process. A folder of installed packages keeps its place.
+    path, own = [entry for entry in sys.path[1:] if entry], str(STARTUP.parents[2])
     launch = {
         "python": sys.executable,
-        "path": [str(Path(entry).absolute()) for entry in (*sys.path[1:], str(STARTUP.parents[2])) if entry],
+        "path": [str(Path(entry).absolute()) for entry in (path if own in path else [own, *path])],
         "options": _checked(options),
         "fit_context": fit_context,
     }
@@ -51,6 +54,8 @@ def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *
             command, environment = planned_command(command, position, launch), dict(os.environ)
         except Refused:
             return 1
+        if word_in(environment.get("LLAMA_ARG_TENSOR_SPLIT")):
+            del environment["LLAMA_ARG_TENSOR_SPLIT"]
     else:
         environment = with_hook(os.environ, launch)
         for doubt in _doubts(command):

@@ -38,7 +38,8 @@ def planned_command(command: Sequence[str], position: int, launch: dict[str, Any
             load = llama_load(given, SPELLINGS)
             if word and profile_in(word) is not None:
                 _leave_to_profile(load, given)
-            _refuse_projector(given)
+            if "HF_REPO" in given:
+                _follow_download(load, given)
             if (answer := session.prepare(load, word or value)).planned:
                 return [*program, *with_plan(words, answer.recipe.flags)]
         except Unplanned as reason:
@@ -56,15 +57,15 @@ def _leave_to_profile(load: Load, given: dict[str, str]) -> None:
         load.settings["sequences"] = 0
 
 
-def _refuse_projector(given: dict[str, str]) -> None:
-    """With -hf, the server fetches and loads one without being asked."""
-    if "HF_REPO" not in given or "NO_MMPROJ" in given:
-        return
+def _follow_download(load: Load, given: dict[str, str]) -> None:
+    """With -hf the server takes Q4_K_M if there is one, and a vision projector without being asked."""
     from autosplit.profiler.hub import Repository
 
     try:
         names = Repository(given["HF_REPO"].partition(":")[0], None).sizes
     except AutosplitError as error:
         raise Unplanned(str(error)) from None
-    if any("mmproj" in name.lower() for name in names):
+    if load.model == f"{given['HF_REPO']}:Q4_K_M" and not any("q4_k_m" in name.lower() for name in names):
+        load.model = given["HF_REPO"]  # which is planned if it has only one
+    if "NO_MMPROJ" not in given and any("mmproj" in name.lower() for name in names):
         raise Unplanned("autosplit does not plan the vision projector that comes with this model. Add --no-mmproj")

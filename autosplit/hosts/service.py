@@ -73,8 +73,9 @@ def _job(request: Request, profile: str | None) -> Job:
 
 
 def _with_context(job: Job) -> Job:
-    """As TabbyAPI takes it: by default the model's own, and never more than the cache."""
-    context = count_of(job.options, "context") or job.model_limit or job.default_context
+    """By default the model's own, which llama-server divides among its slots. Never more than TabbyAPI's cache."""
+    shared_by = 1 if job.planner.loader.uses_torch else job.settings.batch
+    context = count_of(job.options, "context") or (job.model_limit or job.default_context) // shared_by
     cache = job.settings.cache_tokens or context
     settings = replace(job.settings, cache_tokens=cache if cache > context else None)
     return replace(job, options={**job.options, "context": min(context, cache)}, settings=settings)

@@ -54,7 +54,11 @@ class Allocator:
         self._segments: set[int] = set()
         self._next_address = 0
         for size in holes:
-            self._add_free(self._new_block(size), small=False)
+            block = self._edges[self._next_address] = self._edges[~(self._next_address + size)] = (
+                size << _SHIFT | self._next_address
+            )
+            insort(self._free[0], block)
+            self._next_address += size + GRANULE
 
     @property
     def held(self) -> int:
@@ -64,21 +68,24 @@ class Allocator:
         """Allocate, and return the block for `give`."""
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
         small = size <= SMALL_LIMIT
-        free = self._free[small]
-        position = bisect_left(free, size << _SHIFT)
+        free, edges, wanted = self._free[small], self._edges, size << _SHIFT
+        position = bisect_left(free, wanted)
         if position == len(free):
             block = self._new_segment(segment_for(size))
+            start, room = block & _ADDRESS, block >> _SHIFT
         else:
             block = free.pop(position)
-            del self._edges[block & _ADDRESS], self._edges[~((block & _ADDRESS) + (block >> _SHIFT))]
+            start, room = block & _ADDRESS, block >> _SHIFT
+            del edges[start], edges[~(start + room)]
             if block in self._segments:
-                self.idle -= block >> _SHIFT
-                self.needed = max(self.needed, self.reserved - self.idle)
-        rest = (block >> _SHIFT) - size
-        if rest > (0 if small else SMALL_LIMIT):  # should_split
-            self._add_free(block - (size << _SHIFT) + size, small)
-            block -= rest << _SHIFT
-        return block
+                self.idle -= room
+                if self.reserved - self.idle > self.needed:
+                    self.needed = self.reserved - self.idle
+        if room - size <= (0 if small else SMALL_LIMIT):  # should_split
+            return block
+        rest = edges[start + size] = edges[~(start + room)] = block - wanted + size
+        insort(free, rest)
+        return wanted | start
 
     def give(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
@@ -127,24 +134,20 @@ class Allocator:
         """The largest gaps between long-lived tensors, more than a forward pass has tensors to put in."""
         return tuple(block >> _SHIFT for block in self._free[0] if block not in self._segments)[-_MOST_HOLES:]
 
-    def _add_free(self, block: int, small: bool) -> None:
-        insort(self._free[small], block)
-        self._edges[block & _ADDRESS] = self._edges[~((block & _ADDRESS) + (block >> _SHIFT))] = block
-
-    def _new_block(self, size: int) -> int:
+    def _new_segment(self, size: int) -> int:
+        """Planning spends most of its time here and in `take`, so neither makes a call that it can spare."""
+        if self.capacity is not None and self.reserved + size > self.capacity:
+            if self.idle:
+                self.empty_cache()
+            self.capacity = max(self.capacity, self.reserved + size)
         block = size << _SHIFT | self._next_address
         self._next_address += size + GRANULE  # the gap keeps blocks of different segments apart
-        return block
-
-    def _new_segment(self, size: int) -> int:
-        if self.capacity is not None and self.reserved + size > self.capacity:
-            self.empty_cache()
-            self.capacity = max(self.capacity, self.reserved + size)
-        block = self._new_block(size)
         self._segments.add(block)
-        self.reserved += size
-        self.peak = max(self.peak, self.reserved)
-        self.needed = max(self.needed, self.held)
+        reserved = self.reserved = self.reserved + size
+        if reserved > self.peak:
+            self.peak = reserved
+        if reserved - self.idle > self.needed:
+            self.needed = reserved - self.idle
         return block
 
 

@@ -14,7 +14,6 @@ class AutoGPTQ(MapLoader):
     name, package = "autogptq", "auto-gptq"
     title = "AutoGPTQ"
     checked_releases = ("0.7.1",)
-    formats = ("gptq",)
     round_trip = always_biased = True
     converted_on_card = ("F32", "BF16")
     usual_transformers = "4.38.2"

@@ -50,6 +50,7 @@ class Settings:
     gpu_layers: int | None = None  # the last so many blocks; None for all
     cpu_moe: int = 0  # the first so many layers keep their experts on the host
     whole_windows: bool = False  # sliding layers keep the whole context
+    shifts: bool = False  # cached keys get moved to other positions
 
     @property
     def tokens_cached(self) -> int:
@@ -103,7 +104,6 @@ class Loader(ABC):
     package: ClassVar[str]
     title: ClassVar[str]
     checked_releases: ClassVar[tuple[str, ...]]  # the first is assumed where none is found
-    formats: ClassVar[tuple[str, ...]]
     schemes: ClassVar[tuple[Attention, ...]] = (Attention.FULL, Attention.SLIDING)
     caches: ClassVar[tuple[str, ...]]  # largest first
     takes_map: ClassVar[bool] = False  # a plan is then a device map, and its split only comes close
@@ -120,6 +120,7 @@ class Loader(ABC):
     peer_fix_flags: ClassVar[tuple[str, ...]] = ()  # the words that send copies between cards through the host
     peer_fix_env: ClassVar[Mapping[str, str]] = MappingProxyType({})
     default_chunk: ClassVar[int] = 2048  # 0 where a prompt is read in one pass
+    smaller_format: ClassVar[str] = ""  # that comes at any bitrate, in words for a remedy
     split_flag: ClassVar[str] = "--gpu-split"
     # In text-generation-webui, for the report's first line. None puts the loader's own flags there.
     host_options: ClassVar[tuple[str, str] | None] = ("--max_seq_len", "--cache_type")

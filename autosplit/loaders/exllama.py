@@ -32,7 +32,7 @@ class ExLlama(Loader):
     name = package = "exllama"
     title = "ExLlama"
     checked_releases = ("0.1.0",)
-    formats = ("gptq",)
+    smaller_format = "an EXL2 quantization, for ExLlamaV2,"
     caches = ("fp16",)
     peer_fix_flags = ("--gpu_peer_fix",)
     separate_cache = False  # `fused` takes the cache's length from the config

@@ -15,7 +15,6 @@ class GPTQModel(MapLoader):
     name = package = "gptqmodel"
     title = "GPTQModel"
     checked_releases = ("7.3.4",)
-    formats = ("gptq", "awq")
     round_trip = True
     converted_on_card = ("F32",)
     usual_transformers = "5.27.1"

@@ -12,7 +12,6 @@ class Transformers(MapLoader):
     name = package = "transformers"
     title = "transformers"
     checked_releases = ("5.27.1",)
-    formats = ("unquantized", "gptq", "awq")
     takes_vision = True
     round_trip = False
     usual_transformers = checked_releases[0]

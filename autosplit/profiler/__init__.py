@@ -11,8 +11,10 @@ from autosplit.errors import AutosplitError
 from autosplit.files import unreadable, user_path
 from autosplit.profiler import gguf_structure, structure
 from autosplit.profiler.checkpoint import Checkpoint, Headers
+from autosplit.profiler.config import check_nesting
 from autosplit.profiler.folder import read_folder
 from autosplit.profiler.quants import TAG
+from autosplit.profiler.safetensors import MOST_TENSORS, too_many_tensors
 from autosplit.profiler.snapshot import read_snapshot
 from autosplit.profiler.source import explain_no_weights
 from autosplit.progress import Progress
@@ -36,9 +38,16 @@ def read_checkpoint(
 
 
 def checkpoint_of(headers: Headers) -> Checkpoint:
-    if gguf_structure.ARCHITECTURE in headers.config:
-        return gguf_structure.build_checkpoint(headers)
-    return structure.build_checkpoint(headers)
+    check_nesting(headers.config)
+    if sum(map(len, headers.files.values())) > MOST_TENSORS:
+        raise too_many_tensors(headers.name)
+    reader = gguf_structure if gguf_structure.ARCHITECTURE in headers.config else structure
+    checkpoint: Checkpoint = reader.build_checkpoint(headers)
+    sizes = checkpoint.dimensions
+    if sizes.kv_heads > sizes.heads > 0 or sizes.active_experts > sizes.experts > 0:
+        what = "key heads than heads" if sizes.kv_heads > sizes.heads else "active experts than experts"
+        raise AutosplitError(f"The settings of {headers.name} give it more {what}. Download the model's own again.")
+    return checkpoint
 
 
 def _read(model: str | os.PathLike[str], revision: str | None, progress: Progress | None) -> Headers:
@@ -75,11 +84,18 @@ def _read(model: str | os.PathLike[str], revision: str | None, progress: Progres
     return read_hub(hub_id["repo"], revision or branch, progress, quant)
 
 
+def _starts_as_gguf(path: Path) -> bool:
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def _read_local(path: Path) -> Headers:
     if path.is_dir():
         return read_folder(path)
     suffix = path.suffix.lower()
-    if suffix in (".safetensors", ".gguf"):
+    if suffix in (".safetensors", ".gguf") or _starts_as_gguf(path):
         return read_folder(path.parent, only=path.name)
     if path.name == "config.json" or path.name.endswith(".index.json"):
         return read_folder(path.parent)

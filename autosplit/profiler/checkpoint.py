@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -108,6 +107,8 @@ class Checkpoint:
             (key, tensor.dtype, tensor.shape) for file in self.headers.files.values() for key, tensor in file.items()
         )
         facts = [self.architecture, self.dimensions.heads, self.dimensions.kv_heads, tensors]
+        import hashlib
+
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     @cached_property

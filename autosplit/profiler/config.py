@@ -28,7 +28,17 @@ _SPELLINGS = {
     "active_experts": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_k", "top_k_experts"),
     "window": ("sliding_window", "sliding_window_size"),
 }
+MOST_NESTING = 32
 _MOST = {"layers": 4096, "experts": 65536}
+
+
+def check_nesting(config: Mapping[str, Any]) -> None:
+    level: list[Any] = [config]
+    for _ in range(MOST_NESTING):
+        inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            return
+    raise AutosplitError(f"config.json is nested over {MOST_NESTING} deep. Download it again.")
 
 
 def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,16 +9,16 @@ from pathlib import Path
 from autosplit.errors import AutosplitError
 from autosplit.files import unreadable
 from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.quants import SeveralQuants, quants_in
+from autosplit.profiler.quants import SeveralQuants, quants_in, read_one
 from autosplit.profiler.safetensors import Tensor, read_header
 from autosplit.profiler.source import has_safetensors, read_config, read_weights, weight_sets
 from autosplit.text import listed
 
 
 class Folder:
-    readers = 1
+    remote = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, only: str | None = None) -> None:
         self.path, self.label = path, str(path)
         try:
             entries = list(path.iterdir())
@@ -26,7 +26,8 @@ class Folder:
         except OSError as error:
             raise unreadable(path, error) from None
         self._folders = [entry for entry in entries if entry.name not in self.sizes]
-        if broken := [e.name for e in self._folders if e.suffix in (".safetensors", ".gguf") and not e.exists()]:
+        broken = [e.name for e in self._folders if e.suffix in (".safetensors", ".gguf") and not e.exists()]
+        if broken and not only:  # a named model's own parts are then reported as missing
             raise AutosplitError(f"{listed(broken)} in {path}: the link leads nowhere. Download the model again.")
 
     def read(self, name: str, offset: int, length: int) -> bytes:
@@ -45,9 +46,9 @@ class Folder:
 
 def read_folder(path: Path, only: str | None = None) -> Headers:
     """The model in `path`, or the one that its file `only` belongs to."""
-    folder = Folder(path)
+    folder = Folder(path, only)
     absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
-    is_gguf = only.lower().endswith(".gguf") if only else not has_safetensors(folder)
+    is_gguf = not only.lower().endswith(".safetensors") if only else not has_safetensors(folder)
     if is_gguf and (headers := _read_gguf(folder, absolute, only)):
         return headers
     sets = weight_sets(folder)
@@ -61,6 +62,8 @@ def _read_gguf(folder: Folder, absolute: Path, only: str | None) -> Headers | No
     def place(first: str, headers: Headers) -> Headers:
         return replace(headers, path=absolute, source=str(absolute / first))
 
+    if only and not only.lower().endswith(".gguf"):
+        return read_one(folder, only, place)
     if not any(name.lower().endswith(".gguf") for name in folder.sizes):
         folder.sizes |= {
             f"{f.parent.name}/{f.name}": f.stat().st_size for f in folder.path.glob("*/*.gguf") if f.is_file()

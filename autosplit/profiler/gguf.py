@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from autosplit.errors import AutosplitError
 from autosplit.files import LFS_POINTER
-from autosplit.profiler.safetensors import Tensor, lfs_pointer, truncated
+from autosplit.profiler.safetensors import MOST_TENSORS, Tensor, lfs_pointer, truncated
 from autosplit.units import KIB, MIB, round_up
 
-LARGEST_HEADER, MOST_TENSORS, MOST_KEYS, MOST_ITEMS = 256 * MIB, 1_000_000, 65_536, 8_000_000
+LARGEST_HEADER, MOST_KEYS, MOST_ITEMS = 128 * MIB, 4096, 8_000_000
 _LONGEST_KEPT = 1024  # characters of a text, or numbers in a list: the layers' settings, but no chat template
 _FIRST_READ, _SAMPLE = 64 * KIB, 256
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

@@ -8,7 +8,6 @@ import json
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,13 @@ from autosplit.errors import AutosplitError
 from autosplit.files import LARGEST_JSON
 from autosplit.profiler.checkpoint import Headers
 from autosplit.profiler.quants import TAG, SeveralQuants, matching, quants_in
-from autosplit.profiler.source import has_safetensors, read_config, read_weights, weight_sets
+from autosplit.profiler.source import has_safetensors, in_parallel, read_config, read_weights, weight_sets
 from autosplit.progress import Progress
 from autosplit.text import listed
 
 TIMEOUT_SECONDS = 20
 RETRY_PAUSES = (0.5, 2.0)
+_SLOWEST = 4000  # bytes a second
 _MOST_FOLDERS = 64
 _OFFLINE_FIX = "To plan offline, give a downloaded folder or a snapshot from `autosplit inspect --save`."
 
@@ -43,7 +43,7 @@ class _KeepTokenAtHome(urllib.request.HTTPRedirectHandler):
 class Repository:
     """Requests go through urllib: huggingface_hub changes its HTTP client and exceptions between releases."""
 
-    readers = 8
+    remote = True
 
     def __init__(self, repo: str, revision: str | None) -> None:
         self.repo, self.revision = repo, revision or "main"
@@ -52,12 +52,12 @@ class Repository:
             raise AutosplitError(f"{repo} is not a local path, and HF_HUB_OFFLINE forbids the hub. {_OFFLINE_FIX}")
         self._opener = urllib.request.build_opener(_KeepTokenAtHome)
         self._token = get_token()
+        self._failure: AutosplitError | None = None  # after which no other file waits for its own timeout
         self._ref = quote(self.revision, safe="")
         self.sizes, folders = self._list("")
         if not has_safetensors(self):  # large quants have a folder each
-            with ThreadPoolExecutor(self.readers) as pool:
-                for sizes, _ in pool.map(self._list, folders[:_MOST_FOLDERS]):
-                    self.sizes |= {name: size for name, size in sizes.items() if name.lower().endswith(".gguf")}
+            for sizes, _ in in_parallel(self._list, folders[:_MOST_FOLDERS]):
+                self.sizes |= {name: size for name, size in sizes.items() if name.lower().endswith(".gguf")}
 
     def _list(self, folder: str) -> tuple[dict[str, int], list[str]]:
         try:
@@ -95,7 +95,7 @@ class Repository:
         if span:
             headers["Range"] = f"bytes={span[0]}-{sum(span) - 1}"
         pauses = iter(RETRY_PAUSES)
-        while True:
+        while not self._failure:
             try:
                 request = urllib.request.Request(f"{constants.ENDPOINT}/{path}", headers=headers)
                 with self._opener.open(request, timeout=TIMEOUT_SECONDS) as response:
@@ -103,7 +103,7 @@ class Repository:
             except urllib.error.HTTPError as error:
                 error.close()
                 failure = self._refusal(error, explain)
-                passing = error.code == 429 or error.code >= 500
+                passing = lasting = error.code == 429 or error.code >= 500
             except (OSError, ValueError, http.client.HTTPException) as error:
                 reason = getattr(error, "reason", error)
                 failure = AutosplitError(
@@ -111,9 +111,12 @@ class Repository:
                     f"Check the connection if you are not offline. {_OFFLINE_FIX}"
                 )
                 passing = isinstance(reason, ConnectionResetError | http.client.IncompleteRead)
+                lasting = True
             if not passing or (pause := next(pauses, None)) is None:
+                self._failure = failure if lasting else self._failure
                 raise failure
             time.sleep(pause)
+        raise self._failure
 
     def _refusal(self, error: urllib.error.HTTPError, explain: bool) -> AutosplitError:
         code = error.headers.get("X-Error-Code", "")
@@ -139,14 +142,26 @@ class Repository:
 
 def _body(response: http.client.HTTPResponse, span: tuple[int, int] | None) -> bytes:
     if span is None:
-        return response.read(LARGEST_JSON)
+        return _read_in_time(response, LARGEST_JSON)
     offset, length = span
     # A server that ignores ranges sends the whole file. Headers come first, so we hang up after them.
     skip = offset if response.status != 206 else 0
-    data = response.read(skip + length)[skip:]
+    data = _read_in_time(response, skip + length)[skip:]
     if len(data) < length:
         raise http.client.IncompleteRead(data, length - len(data))
     return data
+
+
+def _read_in_time(response: http.client.HTTPResponse, most: int) -> bytes:
+    """The socket's timeout alone would let a trickle go on for ever."""
+    data, started = bytearray(), time.monotonic()
+    while len(data) < most and (piece := response.read1(min(most - len(data), 2**20))):
+        data += piece
+        if time.monotonic() - started > TIMEOUT_SECONDS + len(data) / _SLOWEST:
+            raise TimeoutError("timed out")
+    if len(data) < most and response.length:
+        raise http.client.IncompleteRead(bytes(data), response.length)
+    return bytes(data)
 
 
 def read_hub(repo: str, revision: str | None, progress: Progress | None, quant: str | None = None) -> Headers:
@@ -156,7 +171,7 @@ def read_hub(repo: str, revision: str | None, progress: Progress | None, quant: 
     def place(first: str, headers: Headers) -> Headers:
         return replace(headers, source=f"{repo}/{first}", revision=source.revision)
 
-    quants = quants_in(source, place) if quant or not has_safetensors(source) else []
+    quants = quants_in(source, place, bystanders=quant in source.sizes) if quant or not has_safetensors(source) else []
     chosen = list(matching(quants, quant)) if quant else quants
     if len(chosen) == 1:
         return chosen[0].read(progress)

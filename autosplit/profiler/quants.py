@@ -15,7 +15,7 @@ from autosplit.progress import Progress
 from autosplit.text import listed
 
 _PART = re.compile(r"(?:-\d{5}-of-\d{5})?\.gguf", re.ASCII | re.IGNORECASE)
-_BYSTANDERS = re.compile(r"mmproj|imatrix|(^|/)\._", re.IGNORECASE)
+_BYSTANDERS = re.compile(r"mmproj|(^|/)\._", re.IGNORECASE)
 TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d(?:_\w+)?|B?F16|F32|[MN][XV]FP4\w*)", re.ASCII | re.IGNORECASE)
 Place = Callable[[str, Headers], Headers]  # adds where the model of that first file can be read again
 
@@ -44,7 +44,8 @@ def quants_in(source: Source, place: Place, *, bystanders: bool = False) -> list
     """The smallest first."""
     sets: dict[str, list[str]] = {}
     for name in sorted(name for name in source.sizes if name.lower().endswith(".gguf")):
-        if bystanders or not _BYSTANDERS.search(name):
+        calibration = "imatrix" in name.lower() and not TAG.search(name)  # and not a quant that was made with it
+        if bystanders or not (calibration or _BYSTANDERS.search(name)):
             sets.setdefault(_stem(name), []).append(name)
     seen: gguf.Vocabularies = {}
     quants = (
@@ -62,8 +63,13 @@ def matching(quants: list[Quant], wanted: str) -> Iterator[Quant]:
             yield quant
 
 
+def read_one(source: Source, name: str, place: Place) -> Headers:
+    """A file of any name, such as one of Ollama's."""
+    return _read(source, [name], place, {}, None)
+
+
 def _stem(name: str) -> str:
-    return next(name[: match.start()] for match in _PART.finditer(name) if match.end() == len(name))
+    return next((name[: match.start()] for match in _PART.finditer(name) if match.end() == len(name)), name)
 
 
 def _read(
@@ -71,7 +77,7 @@ def _read(
 ) -> Headers:
     if missing := missing_shards(files):
         raise missing_files(source, missing)
-    headers = read_all(source, files, progress, partial(gguf.read_header, seen=seen))
+    headers = read_all(source, files, progress, partial(gguf.read_header, seen=seen), lambda each: len(each.tensors))
     settings = headers[files[0]].settings
     if isinstance(parts := settings.get("split.count"), int) and parts > len(files):
         raise AutosplitError(

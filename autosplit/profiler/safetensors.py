@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from autosplit.errors import AutosplitError
-from autosplit.files import LFS_POINTER
+from autosplit.files import LFS_POINTER, has_too_many_values, too_large
 
 LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
+MOST_TENSORS = 1_000_000  # in a model. The largest have 210,000
 _ITEM_BYTES = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
     **dict.fromkeys(["I16", "U16", "F16", "BF16"], 2),
@@ -64,9 +65,11 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict
     if 8 + length > size:
         raise truncated(name, size, None)
 
-    kinds, tensors, end = TensorKinds(), {}, 0
+    kinds, tensors, end, data = TensorKinds(), {}, 0, read(8, length)
+    if has_too_many_values(data):
+        raise too_large(f"The header of {name}", "Download it again.")
     try:
-        for key, entry in json.loads(read(8, length)).items():
+        for key, entry in json.loads(data).items():
             if key != "__metadata__":
                 first, last = entry["data_offsets"]
                 tensors[key] = kinds.get(entry["dtype"], entry["shape"], last - first)
@@ -76,6 +79,10 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes]) -> dict
     if 8 + length + end > size:
         raise truncated(name, size, 8 + length + end)
     return tensors
+
+
+def too_many_tensors(name: str) -> AutosplitError:
+    return AutosplitError(f"{name} has over {MOST_TENSORS:,} tensors, more than any model. Download it again.")
 
 
 def lfs_pointer(name: str) -> AutosplitError:

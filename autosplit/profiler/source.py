@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from autosplit.errors import AutosplitError
-from autosplit.files import LARGEST_JSON, parse_json
-from autosplit.profiler.safetensors import Tensor, read_header
+from autosplit.files import LARGEST_JSON, parse_json, too_large
+from autosplit.profiler.safetensors import MOST_TENSORS, Tensor, read_header, too_many_tensors
 from autosplit.progress import Progress
 from autosplit.text import listed
 
@@ -16,13 +16,16 @@ _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors|\.gguf)", re.A
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 # Safetensors files that sit beside a model without being part of it.
 _BYSTANDERS = ("adapter_model", "cal_data", "hidden_states", "input_states", "consolidated", "._")
+_READERS = 8
 Header = TypeVar("Header")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Source(Protocol):
     label: str  # how messages name the place
     sizes: dict[str, int]  # every file at its top level, and GGUF files one folder down
-    readers: int  # how many files to read at once
+    remote: bool  # then files are read in parallel
 
     def read(self, name: str, offset: int, length: int) -> bytes: ...
 
@@ -58,7 +61,7 @@ def read_weights(source: Source, sets: list[list[str]], progress: Progress | Non
     missing = [name for shards in sets for name in missing_shards(shards)]
     if missing and len(sets) == 1:
         raise missing_files(source, missing)
-    files = read_all(source, names, progress, read_header)
+    files = read_all(source, names, progress, read_header, len)
     _check_for_rivals(source, sets, files)
     if missing := missing or (_missing_from_index(source, names) if len(sets) > 1 else []):
         raise missing_files(source, missing)
@@ -80,8 +83,10 @@ def explain_no_weights(label: str, names: Iterable[str], where_else: str = "") -
 
 
 def _read_json(source: Source, name: str) -> dict[str, Any]:
-    data = source.read(name, 0, min(source.sizes[name], LARGEST_JSON))
-    return parse_json(data, f"{name} in {source.label}", "Correct it, or download it again.")
+    where, fix = f"{name} in {source.label}", "Correct it, or download it again."
+    if source.sizes[name] > LARGEST_JSON:
+        raise too_large(where, fix)
+    return parse_json(source.read(name, 0, source.sizes[name]), where, fix)
 
 
 def read_all(
@@ -89,7 +94,10 @@ def read_all(
     names: list[str],
     progress: Progress | None,
     parse: Callable[[str, int, Callable[[int, int], bytes]], Header],
+    count: Callable[[Header], int],
 ) -> dict[str, Header]:
+    """`count` gives a header's number of tensors."""
+
     def read(name: str) -> Header | AutosplitError:
         try:
             return parse(name, source.sizes[name], lambda offset, length: source.read(name, offset, length))
@@ -97,10 +105,12 @@ def read_all(
             return error
 
     def collect(results: Iterable[Header | AutosplitError]) -> dict[str, Header]:
-        files, problems = {}, []
+        files, problems, tensors = {}, [], 0
         for done, (name, result) in enumerate(zip(names, results, strict=True), 1):
             if isinstance(result, AutosplitError):
                 problems.append(str(result))
+            elif (tensors := tensors + count(result)) > MOST_TENSORS:
+                raise too_many_tensors(source.label)
             else:
                 files[name] = result
             if progress:
@@ -110,17 +120,19 @@ def read_all(
             raise AutosplitError("\n".join(problems[:5] + more))
         return files
 
-    if source.readers == 1:
+    if not source.remote:
         return collect(map(read, names))
-    from concurrent.futures import ThreadPoolExecutor
-
     if progress:
         progress(0, len(names))
-    pool = ThreadPoolExecutor(source.readers)
-    try:
-        return collect(pool.map(read, names))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return collect(in_parallel(read, names))
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """In order. Unlike an executor's threads, these do not hold up Ctrl-C while a request stalls."""
+    from multiprocessing.pool import ThreadPool
+
+    with ThreadPool(_READERS) as pool:
+        yield from pool.imap(function, items)
 
 
 def missing_shards(shards: list[str]) -> list[str]:

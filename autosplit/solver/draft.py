@@ -23,6 +23,8 @@ class DraftPlanner(Planner):
         return replace(self._beside(draft).judge(settings, split), draft=draft)
 
     def fits(self, settings: Settings) -> bool:
+        if settings.context > self.context_limit(settings):
+            return False
         return (draft := self._place_draft(settings)).fits and self._beside(draft).fits(settings)
 
     def has_room(self, settings: Settings) -> bool:

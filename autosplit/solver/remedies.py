@@ -16,7 +16,7 @@ SHORTEST_USEFUL_CONTEXT = 256
 _SMALLER_CHUNKS = (1024, 512, 256)
 _CONTEXT_STEP = 64
 _BITRATE_STEP = 0.05
-_LOWEST_BITRATE = 2.2  # about where the EXL2 converter's cheapest settings end
+_LOWEST_BITRATE = 2.2  # about where usable quantizations end
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def _freeing(planner: Planner, settings: Settings) -> Iterator[Remedy]:
 
 def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Remedy]:
     bits = planner.loader.checkpoint.bits_per_weight
-    if bits is None or planner.loader.takes_map or planner.loader.on_host(settings):  # the estimate would not hold
+    if bits is None or not planner.loader.smaller_format or planner.loader.on_host(settings):
         return
 
     def fits(steps: int) -> bool:
@@ -183,7 +183,4 @@ def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Reme
     lowest, highest = round(_LOWEST_BITRATE / _BITRATE_STEP), math.ceil(min(bits, 8.01) / _BITRATE_STEP) - 1
     if lowest <= highest and fits(lowest):
         best = last_true(fits, lowest, highest) * _BITRATE_STEP
-        kind = planner.loader.formats[0].upper().replace("GPTQ", "EXL2")
-        yield Remedy(
-            f"Download a{'n' * (kind[0] == 'E')} {kind} quantization of at most about {best:.2f} bits per weight"
-        )
+        yield Remedy(f"Download {planner.loader.smaller_format} of at most about {best:.2f} bits per weight")

@@ -109,3 +109,9 @@ def test_numbers_that_would_be_rebalanced_into_a_miss_are_not_printed(snapshot, 
     saved = cli("check", "--profile", "map", *words[1:5])
     assert saved.status == 0 and "device_map =" in saved.out and "GiB fits" not in saved.out
     assert cli("check", *words, "--gpu-split", "3221225472,4294967296", "--json").json["split"] == "3,4"
+
+
+def test_a_miss_beyond_what_small_chunks_can_run_has_remedies(snapshot):
+    with pytest.raises(autosplit.DoesNotFit) as miss:
+        autosplit.plan(snapshot("llama-3.1-8b exl2"), draft=snapshot("qwen3_draft exl2"), gpus="3090", context="128k")
+    assert any("--cache" in remedy.flags for remedy in miss.value.remedies)

@@ -116,3 +116,9 @@ def test_warnings(options, words, snapshot):
 def test_a_misspelt_keyword(snapshot):
     with pytest.raises(TypeError, match="Did you mean context"):
         autosplit.plan(snapshot(SMALL), contxt=4096)
+
+
+@pytest.mark.parametrize("wrong", [{"flash_attn": "no"}, {"assume": ["torch=2"]}, {"strategy": 1}, {"reserve": {0: 1}}])
+def test_a_keyword_of_the_wrong_type_is_named(wrong, snapshot):
+    with pytest.raises(TypeError, match=next(iter(wrong))):
+        autosplit.plan(snapshot("tiny gptq"), gpus="3090", **wrong)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import autosplit
-from autosplit.adapters import ADAPTERS
+from autosplit.adapters.table import ADAPTERS
 from autosplit.api.job import Job
 from autosplit.api.verification import GpuMeasurement, Verification, _conclusion
 from autosplit.loaders import LOADERS

@@ -1,11 +1,18 @@
+import functools
+import importlib.metadata
 import os
 import subprocess
 import sys
 
 import pytest
+import typer.main
+from hypothesis import given
+from hypothesis import strategies as st
 
 from autosplit.api.options import Options
-from autosplit.cli.options import SHARED
+from autosplit.cli import plan_command
+from autosplit.cli.commands import app
+from autosplit.cli.flags import SHARED
 from tests.checkpoints import GUANACO, write_folder
 
 LLAMA_70B = "llama-3.3-70b exl2 --bits 4.0"
@@ -66,6 +73,60 @@ def test_print_split_assumes_the_loaders_own_context(cli, snapshot):
     assert cli(*args, "--print", "flags").out == f"--gpu_split {split} --length 8192 --chunk_size 512 --cache_q4\n"
 
 
+WORDS = [
+    "m",
+    "",
+    "--json",
+    "--save",
+    "--print=split",
+    "--gpus",
+    "--cache=",
+    "--no-flash-attn",
+    "--flash-attn",
+    "--vision",
+]
+WORDS += ["--enable_tp", "--cache_tokens", "--cache-tokens", "--json=1", "--", "-", "--no-peer-fix", "--no-vision"]
+
+
+@given(st.lists(st.sampled_from(WORDS), max_size=5))
+def test_the_quick_reading_of_plan_agrees_with_typers(words):
+    if (quick := plan_command.plain_arguments(words)) is not None:
+        read = typer_plan().make_context("plan", list(words)).params
+        assert {k: v for k, v in read.items() if v is not None} == {
+            k: v for k, v in (quick.pop("options") | quick).items() if v is not None
+        }
+
+
+@functools.cache
+def typer_plan():
+    return typer.main.get_command(app).commands["plan"]
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh", "fish", "powershell"])
+def test_completion_offers_the_options(shell, cli, monkeypatch):
+    variables = {"COMP_WORDS": "autosplit plan --gp", "COMP_CWORD": "2", "_TYPER_COMPLETE_ARGS": "autosplit plan --gp"}
+    variables |= {"_TYPER_COMPLETE_FISH_ACTION": "get-args", "_TYPER_COMPLETE_WORD_TO_COMPLETE": "--gp"}
+    for name, value in (variables | {"_AUTOSPLIT_COMPLETE": f"complete_{shell}"}).items():
+        monkeypatch.setenv(name, value)
+    assert "--gpus" in cli().out
+
+
+def test_the_version(cli):
+    assert cli("--version").out == f"autosplit {importlib.metadata.version('autosplit')}\n"
+
+
+@pytest.mark.parametrize("name", ["my model [4.0bpw] (v2)", "it's $HOME & {x}", "modèle 模型"])
+def test_awkward_paths(name, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("AUTOSPLIT_HOME", str(tmp_path / name / "home"))
+    model, snapshot = write_folder("tiny exl2", tmp_path / name / name), tmp_path / name / f"{name}.json"
+    (machine := model / "cards.json").write_text(cli("gpus", "--gpus", "2x3060", "--json").out)
+    assert cli("inspect", model, "--save", snapshot).status == 0
+    plan = cli("plan", model, "--gpus", machine, "--save", "p", "--json").json
+    assert plan["model"] == name and plan["fits"]
+    for source in ([snapshot], ["--profile", "p"]):
+        assert cli("plan", *source, "--gpus", machine, "--json").json["gpus"] == plan["gpus"]
+
+
 def test_an_unquoted_split_with_a_space(cli, snapshot):
     result = cli("check", snapshot(GUANACO), "--gpu-split", "17.2", "24", "--gpus", "2x3090", "--loader", "exllama")
     assert result.status == 0 and "17.2,24 fits" in result.out and "would fail on the spelling" in result.err
@@ -120,4 +181,4 @@ def test_a_legacy_console_and_no_heavy_imports(tmp_path):
     )
     assert done.returncode == 0 and done.stdout.isascii() and b"--gpu-split 24" in done.stdout
     imported = {line.split("|")[-1].strip().split(".")[0] for line in done.stderr.decode().splitlines()}
-    assert "typer" in imported and not imported & {"torch", "numpy", "huggingface_hub"}
+    assert "autosplit" in imported and not imported & {"torch", "numpy", "huggingface_hub", "typer", "pydantic", "rich"}

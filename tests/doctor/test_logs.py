@@ -13,6 +13,7 @@ from autosplit.doctor.causes import diagnose
 from autosplit.doctor.evidence import Setting
 from autosplit.doctor.log_text import Log, decode
 from tests.checkpoints import GUANACO
+from tests.checkpoints.gguf_files import snapshot_of
 
 FILES = {path.stem: path.read_text() for path in sorted((Path(__file__).parent / "logs").glob("*.log"))}
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate "
@@ -202,3 +203,33 @@ def test_with_the_model_the_fix_is_a_plan(log, recipe, words, cause, fix, cli, s
     report = cli("doctor", file, "--model", snapshot(recipe), "--platform", "linux", *words, "--json").json
     assert [(each["cause"], fix in each["fix"]) for each in report["findings"]] == [(cause, True)]
     assert report["plan"]["fits"] == (cause == "split")
+
+
+REFUSAL = "allocating 1292.05 MiB on device 0: cudaMalloc failed: out of memory\n"
+MLOCK = "warning: failed to mlock 4096-byte buffer (after previously locking 0 bytes): Cannot allocate memory\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "causes"),
+    [
+        (f"{REFUSAL}sched_reserve: compute buffer allocation failed, retrying without pipeline parallelism", []),
+        (MLOCK, []),
+        (f"{MLOCK}failed to initialize the context: failed to allocate buffer for kv cache", ["context"]),
+        ("llama_model_load: error loading model: unable to allocate CUDA1 buffer", ["vram"]),
+        ("error loading model: failed to load GGUF split from m-00002-of-00003.gguf", ["bad-download"]),
+        ("I get a GPU memory error. nvidia-smi shows little.\nCUDA error: out of memory", ["unknown"]),
+        ("found 2 CUDA devices\nprompt: Take out the garbage today", []),
+        ("found 2 CUDA devices\nbut the output is garbage", ["peer-copy"]),
+        ("  x = bytearray(n)\nMemoryError", ["host-memory"]),
+    ],
+)
+def test_what_only_looks_like_a_cause(text, causes):
+    assert [finding.cause for finding in diagnose(Log(text), Setting.read(Log(text)))] == causes
+
+
+def test_llama_servers_own_flags_are_planned_for(cli, tmp_path):
+    command = "llama-server -m m.gguf -c 32768 -ctk q8_0 -ctv q8_0 -ub 1024 -ngl 99 -ts 9,1 -np 1"
+    (log := tmp_path / "log").write_text(f"$ {command}\n{REFUSAL}error loading model")
+    model = snapshot_of("gemma-3-12b", tmp_path / "m.json")
+    fix = cli("doctor", log, "--model", model, "--gpus", "2x8GB", "--json").json["findings"][0]["fix"]
+    assert "-c 32768 -ctk q8_0 -ctv q8_0 -ub 1024" in fix and "-ts 9,1" not in fix

@@ -98,6 +98,14 @@ def test_without_a_working_driver_the_message_shows_gpus(driver, query, cli):
     assert result.status == 2 and "--gpus 2x3090" in result.err and "driver" in result.err
 
 
+@pytest.mark.parametrize("query", ["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetName", "nvmlDeviceGetUUID"])
+def test_a_card_that_is_lost_halfway_is_not_left_out_silently(driver, query, cli):
+    working = getattr(driver, query)
+    setattr(driver, query, lambda index: fail(pynvml.NVML_ERROR_GPU_IS_LOST)() if index else working(index))
+    result = cli("gpus")
+    assert (result.status, result.out) == (2, "") and "GPU is lost" in result.err
+
+
 def test_hidden_cards(driver, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "all")
     with pytest.raises(AutosplitError, match="hides every card"):

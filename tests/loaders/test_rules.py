@@ -9,7 +9,7 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 import autosplit
-from autosplit.loaders import LOADERS
+from autosplit.loaders import LOADERS, loader_named
 from autosplit.loaders.base import Settings
 from autosplit.loaders.rule import Landing, Room
 from autosplit.profiler import checkpoint_of
@@ -20,9 +20,11 @@ from tests.checkpoints import gguf_files, headers_of
 @cache
 def loader(name, recipe=None):
     if name == "llama.cpp":
-        return LOADERS[name](checkpoint_of(gguf_files.headers_of(gguf_files.model_named("llama-3-70b", kv_heads=64))))
+        return loader_named(name)(
+            checkpoint_of(gguf_files.headers_of(gguf_files.model_named("llama-3-70b", kv_heads=64)))
+        )
     usual = "llama-65b exl3" if name == "exllamav3" else "llama-65b gptq --act-order"
-    return LOADERS[name](build_checkpoint(headers_of(recipe or usual)))
+    return loader_named(name)(build_checkpoint(headers_of(recipe or usual)))
 
 
 @pytest.mark.parametrize(("first", "layers"), [(17.2, 43), (13.31, 33), (13.32, 34), (18.8, 47), (18.81, 48)])
@@ -55,7 +57,9 @@ def test_every_placement_survives_being_printed(name, data, context, kernel):
     rule = loader(name).rule(Settings(context, attention=kernel))
     split = rule.encode(placement, [Room(24 * 2**30)] * len(placement))
     numbers = [float(number) for number in split.split(",")]
-    assert (rule.in_sequence(numbers) if LOADERS[name].takes_map else rule.replay(numbers, [])[0]) == Landing(placement)
+    assert (rule.in_sequence(numbers) if loader_named(name).takes_map else rule.replay(numbers, [])[0]) == Landing(
+        placement
+    )
 
 
 @given(stops=st.lists(st.integers(1, 80), max_size=3), pages=st.sampled_from([8, 16, 128]))
@@ -69,8 +73,9 @@ def test_a_trial_can_always_land_where_it_was_asked_to(stops, pages):
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_the_contract(name):
-    each, settings = loader(name), Settings(4096, chunk=LOADERS[name].default_chunk)
+    each, settings = loader(name), Settings(4096, chunk=loader_named(name).default_chunk)
     end = len(each.blocks)
+    assert (each.name, each.package) == (name, LOADERS[name].package)
     assert [block.layer for block in each.blocks if block.has_cache] == list(range(80))
     assert each.blocks[-1].kind == "head" and all(bool(block.modules) == each.takes_map for block in each.blocks)
     assert each.takes_map or "17.2,24" in each.flags(settings, "17.2,24")
@@ -113,4 +118,4 @@ def test_a_llama_needs_its_head_and_its_gates(lost, words):
     headers = headers_of("tiny exl2", tie_word_embeddings=None)
     kept = {name: tensor for name, tensor in headers.files["model.safetensors"].items() if lost not in name}
     with pytest.raises(autosplit.AutosplitError, match=words):
-        LOADERS["exllamav2"](build_checkpoint(replace(headers, files={"model.safetensors": kept})))
+        loader_named("exllamav2")(build_checkpoint(replace(headers, files={"model.safetensors": kept})))

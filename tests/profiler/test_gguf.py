@@ -80,3 +80,12 @@ def test_a_file_cut_anywhere_is_a_truncated_download(tmp_path):
 def test_other_files(start, words, tmp_path):
     (tmp_path / "m.GGUF").write_bytes(start.ljust(200, b"\0"))
     assert words in message(tmp_path / "m.GGUF")
+
+
+def test_names_that_real_files_have(tmp_path):
+    size = read_checkpoint(write_gguf(TINY, tmp_path / "m-IQ4_XS-imatrix.gguf")).nbytes
+    for bystander in ("imatrix_unsloth.gguf", "mmproj-F16.gguf"):
+        (tmp_path / bystander).write_bytes(b"junk")
+    assert (
+        read_checkpoint(tmp_path).nbytes == read_checkpoint(write_gguf(TINY, tmp_path / "sha256-0a1b")).nbytes == size
+    )

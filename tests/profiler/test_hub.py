@@ -1,9 +1,14 @@
 """Hub reads, against a small server on loopback that answers as the hub does."""
 
 import json
+import os
 import re
+import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -11,7 +16,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from autosplit import AutosplitError
-from autosplit.profiler import hub, read_checkpoint
+from autosplit.profiler import hub, read_checkpoint, source
 from tests.checkpoints.gguf_files import TINY, write_gguf
 
 
@@ -26,6 +31,15 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         self.server.sent += len(body)
         self.wfile.write(body)
+
+    def misbehave(self, fault):
+        self.server.faulty.append(self.path)
+        if fault != "stall":
+            self.send_response(206)
+            self.send_header("Content-Length", "23")
+            self.end_headers()
+        while fault != "drop" and not self.server.over.wait(0.05):
+            self.wfile.write(b" " * (fault == "trickle"))
 
     def do_GET(self):
         server = self.server
@@ -55,6 +69,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(302, Location=f"http://localhost:{server.server_port}/{repo}/cdn/{branch}/{name}")
         if server.meeting and name.endswith(".safetensors") and self.headers["Range"].startswith("bytes=0-"):
             server.meeting.wait(timeout=10)
+        if server.fault and name.endswith(".safetensors"):
+            return self.misbehave(server.fault)
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         data = (folder / name).read_bytes()
         return self.reply(206, data[first : last + 1]) if server.ranges else self.reply(200, data)
@@ -67,6 +83,7 @@ def server(folder, tmp_path, monkeypatch):
     server.handle_error = lambda *args: None  # the client hangs up on purpose
     server.branches = {"main": tmp_path, "4.0bpw": folder("tiny exl2 --stale-index --shard-gb 0.0005")}
     server.sent, server.ranges, server.failures, server.meeting = 0, True, [], None
+    server.fault, server.faulty, server.over = None, [], threading.Event()
     server.tokens = {action: set() for action in ("tree", "refs", "resolve", "cdn")}
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
@@ -75,6 +92,7 @@ def server(folder, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_test")
     monkeypatch.setenv("no_proxy", "*")
     yield server
+    server.over.set()
     server.shutdown()
     server.server_close()
 
@@ -91,7 +109,9 @@ def test_headers_are_read_in_parallel_and_nothing_more(server):
     server.meeting = threading.Barrier(count)
     remote = read_checkpoint("some/model", "4.0bpw", lambda *step: steps.append(step))
     assert remote.headers.files == local.headers.files and count > 2
-    assert server.sent < local.nbytes / 50
+    files = [server.branches["4.0bpw"] / name for name in local.headers.files]
+    headers = sum(int.from_bytes(file.read_bytes()[:8], "little") for file in files)
+    assert server.sent - headers < 4000  # config.json and the list of files
     assert steps == [(done, count) for done in range(count + 1)]
 
 
@@ -121,6 +141,32 @@ def test_ignored_ranges_and_passing_failures(server):
 )
 def test_each_refusal_has_its_own_message(server, args, words):
     assert words in message(*args)
+
+
+@pytest.mark.parametrize("fault", ["stall", "trickle", "drop"])
+def test_a_bad_connection_gets_one_message_and_not_a_wait_for_each_file(server, fault, folder, monkeypatch):
+    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.4)
+    monkeypatch.setattr(source, "_READERS", 1)
+    server.fault = fault
+    assert message("some/model", "4.0bpw").count("cannot be reached") == len(set(server.faulty)) == 1
+
+
+def test_a_lasting_rate_limit(server):
+    server.failures = [429] * 3
+    assert "limiting requests" in message("some/model", "4.0bpw")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs signals")
+def test_ctrl_c_ends_a_stalled_read_quietly(server):
+    server.fault = "stall"
+    command = [sys.executable, "-m", "autosplit", "plan", "some/model:4.0bpw", "--gpus", "3090"]
+    variables = os.environ | {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_OFFLINE": "0"}
+    interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, preexec_fn=interruptible) as child:
+        while not server.faulty and child.poll() is None:
+            server.over.wait(0.02)
+        child.send_signal(signal.SIGINT)
+        assert (child.communicate(timeout=hub.TIMEOUT_SECONDS / 2)[1], child.returncode) == (b"", 130)
 
 
 @pytest.fixture

@@ -163,3 +163,10 @@ def test_gptqmodel_ignores_max_memory(folder_with_tokenizer):
     verdict = autosplit.check(model, "1,6,6", loader="gptqmodel", **machine_options(cards, loader="gptqmodel"))
     report = run_loader(model, cards, loader="gptqmodel", split="1,6,6")
     assert layers_placed(report, cards) == [gpu.layers for gpu in verdict.gpus] == [3, 3, 2]
+
+
+def test_marlin_scatters_the_small_tensors_that_it_repacks(folder_with_tokenizer):
+    case = Case("llama-3.3-70b@11 awq", [8346, 5545, 7388], loader="gptqmodel")
+    model = folder_with_tokenizer(case.recipe)
+    plan = autosplit.plan(model, context=11648, loader=case.loader, **case.machine())
+    assert case.run(plan, model, other_mib=no_room(plan))["status"] == "ok"

@@ -9,6 +9,7 @@ import autosplit
 from tests.checkpoints.gguf_files import model_named, write_gguf
 from tests.rig import llama_cpp
 from tests.rig.harness import MIB, commas, machine_options, no_room
+from tests.rig.random_cases import draw_case, run_tightly
 
 pytestmark = pytest.mark.rig
 CASES = [
@@ -68,3 +69,17 @@ def test_auto_on_the_servers_own_command_line(flags, tmp_path):
     report = llama_cpp.serve([*run, *command, "--tensor-split", "auto"], cards, 2000)
     assert report.ok and "gets --tensor-split" in report.log
     assert not llama_cpp.serve([*command, "-ngl", "99", "--tensor-split", "1,1"], cards).ok
+
+
+def test_shifting_a_quantized_cache(tmp_path):
+    model = write_gguf(model_named("llama-3-8b", kv_heads=32, vocabulary=32000), tmp_path / "m.gguf", words=True)
+    run = [sys.executable, "-m", "autosplit", "run", "--overhead", "302MB", "--"]
+    flags = ["-ctk", "q4_0", "-ctv", "q4_0", "-np", "1", "--cache-reuse", "256", "--fit", "off", "-ts", "auto"]
+    prompt = list(range(400, 2400))
+    report = llama_cpp.serve([*run, llama_cpp.SERVER, "-m", model, *flags], [10240], prompt, prompt[:10] + prompt[30:])
+    assert report.ok and "applying K-shift" in report.log
+
+
+def test_glm_multiplies_in_fp32(tmp_path):
+    case, plan = draw_case(20093, tmp_path)
+    assert case.title == "glm4 F16" and run_tightly(case, plan)[0]

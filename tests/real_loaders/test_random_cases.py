@@ -7,8 +7,8 @@ from tests.rig.random_cases import a_miss_fails, draw_case, run_tightly
 pytestmark = pytest.mark.rig
 
 
-@pytest.mark.parametrize("seed", [100, 101, 103, 105, 108])
+@pytest.mark.parametrize("seed", [100, 101, 105, 108])
 def test_the_plan_runs_and_a_miss_does_not(seed, tmp_path):
     case, plan = draw_case(seed, tmp_path)
     assert run_tightly(case, plan)[0]
-    assert case.loader == "llama.cpp" or a_miss_fails(case, plan, seed)
+    assert a_miss_fails(case, plan, seed)

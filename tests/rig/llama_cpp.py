@@ -66,8 +66,8 @@ def measure(model, flags, cards):
     return Report(done.returncode == 0, done.stderr.partition("memory breakdown")[0], cards)
 
 
-def serve(command, cards, tokens=0, only_on_cards=False, **variables):
-    """Start the server on a socket file, and have it read a prompt of `tokens`."""
+def serve(command, cards, *prompts, only_on_cards=False, **variables):
+    """Start the server on a socket file, and have it read `prompts`: lists of tokens, or their lengths."""
     with tempfile.TemporaryDirectory() as scratch:
         log, address = Path(scratch, "log"), f"{scratch}/server.sock"
         with log.open("w") as output:
@@ -79,7 +79,9 @@ def serve(command, cards, tokens=0, only_on_cards=False, **variables):
             loaded = Report(True, log.read_text(errors="replace"), len(cards))
             spilled = None in loaded.slots or "overridden" in loaded.log.rpartition("loading model tensors")[2]
             ok = (
-                server.poll() is None and not (only_on_cards and spilled) and (not tokens or _complete(address, tokens))
+                server.poll() is None
+                and not (only_on_cards and spilled)
+                and all(_complete(address, prompt) for prompt in prompts)
             )
         finally:
             server.terminate()
@@ -87,14 +89,15 @@ def serve(command, cards, tokens=0, only_on_cards=False, **variables):
         return Report(ok, log.read_text(errors="replace"), len(cards))
 
 
-def _complete(address, tokens):
-    request = {"prompt": [300] * tokens, "n_predict": 2, "logit_bias": [[300, 100]]}  # the logits are no numbers
+def _complete(address, prompt):
+    prompt = [300] * prompt if isinstance(prompt, int) else prompt
+    request = {"prompt": prompt, "n_predict": 2, "logit_bias": [[300, 100]]}  # the logits are no numbers
     connection = http.client.HTTPConnection("localhost")
     connection.sock = socket.socket(socket.AF_UNIX)
     try:
         connection.sock.connect(address)
         connection.request("POST", "/completion", json.dumps(request))
-        return json.load(connection.getresponse()).get("tokens_evaluated") == tokens
+        return json.load(connection.getresponse()).get("tokens_evaluated") == len(prompt)
     except (OSError, http.client.HTTPException):
         return False
     finally:

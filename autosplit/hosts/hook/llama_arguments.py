@@ -23,11 +23,13 @@ _VALUES = {
     "N_PARALLEL": "-np --parallel",
     "N_CPU_MOE": "-ncmoe --n-cpu-moe",
     "SPLIT_MODE": "-sm --split-mode",
+    "CACHE_REUSE": "--cache-reuse",
 }
 _SWITCHES = {
     "CPU_MOE": "-cmoe --cpu-moe",
     "KV_UNIFIED": "-kvu --kv-unified",
     "SWA_FULL": "--swa-full",
+    "CONTEXT_SHIFT": "--context-shift",
     "NO_MMPROJ": "--no-mmproj --no-mmproj-auto",
 }
 _NOT_PLANNED = {
@@ -36,13 +38,16 @@ _NOT_PLANNED = {
     "OVERRIDE_KV": "--override-kv",
     "RPC": "--rpc",
     "NO_KV_OFFLOAD": "-nkvo --no-kv-offload",
-    "MODEL_DRAFT": "-md --model-draft -hfd -hfrd --hf-repo-draft --spec-draft-model --spec-draft-hf",
+    "MODEL_DRAFT": "-md --model-draft --spec-draft-model",
+    "HFD_REPO": "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+    "BACKEND_SAMPLING": "-bs --backend-sampling",
     "MMPROJ": "-mm --mmproj -mmu --mmproj-url",
     "LORA": "--lora --lora-scaled --control-vector --control-vector-scaled",
     "EMBEDDINGS": "--embedding --embeddings --rerank --reranking",
 }
 _NAMES = {flag: name for name, flags in (_VALUES | _SWITCHES | _NOT_PLANNED).items() for flag in flags.split()}
-_KEPT = ("MODEL", "HF_REPO", "HF_FILE", "BATCH", "SPLIT_MODE", "NO_MMPROJ")  # a plan's flags repeat all others
+# A plan's flags repeat all others.
+_KEPT = ("MODEL", "HF_REPO", "HF_FILE", "BATCH", "SPLIT_MODE", "NO_MMPROJ", "CACHE_REUSE", "CONTEXT_SHIFT")
 _ON, _OFF = ("1", "on", "true", "enabled"), ("0", "off", "false", "disabled")
 _USUAL_BATCH, _USUAL_UBATCH, _USUAL_SLOTS = 2048, 512, 4
 SPELLINGS = {"--context": "-c", "--cache": "-ctk {0} -ctv {0}", "--chunk": "-ub", "--gpu-layers": "-ngl"}
@@ -90,7 +95,9 @@ def llama_load(given: Mapping[str, str], spellings: dict[str, str]) -> Load:
         return int(text)
 
     for name in given.keys() & _NOT_PLANNED.keys():
-        raise Unplanned(f"autosplit does not plan llama.cpp with --{name.lower().replace('_', '-')}")
+        raise Unplanned(
+            f"autosplit does not plan llama.cpp with {next(f for f in _NOT_PLANNED[name].split() if f[1] == '-')}"
+        )
     if given.get("SPLIT_MODE", "layer") != "layer":
         raise Unplanned(f"autosplit does not plan llama.cpp with --split-mode {given['SPLIT_MODE']}")
     if (cache := given.get("CACHE_TYPE_K", "f16")) != given.get("CACHE_TYPE_V", "f16"):
@@ -110,6 +117,7 @@ def llama_load(given: Mapping[str, str], spellings: dict[str, str]) -> Load:
         "cpu_moe": "all" if "CPU_MOE" in given else number("N_CPU_MOE", 0) or None,
     }
     settings = {"sequences": (_USUAL_SLOTS if slots < 0 else slots) * shared, "whole_windows": "SWA_FULL" in given}
+    settings["shifts"] = "CONTEXT_SHIFT" in given or number("CACHE_REUSE", 0) > 0
     return Load(_model(given), options, spellings, settings, may_shorten="CTX_SIZE" not in given)
 
 

@@ -11,9 +11,10 @@ from dataclasses import asdict, dataclass, field
 from types import ModuleType, TracebackType
 from typing import Any
 
-from autosplit.adapters import ADAPTERS, adapter_for, cuda
+from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter
 from autosplit.adapters.recipe import Recipe
+from autosplit.adapters.table import ADAPTERS, adapter_for
 from autosplit.errors import AutosplitError
 from autosplit.text import printable
 

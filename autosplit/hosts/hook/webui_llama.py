@@ -38,6 +38,7 @@ def load_of_llama(model: str, args: Any) -> Load:
         words += [flag, getattr(args, name)] if hasattr(args, name) else []
     for flag, name in (("-cmoe", "cpu_moe"), ("--swa-full", "streaming_llm")):
         words += [flag] * bool(getattr(args, name, False))
+    words += ["--cache-reuse", 1] * bool(getattr(args, "streaming_llm", False))
     words += ["-fa", "on" if getattr(args, "flash_attn", True) else "off"]
     spellings = _SPELLINGS | ({"--chunk": "--ubatch-size"} if hasattr(args, "ubatch_size") else {})
     return llama_load(settings_in([*map(str, words), *extra], os.environ), spellings)

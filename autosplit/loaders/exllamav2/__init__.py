@@ -31,8 +31,8 @@ class ExLlamaV2(Loader):
     name = package = "exllamav2"
     title = "ExLlamaV2"
     checked_releases = ("0.3.2",)
-    formats = ("exl2", "gptq", "unquantized")
     caches = tuple(_CACHE_TENSORS)
+    smaller_format = "an EXL2 quantization"
     takes_draft = takes_vision = True
     opens_first_card = True  # stloader.py synchronizes the current device after every tensor
 
@@ -55,6 +55,7 @@ class ExLlamaV2(Loader):
         self._side = Stream([part.side for part in self._parts])
         self._caches = [0, *accumulate(block.has_cache for block in self.blocks)]
         self._scratch = lru_cache(maxsize=None)(self._scratch_buffers)
+        self._rule = lru_cache(maxsize=None)(self._make_rule)
         self._side_pool = lru_cache(maxsize=None)(self._pack_side_stream)
 
     @property
@@ -148,6 +149,9 @@ class ExLlamaV2(Loader):
         return self._main.nbytes(start, stop) + self._side.nbytes(start, stop) + cache + working
 
     def rule(self, settings: Settings) -> GreedyRule:
+        return self._rule(settings)
+
+    def _make_rule(self, settings: Settings) -> GreedyRule:
         """set_device_map in model.py."""
         dimensions, rows = self._model.dimensions, settings.chunk * settings.batch
         queries, keys = (2 * rows * heads * dimensions.head_dim for heads in (dimensions.heads, dimensions.kv_heads))
@@ -160,11 +164,11 @@ class ExLlamaV2(Loader):
         scores = 4 * scores * dimensions.heads + BUFFER_PADDING
 
         blocks = []
-        for part, block in zip(self._parts, self.blocks, strict=True):
-            scratch = max(
-                self._buffer(shape, dq, rows) + counted * (shape.kind == "attention")
-                for shape, dq in zip(part.shapes, part.dq, strict=True)
-            )
+        for part, block, buffer in zip(self._parts, self.blocks, self._scratch(rows), strict=True):
+            scratch = buffer + counted * (block.kind == "attention")
+            if block.kind == "layer":  # attention beside an MLP
+                shapes = zip(part.shapes, part.dq, strict=True)
+                scratch = max(self._buffer(s, dq, rows) + counted * (s.kind == "attention") for s, dq in shapes)
             blocks.append([Item(part.footprint, scratch, scores * (block.kind == "attention"))])
         blocks[-2].append(Item(2 * dimensions.hidden))  # the final norm
         if self.checkpoint.positions:

@@ -31,9 +31,9 @@ _CACHE = re.compile(r"[qk]?([2-8])(?:bits?)?(?:[,_/ -]*[qv]?([2-8]))?")
 
 class ExLlamaV3(Loader):
     name = package = "exllamav3"
+    smaller_format = "an EXL3 quantization"
     title = "ExLlamaV3"
     checked_releases = ("1.6.5", "1.4.1", "0.0.30")
-    formats = ("exl3", "unquantized")
     schemes = (*Loader.schemes, Attention.LATENT, Attention.RECURRENT, Attention.NONE)
     caches = ("fp16", "q8", "q6", "q4")  # those worth suggesting
     places_by_trial = takes_draft = takes_vision = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from autosplit.loaders.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator, Heap
@@ -42,6 +42,7 @@ class Part:
     small: Tensors
     small_later: Tensors  # not in the file, so they reach the card after all others
     originals: list[str] = field(default_factory=list)  # dropped once all have been converted
+    small_repacked: list[int] = field(default_factory=list)
     nbytes: int = 0
     scratch: int = 0
     reorder_copy: int = 0  # taken outside PyTorch
@@ -111,7 +112,8 @@ class Weights:
         if isinstance(memory, Allocator):
             memory.empty_cache()
         # One more small segment holds what passes while loading, and the prompt.
-        return Loaded(memory, peak, sum(each.small_pool(start, stop) for each in self._small) + SMALL_SEGMENT)
+        small = sum(each.small_pool(start, stop) for each in self._small) + SMALL_SEGMENT
+        return Loaded(memory, peak, small + _scattered(tuple(size for part in parts for size in part.small_repacked)))
 
     def _part(self, modules: Sequence[Module]) -> Part:
         part = Part([], [], Tensors(), Tensors())
@@ -156,6 +158,8 @@ class Weights:
                 module for module in modules if module.quantized and module.parts["qweight"].nbytes > SMALL_LIMIT
             ]
             quantized.sort(key=self._repack_order)
+            sizes = (module.parts[name].nbytes for module in quantized for name in ("scales", "qzeros"))
+            part.small_repacked = [size for size in sizes if size <= SMALL_LIMIT]
             part.repacked = [
                 [self._ordered(f"{m.name}.{name}") for name in ("qzeros", "qweight", "scales")] for m in quantized
             ]
@@ -185,6 +189,18 @@ class Weights:
             else str(_REPACK_ORDER.index(module.role))
         )
         return not module.in_attention, _natural(owner), rank
+
+
+@lru_cache(maxsize=256)
+def _scattered(sizes: tuple[int, ...]) -> int:
+    """What the small pool grows by when Marlin replaces these tensors, each before its original is freed."""
+    memory = Allocator()
+    blocks = [memory.take(size) for size in sizes]
+    before = memory.reserved
+    for size, block in zip(sizes, blocks, strict=True):
+        memory.take(size)
+        memory.give(block)
+    return memory.reserved - before
 
 
 def _natural(name: str) -> str:

@@ -34,20 +34,22 @@ _GRANULE = 2 * MIB  # in which the driver hands out each buffer
 class LlamaCpp(Loader):
     name, package, title = "llama.cpp", "llama-cpp", "llama.cpp"
     checked_releases = ("7880",)
-    formats = ("gguf",)
     schemes = (Attention.FULL, Attention.SLIDING, Attention.NONE)
     caches = tuple(_CACHE_TYPES)
     uses_torch = separate_cache = False
     takes_shares = opens_every_card = offloads_to_host = True
     context_step = _CELL_STEP
     default_chunk = 512
+    smaller_format = "a GGUF quantization"
     split_flag, host_options = "--tensor-split", None
 
     def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
         super().__init__(checkpoint, target)
         check_supported(checkpoint)
         layers = checkpoint.layers
-        self._slots = [Slot.of(layer, checkpoint.dimensions.active_experts) for layer in layers]
+        self._slots = [
+            Slot.of(layer, checkpoint.dimensions.active_experts, checkpoint.architecture) for layer in layers
+        ]
         self._head = on_card(checkpoint.head or checkpoint.embedding, checkpoint.norm)
         self._window = window_of(checkpoint)
         self.blocks = [
@@ -213,7 +215,11 @@ class LlamaCpp(Loader):
         if not steps and head is None:
             return 0
         makes_masks = (not self._keys[False][start] or first, not self._keys[True][start] or first)
-        return compute_buffer(self._graph(settings), Share(tuple(steps), first, makes_masks, head))
+        graph, own = self._graph(settings), (slot.resident for slot in self._slots[start:stop])
+        # build_rope_shift unpacks one layer's keys to FP32. Beside them lie up to four copies of the distances.
+        unpacked = (4 * (step.keys + 8) * graph.cells[step.sliding] * settings.batch for step in own if step.keys)
+        shift = max(unpacked, default=0) if settings.shifts and settings.cache != "fp16" else 0
+        return max(shift, compute_buffer(graph, Share(tuple(steps), first, makes_masks, head)))
 
     def _cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, *, first: bool) -> Cost:
         graph, start = self._graph(settings), min(stop, max(start, self.host_blocks(settings)))

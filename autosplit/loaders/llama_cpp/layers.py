@@ -54,7 +54,7 @@ class Slot:
     staged: Step  # wholly on the host, but for the size of its cache
 
     @staticmethod
-    def of(layer: Layer, active: int) -> Slot:
+    def of(layer: Layer, active: int, architecture: str) -> Slot:
         modules = layer.modules
 
         def size(name: str) -> int:
@@ -67,7 +67,8 @@ class Slot:
 
         def matrix(name: str) -> Matrix:
             weight = modules[name].parts["weight"]
-            return weight.dtype, weight.shape[-1], weight.shape[-2], active * name.endswith("_exps")
+            precise = architecture.startswith("glm4") and name in ("attn_output", "ffn_down", "ffn_down_shexp")
+            return Matrix(weight.dtype, weight.shape[-1], weight.shape[-2], active * name.endswith("_exps"), precise)
 
         mlps = tuple(mlp(kind) for kind in ("_exps", "_shexp", "") if f"ffn_down{kind}" in modules)
         projections = (size("attn_q") + size("attn_qkv"), size("attn_k"), size("attn_v"), size("attn_output"))
@@ -80,7 +81,7 @@ class Slot:
             weights=on_card(*modules.values()),
             experts=sum(size(name) for name in modules if name.endswith("_exps")),
             matrices=matrices,
-            expert_matrices=frozenset(each for each in matrices if each[3]),
+            expert_matrices=frozenset(each for each in matrices if each.active),
             resident=resident,
             experts_staged=resident._replace(mlps=mixed),
             experts_away=resident._replace(mlps=tuple(m._replace(width=0) if m.active else m for m in local)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.llama_cpp.graph import Graph
@@ -12,7 +13,14 @@ from autosplit.units import round_up
 ROW_PADDING = 512  # values
 _MULTIPROCESSORS = {(7, 5): 72, (8, 6): 84, (8, 9): 142, (12, 0): 188}  # of the largest chip
 _TILE = 4 * 128 * 128  # each multiprocessor's partial sums in MMQ, and no less than flash attention's
-Matrix = tuple[str, int, int, int]  # type, inputs, outputs of one expert, experts per token (none if dense)
+
+
+class Matrix(NamedTuple):
+    kind: str
+    inputs: int
+    outputs: int  # of one expert
+    active: int  # experts per token; none in a dense one
+    precise: bool  # the graph asks for FP32
 
 
 def pool_bytes(graph: Graph, matrices: Iterable[Matrix], attention: int, capability: Capability) -> int:
@@ -20,14 +28,15 @@ def pool_bytes(graph: Graph, matrices: Iterable[Matrix], attention: int, capabil
     sums = _MULTIPROCESSORS.get(capability, 148) * _TILE
     if capability < (7, 5):  # the tile kernel keeps whole partial results
         attention += 4 * graph.size(graph.heads * graph.head_dim)
-    return sums + max([attention, *(_product(graph.tokens, *matrix, capability) for matrix in matrices)])
+    return sums + max([attention, *(_product(graph.tokens, matrix, capability) for matrix in matrices)])
 
 
-def _product(tokens: int, kind: str, inputs: int, outputs: int, active: int, capability: Capability) -> int:
+def _product(tokens: int, matrix: Matrix, capability: Capability) -> int:
+    kind, inputs, outputs, active, precise = matrix
     rows, quantized = tokens * max(1, active), TYPES[kind].block > 1
     if quantized and kind != "IQ1_M" and capability not in ((6, 0), (7, 0)):  # ggml_cuda_should_use_mmq
         return TYPES["Q8_1"].nbytes(rows * round_up(inputs, ROW_PADDING)) + 8 * rows
-    item = 4 if capability == (6, 1) and kind != "BF16" else 2  # ggml_cuda_op_mul_mat_cublas
+    item = 4 if (precise or capability == (6, 1)) and kind != "BF16" else 2  # ggml_cuda_op_mul_mat_cublas
     unpacked = item * inputs * outputs * (quantized or TYPES[kind].size < item)
     sorted_by_expert = 4 * rows * (inputs + outputs + 2) * bool(active)
     return unpacked + item * tokens * (inputs + outputs) * (kind != "F32") + sorted_by_expert

@@ -1,0 +1,109 @@
+"""`autosplit plan`. Importing typer takes as long as planning, so a plain command line is read without it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import autosplit
+from autosplit.api.job import Job
+from autosplit.api.options import Options
+from autosplit.api.planning import miss_without_map, plan_job
+from autosplit.api.result import DoesNotFit, Plan
+from autosplit.cli import reports
+from autosplit.cli.flags import SHARED
+from autosplit.cli.output import note, show, show_json
+from autosplit.errors import AutosplitError
+from autosplit.profiler.quants import SeveralQuants
+from autosplit.progress import progress_bar
+from autosplit.text import listed
+
+PRINTABLE = ("split", "flags", "python")
+READING = "Reading headers"
+_VALUES = {f"--{name.replace('_', '-')}": name for name, flag in SHARED.items() if flag.metavar}
+_VALUES |= {"--save": "save", "--print": "only"}
+_SWITCHES = {"--json": ("as_json", True)} | {
+    word: (name, not position)
+    for name, flag in SHARED.items()
+    for spelling in flag.spellings
+    for position, word in enumerate(spelling.split("/"))
+}
+
+
+def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:
+    """Those of `show_plan`. None leaves a mistake, or a call for help, to typer."""
+    found: dict[str, Any] = {}
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if word in _SWITCHES:
+            found.update([_SWITCHES[word]])
+        elif flag in _VALUES:
+            found[_VALUES[flag]] = value if equals else next(remaining, None)
+        elif word.startswith("-") or "model" in found:
+            return None
+        else:
+            found["model"] = word
+    if None in found.values():
+        return None
+    own = {name: found.pop(name, None) for name in ("model", "save", "only")}
+    return own | {"as_json": found.pop("as_json", False), "options": found}
+
+
+def show_plan(options: Options, model: str | None, save: str | None, only: str | None, as_json: bool) -> NoReturn:
+    only = only if only is None else only.strip().lower()
+    if only is not None and (only not in PRINTABLE or as_json):
+        raise AutosplitError(f"--print takes {listed(PRINTABLE, last='or')}, and does not go with --json.")
+    with progress_bar(READING) as options["progress"]:
+        # A bare split has nowhere to say which context it was made for.
+        try:
+            job = Job.prepare(model, options)
+        except SeveralQuants as several:
+            if only or save is not None:
+                raise
+            from autosplit.cli.quant_list import show_quants
+
+            show_quants(several, options, as_json)
+        result = plan_job(job, choose_context=only != "split")
+    save_if_it_fits(save, result)
+    if only is None:
+        answer(result, as_json, judged=False)
+    if only == "flags" and result.split and not result.flags:
+        raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
+    if only != "python" and (miss := miss_without_map(job, result)):
+        note("error", miss)
+        raise SystemExit(1)
+    if result.split:
+        show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
+        if only == "python" and not result._origin.recipe.folder:
+            note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
+        for name, value in result.env.items() if only != "python" else ():
+            note("set", f"{name}={value}")
+        if only in ("split", "flags") and result.draft_split:
+            note("draft split", result.draft_split)
+        if only == "split" and not {"context", "profile"} & set(options):
+            note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
+        show_notes(result)
+    else:
+        note("error", str(DoesNotFit(result)))
+    raise SystemExit(0 if result.fits else 1)
+
+
+def save_if_it_fits(name: str | None, result: Plan) -> None:
+    if name is not None and result.fits:
+        note("saved", str(autosplit.save_profile(name, result)))
+    elif name is not None:
+        note("warning", "Nothing fits, so no profile was saved.")
+
+
+def answer(result: Plan, as_json: bool, *, judged: bool, saved_map: bool = False) -> NoReturn:
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show(reports.plan_report(result, judged=judged and not (saved_map and result.device_map)) + "\n")
+        show_notes(result)
+    raise SystemExit(0 if result.fits else 1)
+
+
+def show_notes(result: Plan) -> None:
+    reports.notes(result.warnings, result.assumptions)
