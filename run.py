@@ -3,8 +3,8 @@
 
 python run.py plan MODEL ...   any autosplit command
 python run.py test             the quick tests
-python run.py lint             ruff and mypy
-python run.py test-rig         the real loaders on virtual cards (sets up .rig: Linux, gcc, Python 3.11, 6 GB)
+python run.py lint             ruff, mypy and the direction of imports
+python run.py test-rig         the real loaders on virtual cards (sets up .rig: Linux, gcc, micromamba, 8 GB)
 python run.py test-rig-all     the same with every case, which takes an hour
 python run.py test-network     installing from a wheel and from git, and the Hugging Face Hub
 """
@@ -58,6 +58,7 @@ def main(command="--help", *args):
         install("dev")
         for tool in (["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy", "--strict", "autosplit"]):
             call(PYTHON, "-m", *tool, cwd=ROOT)
+        call(PYTHON.with_name("lint-imports"), "--no-cache", cwd=ROOT)
     elif command in TESTS:
         install("test")
         # Tests start Python hundreds of times, and compiling torch anew would take most of that time.

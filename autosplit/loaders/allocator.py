@@ -207,17 +207,24 @@ class SmallPool:
 
     def __init__(self) -> None:
         self.reserved = 0
-        self._holes: list[int] = []
+        self._holes: list[int] = []  # each size once, so that the list stays short
+        self._counts: dict[int, int] = {}
 
     def keep(self, sizes: Iterable[int]) -> None:
         """`sizes` are multiples of MIN_BLOCK."""
-        holes = self._holes
+        holes, counts = self._holes, self._counts
         for size in sizes:
             position = bisect_left(holes, size)
             if position == len(holes):
-                self.reserved += SMALL_SEGMENT
-                insort(holes, SMALL_SEGMENT - size)
-            elif rest := holes.pop(position) - size:
+                self.reserved += (hole := SMALL_SEGMENT)
+            elif counts[hole := holes[position]] > 1:
+                counts[hole] -= 1
+            else:
+                del holes[position], counts[hole]
+            if (rest := hole - size) in counts:
+                counts[rest] += 1
+            elif rest:
+                counts[rest] = 1
                 insort(holes, rest)
 
 

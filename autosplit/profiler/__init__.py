@@ -44,9 +44,13 @@ def checkpoint_of(headers: Headers) -> Checkpoint:
     reader = gguf_structure if gguf_structure.ARCHITECTURE in headers.config else structure
     checkpoint: Checkpoint = reader.build_checkpoint(headers)
     sizes = checkpoint.dimensions
-    if sizes.kv_heads > sizes.heads > 0 or sizes.active_experts > sizes.experts > 0:
-        what = "key heads than heads" if sizes.kv_heads > sizes.heads else "active experts than experts"
-        raise AutosplitError(f"The settings of {headers.name} give it more {what}. Download the model's own again.")
+    impossible = {
+        "more key heads than heads": sizes.kv_heads > sizes.heads > 0,
+        "more active experts than experts": sizes.active_experts > sizes.experts > 0,
+        "heads of no size": sizes.heads and not sizes.head_dim,
+    }
+    for what in filter(impossible.get, impossible):
+        raise AutosplitError(f"The settings of {headers.name} give it {what}. Download the model's own again.")
     return checkpoint
 
 

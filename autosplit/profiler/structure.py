@@ -125,7 +125,12 @@ def _dimensions(settings: Mapping[str, Any], embedding: Module, first: Mapping[s
     """Nested configs leave out what equals a class default, so the tensors fill the gaps."""
     hidden = number(settings, "hidden") or embedding.inputs
     heads, head_dim = number(settings, "heads"), number(settings, "head_dim")
-    queries = _width(first, "q")
+    queries, stored = _width(first, "q"), [m.inputs for m in (embedding, *first.values()) if m.format and m.inputs]
+    if stored and all(abs(width - hidden) >= 128 for width in stored):  # beyond any padding
+        raise AutosplitError(
+            f"config.json gives a hidden size of {hidden}, and the weights have {stored[0]}. "
+            "Download the config.json that belongs to them."
+        )
     if not head_dim and (norm := first.get("self_attn.q_norm")) and "weight" in norm.parts:
         per_head = norm.parts["weight"].elements
         head_dim = per_head if per_head < queries else None

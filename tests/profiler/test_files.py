@@ -92,6 +92,14 @@ def test_a_folder_without_safetensors(name, words, tmp_path):
     assert words in message(tmp_path) and name in message(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [({"hidden_size": 4096}, "the weights have 256"), ({"num_key_value_heads": 64}, "more key heads than heads")],
+)
+def test_another_models_config(config, words, tmp_path):
+    assert words in message(write_folder("tiny exl3", tmp_path, **config))
+
+
 def test_a_missing_or_broken_config(shards):
     config = shards[0].parent / "config.json"
     config.write_text('{\n"hidden_size": 256,\n}')

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import autosplit
 from autosplit.api.job import Job
+from autosplit.profiler import read_checkpoint
 from tests.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
 from tests.checkpoints.gguf_files import write_gguf
 from tests.rig import llama_cpp
@@ -138,7 +139,9 @@ def draw_case(seed, scratch):
                 longest = Job.prepare(model, case.machine()).memory_limit
             except autosplit.AutosplitError:  # not a model for this loader
                 break
-            if 2048 <= longest <= most:
+            # For these, llama.cpp sorts tokens by expert on the host, from values that virtual cards do not compute.
+            routed = any(kind in title for kind in ("IQ1_M", "F16")) and read_checkpoint(model).dimensions.experts
+            if 2048 <= longest <= most and not routed:
                 return case, autosplit.plan(model, context=longest, **case.machine())
 
 

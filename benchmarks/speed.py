@@ -1,0 +1,94 @@
+"""The time and memory of `autosplit plan`, as a whole process: beside accelerate, and as the input grows.
+
+    .venv/bin/python -m benchmarks.speed
+
+It takes accelerate from the rig, so run `python run.py test-rig` first. Linux only.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from autosplit.profiler import read_checkpoint
+from tests.checkpoints import write_folder
+from tests.checkpoints.gguf_files import model_named, write_gguf
+from tests.rig.harness import PYTHON
+
+RUNS = 5
+ACCELERATE = """
+import sys
+from accelerate import infer_auto_device_map, init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM
+with init_empty_weights():
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(sys.argv[1]))
+infer_auto_device_map(model, max_memory={0: "80GiB", 1: "80GiB"}, no_split_module_classes=model._no_split_modules)
+"""
+# A child starts with its parent's peak, so a small process in between does the measuring.
+METER = "import os, sys; print(*os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2:3], flush=True)"
+
+
+def measure(*command):
+    """The median seconds and MiB, after one run that fills the caches."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    metered = subprocess.check_output(
+        [sys.executable, "-S", "-c", METER, *command], env=environment, stderr=subprocess.DEVNULL
+    )
+    seconds = []
+    for _ in range(RUNS):
+        started = time.perf_counter()
+        subprocess.run(command, env=environment, capture_output=True, check=True)
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds), int(metered.split()[-1]) / 1024
+
+
+def plan(model, *options):
+    return measure(Path(sys.executable).with_name("autosplit"), "plan", model, *options)
+
+
+def row(title, seconds, mib, last):
+    print(f"| {title} | {seconds:.2f} | {mib:.0f} | {last} |", flush=True)
+
+
+def beside_accelerate(scratch):
+    plain = write_folder("llama-3.3-70b fp16", scratch / "plain")
+    theirs = measure(PYTHON, "-c", ACCELERATE, plain)
+    row("`infer_auto_device_map`", *theirs, "")
+    exl2 = write_folder("llama-3.3-70b exl2 --bits 4.5", scratch / "exl2")
+    cases = {
+        "EXL2": [exl2, "--flash-attn"],
+        "EXL2, flash-attn unknown": [exl2],
+        "GPTQ": [write_folder("llama-3.3-70b gptq", scratch / "gptq")],
+        "EXL3": [write_folder("llama-3.3-70b exl3 --bits 4", scratch / "exl3")],
+        "GGUF": [write_gguf(model_named("llama-3-70b"), scratch / "m.gguf", words=True)],
+        "Unquantized in transformers, on two 80 GB cards": [plain, "--gpus", "2x80GB"],
+    }
+    for title, (model, *options) in cases.items():
+        ours = plan(model, "--gpus", "2x3090", *options)
+        row(title, *ours, f"{theirs[0] / ours[0]:.0f}")
+
+
+def more_tensors(scratch):
+    for layers in (1, 4, 13, 43, 130):
+        model = write_folder(f"qwen3-30b-a3b@{layers} gptq", scratch / f"moe{layers}")
+        tensors = sum(map(len, read_checkpoint(model).headers.files.values()))
+        seconds, mib = plan(model, "--gpus", "2x48GB", "--loader", "exllamav2", "--flash-attn")
+        row(f"{tensors:,}", seconds, mib, f"{seconds / tensors * 1e6:.0f}")
+
+
+def more_cards(scratch):
+    model = write_folder("mistral-large-123b exl2 --bits 6", scratch / "large")
+    for cards in (2, 4, 8, 16):
+        sizes = (f"{100_000 // cards + 1800 + 300 * (card % 3)}MB" for card in range(cards))  # all are needed
+        seconds, mib = plan(model, "--gpus", ",".join(sizes), "--flash-attn")
+        row(cards, seconds, mib, f"{seconds / cards * 1e3:.0f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for table in (beside_accelerate, more_tensors, more_cards):
+            table(Path(folder))
+            print()
