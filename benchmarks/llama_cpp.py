@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT
 
-docs/llama-cpp.md names the sources.
+docs/accuracy.md names the sources.
 """
 
 import statistics

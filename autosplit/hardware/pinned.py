@@ -9,7 +9,7 @@ from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.units import format_size
 
-# The sources of these figures are in docs/doctor.md.
+# The sources of these figures are in docs/troubleshooting.md.
 LOWEST_REPORTED_CAP = 500 * 10**6  # WSL2 on Windows 10
 _WINDOWS_SHARE = 0.4  # of RAM; Windows 11 refuses at about a half
 WAYS_OUT = "Use native Linux, or Windows 11 22H2 or later after `wsl --update`, which pins up to about half of the RAM"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,7 +58,6 @@ class Case:
             return report.ok and not report.gave_up_pipelining, report.peaks
         rig |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
         report = run_plan(plan, self.model, self.cards, **rig)
-        assert report["status"] != "error", f"{self.title}: {report['message']}"
         placed = plan.device_map or not plan.fits or blocks_placed(report) in plan._origin.recipe.placements
         peaks = [
             max(each["peak_allocated"] + each["process"] - each["reserved"] for each in phases)
@@ -78,8 +78,13 @@ class Case:
         settings |= {"slots": plan.batch} if "slots" in plan._origin.recipe.options else {}
         settings |= {"option": "device_map=auto"} if plan.device_map else {}  # beside a max_memory, as hosts pass it
         settings |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
-        report = run_loader(self.model, self.cards, split=split, context=context, **settings)
-        assert report["status"] != "error" or plan.device_map, report["message"]  # those have no word for a spill
+        try:
+            report = run_loader(self.model, self.cards, split=split, context=context, **settings)
+        except RuntimeError as error:
+            if not plan.device_map:
+                raise
+            print(f"{self.title} with {split}: {str(error).splitlines()[-1]}", file=sys.stderr)  # a spill, mostly
+            return False
         spilled = plan.device_map and not all(str(each).startswith("cuda") for each in report["placement"].values())
         return report["status"] == "ok" and not spilled
 

@@ -38,6 +38,7 @@ SETTINGS = {
 }
 # How the loaders say that a split is too small for the model, with no allocation failing.
 REFUSALS = ("Insufficient space in device allocation", "Insufficient VRAM", "Model too large for device")
+REFUSALS += ("will be offloaded to disk", "Found modules on cpu/disk", "offload the whole model to the disk")
 
 
 def split_argument(text: str) -> list[float] | None:
