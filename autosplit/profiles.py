@@ -12,7 +12,7 @@ from pydantic import Field
 
 from autosplit.documents import Document, validate
 from autosplit.errors import AutosplitError
-from autosplit.files import check_version, read_json, user_path, write_atomically
+from autosplit.files import check_version, read_json, unreadable, user_path, write_atomically
 from autosplit.home import home
 from autosplit.text import close_match, listed
 
@@ -80,7 +80,10 @@ class Profile(Document):
 
 def profile_names() -> list[str]:
     """The profiles in the user's folder."""
-    return sorted(path.stem for path in _folder().glob("*.json") if _NAME.fullmatch(path.stem))
+    try:
+        return sorted(path.stem for path in _folder().glob("*.json") if _NAME.fullmatch(path.stem))
+    except OSError as error:
+        raise AutosplitError(f"{unreadable(_folder(), error)} AUTOSPLIT_HOME sets another folder.") from None
 
 
 def remove_profile(name: str) -> None:
@@ -119,7 +122,7 @@ def read_profile(path: Path) -> Profile:
 
 
 def write_profile(path: Path, profile: Profile) -> None:
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110 - never raises
         read_profile(path)  # what we cannot read, we do not replace
     content = profile.model_dump(mode="json", exclude_none=True)
     text = json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace").decode()

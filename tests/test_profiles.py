@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -144,6 +146,21 @@ def test_a_damaged_or_newer_file_is_reported_and_left_alone(damage, words, saved
     listing = cli("profile", "list")
     assert "other" in listing.out and words in listing.err
     assert path.read_text() == text
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions")
+@pytest.mark.parametrize(("mode", "words"), [(0o555, "Cannot write"), (0o000, "AUTOSPLIT_HOME|Cannot write")])
+def test_a_config_folder_without_permission(mode, words, saved, monkeypatch):
+    with tempfile.TemporaryDirectory() as home:
+        monkeypatch.setenv("AUTOSPLIT_HOME", home)
+        Path(home).chmod(mode)
+        user = os.geteuid()
+        os.seteuid(user or 65534)  # root would be allowed anyway
+        try:
+            with pytest.raises(AutosplitError, match=words):
+                autosplit.save_profile("x", saved[0])
+        finally:
+            os.seteuid(user)
 
 
 def test_a_home_that_cannot_be_written(saved, monkeypatch):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import gc
-import os
 import sys
 
+from autosplit.cli.output import discard_output, note
 from autosplit.errors import AutosplitError
 
-BAD_INPUT, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+BAD_INPUT, INTERRUPTED = 2, 130
+_SYSTEM_FIX = "Check the permissions and the free space there."
 _OBJECTS_PER_COLLECTION = 200_000  # importing and planning make many objects, and hardly any cycles
 
 
@@ -18,15 +20,15 @@ def main(args: list[str] | None = None) -> None:
     try:
         _dispatch(args)
     except AutosplitError as error:
-        from autosplit.cli.output import note
-
         note("error", str(error))
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the last flush fails again
-        sys.exit(BROKEN_PIPE)
+    except OSError as error:  # such as a full disk, or a folder that may not be entered
+        note("error", f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}. {_SYSTEM_FIX}")
+        if error.errno == errno.ENOSPC:
+            discard_output()
+        sys.exit(BAD_INPUT)
     finally:
         if args is None:
             gc.freeze()  # spares the collections at exit

@@ -27,6 +27,7 @@ from autosplit.text import listed
 app = typer.Typer(
     help="Find the GPU split that loads a model the first time and runs it at full context.",
     no_args_is_help=True,
+    rich_markup_mode=None,  # its tables cut long option names short
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -118,7 +119,7 @@ def verify(options: Options, model: OptionalModel = None, save: Save = None, as_
 @app.command(context_settings={"allow_interspersed_args": False})
 @with_options("gpus", "platform", "assume", "peer_fix", "reserve", "reserve_last", "overhead", "strategy")
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="How you start the host.")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="After --, how you start the host.")],
     options: Options,
     fit_context: Annotated[
         bool, typer.Option("--fit-context", help="Shorten a context that does not fit, instead of refusing the load.")

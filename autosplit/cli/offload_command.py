@@ -20,13 +20,13 @@ _COUNTS = ("context", "chunk", "batch", "prompt_len", "gen_len")
 
 
 def _own(engines: str, text: str, metavar: str | None = None, **more: Any) -> Any:
-    return typer.Option(metavar=metavar, help=f"{engines}: {text}", rich_help_panel="The engine's settings", **more)
+    return typer.Option(metavar=metavar, help=f"{engines}: {text}", **more)
 
 
 @with_options("gpus", "platform", "pinned_limit", "reserve", "overhead", "revision")
 def offload(
     system: Annotated[str, typer.Argument(metavar="SYSTEM", help="flexgen, mixtral-offloading or mlc.")],
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="As for plan. The first two also go by a name.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="As for plan, or a name: opt-30b, mixtral-8x7b.")],
     options: Options,
     context: Annotated[str | None, _own("mlc, mixtral-offloading", "the longest text.", "TOKENS")] = None,
     chunk: Annotated[str | None, _own("mlc", "the prefill chunk.", "TOKENS")] = None,
@@ -73,6 +73,8 @@ def _lines(result: Offload, engine: str) -> Iterator[str]:
         ["On the GPU, with CUDA", _gib(result.gpu_bytes), f"of {format_size(result.gpu_available_bytes)}"],
     ]
     rows += [["Pinned on the host", _gib(result.pinned_bytes), limit]] * bool(result.pinned_bytes)
+    rows += [["In the host's RAM, in all", _gib(result.host_bytes), ""]] * bool(result.host_bytes)
+    rows += [["The parts, wherever they lie", "", ""]]
     rows += [[f"  {name}", _gib(size), ""] for name, size in result.sizes.items() if size]
     yield from ("", *(line.rstrip() for line in table(rows, left=1)))
     yield from remedy_lines(result.remedies)

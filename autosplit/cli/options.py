@@ -23,8 +23,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing 
 
 
 def _annotation(flag: Flag) -> Any:
-    about: dict[str, Any] = {"rich_help_panel": flag.panel, "help": flag.help, "hidden": not flag.panel}
-    option = Option(*flag.spellings, metavar=flag.metavar, show_default=False, **about)
+    option = Option(*flag.spellings, metavar=flag.metavar, help=flag.help, hidden=not flag.help, show_default=False)
     return Annotated[str | None, option] if flag.metavar else Annotated[bool | None, option]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import sys
 import textwrap
@@ -11,7 +12,7 @@ from typing import Any, TextIO
 
 from autosplit.text import printable
 
-WIDTH = 80
+WIDTH, BROKEN_PIPE = 80, 141
 _PLAIN = str.maketrans("·█▓▒░", ".#=+-")
 
 
@@ -40,7 +41,16 @@ def show(text: str, stream: TextIO | None = None) -> None:
     text = printable(text)
     if not encoding.lower().startswith("utf"):
         text = text.replace(" · ", " | ").translate(_PLAIN)
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:  # typer would make it status 1, which means "does not fit"
+        discard_output()
+        sys.exit(BROKEN_PIPE)
+
+
+def discard_output() -> None:
+    """Or the last flush fails again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def note(kind: str, text: str) -> None:
@@ -50,4 +60,4 @@ def note(kind: str, text: str) -> None:
 
 
 def show_json(content: dict[str, Any]) -> None:
-    print(json.dumps(content, indent=2))
+    show(json.dumps(content, indent=2))

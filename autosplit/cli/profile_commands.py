@@ -14,7 +14,11 @@ from autosplit.cli.reports import clip, split_words, table, title
 from autosplit.errors import AutosplitError
 from autosplit.files import user_path
 
-app = typer.Typer(help="List, show, apply and remove saved plans. `plan --save NAME` writes one.", no_args_is_help=True)
+app = typer.Typer(
+    help="List, show, apply and remove saved plans. `plan --save NAME` writes one.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 
 

@@ -182,6 +182,9 @@ def inspection_report(model: dict[str, Any]) -> str:
     lines = [title(model["model"], model["architecture"], model["format_label"], f"{len(layers)} layers", *experts), ""]
     head = "tied to the embeddings" if model["tied_head"] else format_size(model["head_bytes"])
     per_token, context, files = model["cache_bytes_per_token"], model["model_max_context"], len(model["files"])
+    windows = ", or less where a loader keeps only the sliding window" * any(
+        x["attention"] == "sliding" for x in layers
+    )
     facts = {
         "Total": f"{format_size(model['total_bytes'])} in {files} file{'s' * (files > 1)}",
         "Layers": format_size(sum(layer["bytes"] for layer in layers)),
@@ -189,7 +192,7 @@ def inspection_report(model: dict[str, Any]) -> str:
         "Head": head,
         "Other": format_size(model["other_bytes"]),
         "Attention": f"{model['heads']} heads of {model['head_dim']}, {model['kv_heads']} for keys and values",
-        "Cache": f"{format_size(per_token)} per token in FP16"
+        "Cache": f"{format_size(per_token)} per token in FP16{windows}"
         if per_token is not None
         else f"not sized: {listed(model['unsized_attention'])}",
         "Context": f"{context:,} tokens" if context else "not given in config.json",

@@ -110,6 +110,8 @@ def describe_cards(text: str) -> tuple[Card, ...]:
         raise AutosplitError(f"--gpus is empty. {_HOW}")
     if all(item.isdecimal() and len(item) <= 2 for item in items):
         numbers = ",".join(items)
+        if min(map(int, items)) >= 4 and (len(set(items)) < len(items) or max(map(int, items)) > 7):
+            raise AutosplitError(f"--gpus: sizes need a unit. Write {','.join(f'{item}GB' for item in items)}.")
         raise AutosplitError(
             f"--gpus describes cards, and {numbers} looks like device numbers. To choose among this machine's "
             f"cards, set CUDA_VISIBLE_DEVICES={numbers} and leave --gpus out. Sizes need a unit, as in 24GB,12GB."

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from autosplit.errors import AutosplitError
-from autosplit.files import check_version, read_json, write_atomically
+from autosplit.files import check_version, read_json, unreadable, write_atomically
 from autosplit.hardware.machine import Card, Machine
 from autosplit.home import home
 from autosplit.units import MIB
@@ -72,7 +72,12 @@ class Measurements:
         return [e for e in self._found if e["kind"] == kind and all(e[key] == values[key] for key in values)]
 
     def _read(self) -> Iterator[dict[str, Any]]:
-        for path in sorted(_folder().glob("*.json")):
+        try:
+            paths = sorted(_folder().glob("*.json"))
+        except OSError as error:
+            paths = []
+            self.warnings.append(f"Earlier measurements were ignored. {unreadable(_folder(), error)}")
+        for path in paths:
             try:
                 yield _read_entry(path)
             except AutosplitError as error:

@@ -87,6 +87,8 @@ def keeping_path(script: bytes) -> bytes | None:
 def _find(program: str) -> str:
     if found := shutil.which(program):
         return found
+    if shutil.which(here := f".{os.sep}{program}"):
+        raise AutosplitError(f"{program} is in this folder, which is not on the PATH. Write `-- {here}`.")
     if os.path.isfile(program):  # noqa: PTH113 - never raises
         interpreter = "python" if program.endswith(".py") else "bash"
         raise AutosplitError(f"{program} cannot be started by itself. Write `-- {interpreter} {program}`.")

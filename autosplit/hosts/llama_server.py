@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from autosplit.api.saving import Saved
 from autosplit.errors import AutosplitError
 from autosplit.hosts.hook.llama_arguments import SPELLINGS, llama_load, settings_in, with_plan, without_split
 from autosplit.hosts.hook.session import Load, Session, Unplanned
 from autosplit.split_words import AUTO, profile_in, word_in
+from autosplit.text import close_match
 
 _SET_BY = {"cache": {"CACHE_TYPE_K"}, "chunk": {"UBATCH", "BATCH"}, "batch": {"N_PARALLEL", "CTX_SIZE"}}
 
@@ -31,6 +34,15 @@ def planned_command(command: Sequence[str], position: int, launch: dict[str, Any
     given = settings_in(words, os.environ)
     value = given.get("TENSOR_SPLIT") or AUTO * launch["fit_context"]
     word = word_in(value)
+    if word and (profile := profile_in(word)) is not None and not given.keys() & {"MODEL", "HF_REPO"}:
+        source, revision = Saved.open(profile).model()
+        words = [
+            *words,
+            *(["-hf", *_hub_file(str(source))] if revision and str(source).endswith(".gguf") else ["-m", str(source)]),
+        ]
+        given = settings_in(words, os.environ)
+    if not word and re.search("[a-zA-Z]", value):
+        raise AutosplitError(f"--tensor-split takes numbers, auto or profile:NAME.{close_match(value, [AUTO])}")
     if not value:
         session.say("Nothing was planned. Add --tensor-split auto.")
     elif word or "CTX_SIZE" in given:  # numbers cannot be judged for a context that llama.cpp chooses
@@ -46,6 +58,11 @@ def planned_command(command: Sequence[str], position: int, launch: dict[str, Any
             if word:
                 session.step_aside(reason)
     return [*program, *(without_split(words) if word else words)]
+
+
+def _hub_file(source: str) -> list[str]:
+    owner, name, file = source.split("/", 2)
+    return [f"{owner}/{name}", "-hff", file]
 
 
 def _leave_to_profile(load: Load, given: dict[str, str]) -> None:

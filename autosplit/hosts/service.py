@@ -49,7 +49,13 @@ def answer(request: Request) -> dict[str, Any]:
         job = _job(request, profile)
         return _planned(job, request) if word else _checked(job, request)
     except AutosplitError as error:
-        return {"outcome": "unplanned", "message": str(error).removeprefix("--draft: ")}
+        return {"outcome": "unplanned", "message": _without_our_options(str(error).removeprefix("--draft: "))}
+
+
+def _without_our_options(message: str) -> str:
+    """The host has none of them."""
+    message = re.sub(r" Use --(?:loader|cache|gpu-layers) .*", "", message)
+    return message.replace("--cache takes", "autosplit plans a cache of")
 
 
 def _job(request: Request, profile: str | None) -> Job:
@@ -168,6 +174,8 @@ def _miss(job: Job, plan: Plan, request: Request, opening: str) -> str:
 def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
     """In the host's words. What it has no setting for is no remedy."""
     for remedy in plan.remedies:
+        if len(remedy.flags) % 2:  # a switch of our own
+            continue
         changes = dict(zip(remedy.flags[::2], remedy.flags[1::2], strict=True))
         if "--context" in changes and not loader_named(plan.loader).uses_torch:  # llama-server shares it among slots
             changes["--context"] = str(int(changes["--context"]) * plan.batch)
@@ -181,7 +189,7 @@ def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
 
 def _spelled(changes: Mapping[str, str], spellings: Mapping[str, str]) -> str:
     """Flags, or else the keys of a YAML file, whose cache types are in capitals."""
-    words = {spellings[flag]: "auto" if flag == "--gpu-split" else value for flag, value in changes.items()}
+    words = {spellings[flag]: "auto" if flag.endswith("-split") else value for flag, value in changes.items()}
     if all(name.startswith("-") for name in words):
         return " ".join(name.format(value) if "{" in name else f"{name} {value}" for name, value in words.items())
     return ", ".join(f"{name}: {value if value == 'auto' else value.upper()}" for name, value in words.items())

@@ -132,7 +132,8 @@ def _remedies(engine: Engine, choices: Choices, budget: _Budget, closest: Candid
             words = ([_flag(name), str(value)][: 1 if value is True else 2] for name, value in changes.items())
             yield Remedy(description, tuple(word for each in words for word in each))
     if not budget.pinned.allows(closest.pinned_bytes):
-        yield Remedy(f"{WAYS_OUT}. That would take {format_size(int(2.5 * closest.pinned_bytes))} of RAM")
+        ram = max(closest.host_bytes, int(2.5 * closest.pinned_bytes))  # of which WSL2 pins 40% at most
+        yield Remedy(f"{WAYS_OUT}. That would take {format_size(ram)} of RAM")
         yield from map(Remedy, engine.advice_on_pinning())
     elif not offered:
         yield Remedy("Use a smaller model, a larger card or more RAM")

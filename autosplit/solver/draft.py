@@ -14,6 +14,10 @@ class DraftPlanner(Planner):
     draft: Planner = field(kw_only=True)
     differences: dict[str, Any] = field(kw_only=True, default_factory=dict)  # of the draft's settings
 
+    def with_kernels(self, kernels: tuple[str, ...]) -> Planner:
+        own = tuple(kernel for kernel in self.draft.kernels if (kernel == "flash") == ("flash" in kernels))
+        return replace(self, kernels=kernels, draft=self.draft.with_kernels(own))
+
     def plan(self, settings: Settings) -> Verdict:
         draft = self._place_draft(settings)
         return replace(self._beside(draft).plan(settings), draft=draft)

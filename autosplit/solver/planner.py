@@ -114,6 +114,9 @@ class Planner:
         short = first.overhead + first.beside * first.opened - first.card.free_bytes
         return max(0, short) * (self.loader.opens_first_card or first.opened)
 
+    def with_kernels(self, kernels: tuple[str, ...]) -> Planner:
+        return replace(self, kernels=kernels)
+
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
         fallback = self._safe(settings, Packer.fill)

@@ -39,7 +39,7 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
             return Remedy(description, tuple(flags))
         split = changed_planner.plan(changed).split
         if changed_planner.judge(changed, split).fits:
-            return Remedy(description, (*flags, "--gpu-split", split))
+            return Remedy(description, (*flags, planner.loader.split_flag, split))
         # No max_memory gives that placement.
         command = " ".join(["autosplit plan", *flags])
         return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
@@ -53,6 +53,11 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
         remedies.append(
             Remedy(f"Hide GPU {listed(full)} with CUDA_VISIBLE_DEVICES, and plan again: the loader opens every card")
         )
+    if "flash" in planner.kernels and len(planner.kernels) > 1:  # it is not known, so a split has to hold either way
+        others = tuple(kernel for kernel in planner.kernels if kernel != "flash")
+        for kernels, has, flag in ((("flash",), "has", "--flash-attn"), (others, "lacks", "--no-flash-attn")):
+            if (known := planner.with_kernels(kernels)).fits(settings):
+                remedies.append(offer(f"If the loader {has} flash-attn, say so", settings, known, flag))
     chunks = [replace(settings, chunk=chunk) for chunk in _SMALLER_CHUNKS if chunk < settings.chunk]
     if smaller := next(filter(planner.fits, chunks), None):
         remedies.append(offer(f"Read prompts {smaller.chunk} tokens at a time, which is slower", smaller))
@@ -84,7 +89,9 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
             remedies.append(offer(_describe_shortening(settings, shorter), shorter))
     remedies += _offloading(planner, settings, offer)
     remedies += _same_split(planner, settings, judged)
-    return [*remedies, *_smaller_quantization(planner, settings)] or [Remedy("Add a card, or use a smaller model")]
+    return [*remedies, *_smaller_quantization(planner, settings)] or [
+        Remedy("Add a card, or use a smaller model or quantization")
+    ]
 
 
 def _offloading(planner: Planner, settings: Settings, offer: Callable[[str, Settings], Remedy]) -> Iterator[Remedy]:

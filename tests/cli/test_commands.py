@@ -111,6 +111,28 @@ def test_completion_offers_the_options(shell, cli, monkeypatch):
     assert "--gpus" in cli().out
 
 
+@pytest.mark.parametrize("command", ["plan", "check", "offload", "run", "profile apply"])
+def test_help_is_whole_and_plain(command, cli):
+    text = cli(*command.split(), "--help").out
+    assert text.isascii() and "Options:" in text and max(map(len, text.splitlines())) <= 80
+
+
+def test_not_knowing_of_flash_attn_is_the_first_thing_to_mend(cli, snapshot):
+    command = ["plan", snapshot(LLAMA_70B), "--gpus", "2x3090", "--platform", "linux", "--json"]
+    command += ["--context", cli(*command).json["max_context"] + 1024]
+    assert cli(*command).json["remedies"][0]["flags"] == ["--flash-attn"] and cli(*command, "--flash-attn").status == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_output_that_cannot_be_written():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open("/dev/full", "w") as full, open(writing, "w") as closed:  # noqa: PTH123
+        command = [sys.executable, "-m", "autosplit", "gpus", "--gpus", "3090"]
+        done = [subprocess.run(command, stdout=out, stderr=subprocess.PIPE, text=True) for out in (full, closed)]
+    assert [(each.returncode, each.stderr.count("\n")) for each in done] == [(2, 1), (141, 0)]
+
+
 def test_the_version(cli):
     assert cli("--version").out == f"autosplit {importlib.metadata.version('autosplit')}\n"
 

@@ -44,7 +44,7 @@ def test_what_pytorch_reports_as_capacity():
     ("text", "words"),
     [
         ("0,1", "CUDA_VISIBLE_DEVICES=0,1"),
-        ("24,24", "24GB,12GB"),
+        ("24,24", "24GB,24GB"),
         ("4060ti", "several sizes"),
         ("24576", "24576MB"),
         ("4090 48GB", "not a card"),

@@ -57,6 +57,12 @@ def test_a_profile_gives_what_the_command_leaves_out(server, models):
     assert server("llama-3-70b", "-ts profile:p")[1] == " ".join(plan.flags)
 
 
+def test_a_profile_gives_the_model_too_and_a_typo_is_caught(server, cli, models):
+    autosplit.save_profile("p", autosplit.plan(models / "gemma-3-12b.json", **MACHINE))
+    assert "gemma-3-12b gets" in cli("run", *CARDS, "--", "llama-server", "-ts", "profile:p").err
+    assert "Did you mean auto?" in server("gemma-3-12b", "-ts atuo")[0].err
+
+
 def webui(models, *flags, steps=(), run=CARDS):
     return start("webui", ["--model-dir", models, "--loader", "llama.cpp", *flags], steps, run=run, era=2026)
 

@@ -51,7 +51,7 @@ _KEPT = ("MODEL", "HF_REPO", "HF_FILE", "BATCH", "SPLIT_MODE", "NO_MMPROJ", "CAC
 _ON, _OFF = ("1", "on", "true", "enabled"), ("0", "off", "false", "disabled")
 _USUAL_BATCH, _USUAL_UBATCH, _USUAL_SLOTS = 2048, 512, 4
 SPELLINGS = {"--context": "-c", "--cache": "-ctk {0} -ctv {0}", "--chunk": "-ub", "--gpu-layers": "-ngl"}
-SPELLINGS |= {"--cpu-moe": "-ncmoe", "--gpu-split": "-ts"}
+SPELLINGS |= {"--cpu-moe": "-ncmoe", "--tensor-split": "-ts"}
 
 
 def _arguments(words: Sequence[str]) -> Iterator[tuple[str | None, str, Sequence[str]]]:

@@ -14,7 +14,7 @@ from autosplit.hosts.hook.session import Load, Unplanned
 LOADERS = ("llama.cpp", "llama_cpp_server")  # as users name it, and as its function does
 _CONTEXT_WITH_LAYERS = 8192  # for a --ctx-size of 0, unless the layers are left to llama.cpp
 _SPELLINGS = {"--context": "--ctx-size", "--cache": "--cache-type", "--gpu-layers": "--gpu-layers"}
-_SPELLINGS |= {"--cpu-moe": "--extra-flags n-cpu-moe={0}", "--gpu-split": "--tensor-split"}
+_SPELLINGS |= {"--cpu-moe": "--extra-flags n-cpu-moe={0}", "--tensor-split": "--tensor-split"}
 _PLANNED = {"TENSOR_SPLIT": "tensor_split", "CTX_SIZE": "ctx_size", "N_GPU_LAYERS": "gpu_layers"}
 
 

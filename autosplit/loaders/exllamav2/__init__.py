@@ -89,8 +89,8 @@ class ExLlamaV2(Loader):
             return Kernels(("flash",), (f"{source}. Without it this split does not hold.",), tuple(warnings))
         if present is None and not old:
             note = (
-                "Whether flash-attn is installed is unknown, so the split holds either way; the layers shown are "
-                "without it. --flash-attn or --no-flash-attn gives a longer context."
+                "Whether flash-attn is installed is unknown, so the split holds either way. "
+                "--flash-attn or --no-flash-attn gives a longer context."
             )
             return Kernels((*others, "flash"), (note, *notes), flags=flags)
         notes.insert(0, "flash-attn is not used. With it this split does not hold.")
