@@ -118,9 +118,14 @@ class Allocator:
         twin._edges, twin.peak = dict(self._edges), self.held
         return twin
 
-    def emptied(self) -> Allocator:
+    def has_room(self, size: int) -> bool:
+        """Without a new segment."""
+        free = self._free[size <= SMALL_LIMIT]
+        return bool(free) and free[-1] >> _SHIFT >= size
+
+    def emptied(self, capacity: int | None = None) -> Allocator:
         """A copy that has given up its idle segments."""
-        twin = self.copied()
+        twin = self.copied(capacity)
         twin.empty_cache()
         return twin
 
@@ -304,6 +309,30 @@ class Trace:
             while (peak := self.replay(safe - GRANULE, holes)) < safe:
                 safe = peak
         return safe
+
+    def need_with_release(self, capacity: int, room: int) -> int:
+        """From `capacity` up, where another stream holds `room` in idle segments.
+
+        On a full card some new segment then makes PyTorch return all that are idle, and ours with them.
+        """
+        allocator, blocks, need = Allocator(), [0] * len(self.steps), capacity
+        for position, step in enumerate(self.steps):
+            if step < 0:
+                allocator.give(blocks[~step])
+                continue
+            if allocator.idle and not allocator.has_room(step) and allocator.reserved + segment_for(step) + room > need:
+                while (peak := self._finish(allocator.emptied(need), list(blocks), position)) > need:
+                    need = peak
+            blocks[position] = allocator.take(step)
+        return need
+
+    def _finish(self, allocator: Allocator, blocks: list[int], start: int) -> int:
+        for position, step in enumerate(self.steps[start:], start):
+            if step > 0:
+                blocks[position] = allocator.take(step)
+            else:
+                allocator.give(blocks[~step])
+        return allocator.peak
 
     def _first_that_works(self, capacity: int, holes: Sequence[int]) -> int:
         while (peak := self.replay(capacity, holes)) > capacity:

@@ -71,6 +71,7 @@ class Workload:
         self._trace, self._room = trace, segment_for(trace.largest) * restless
         # In a chunk that was skipped, a tensor can end up alone in a segment of either pool.
         self._stranded = abridged * (max(SHARED_SEGMENT, self._room) + SMALL_SEGMENT)
+        self._beside: dict[int, int] = {}
         self._needs: dict[tuple[int, ...], int] = {}
 
     def need(self, holes: tuple[int, ...]) -> int:
@@ -79,6 +80,14 @@ class Workload:
         if holes not in self._needs:
             self._needs[holes] = self._trace.need(holes, self._room) + self._stranded
         return self._needs[holes]
+
+    def need_beside(self, holes: tuple[int, ...], idle: int) -> int:
+        """Where the load has left `idle` segments on another stream."""
+        if not (self._room and idle > SMALL_SEGMENT):
+            return self.need(holes)
+        if idle not in self._beside:
+            self._beside[idle] = self._trace.need_with_release(self.need(()) - self._stranded, idle) + self._stranded
+        return self._beside[idle]
 
 
 def multiprocessors(capability: Capability) -> int:

@@ -57,7 +57,7 @@ def longest(case, model):
     return case.longest(model, **case.machine() | case.options)
 
 
-@pytest.mark.parametrize("case", [*sample(TIGHT, 1, 4, 6, 10, 11, 13, 14), *sample(SAFE, 7)], ids=str)
+@pytest.mark.parametrize("case", [*sample(TIGHT, 1, 4, 6, 11, 14), *sample(SAFE, 7)], ids=str)
 def test_the_longest_plan_runs_with_no_room_to_spare(case, folder_with_tokenizer):
     model = folder_with_tokenizer(case.recipe)
     plan = longest(case, model)

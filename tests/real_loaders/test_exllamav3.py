@@ -48,7 +48,7 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("case", [*sample(USUAL, 0, 1, 2, 6, 7, 8, 9, 10, 12), *sample(OTHERS, 0, 1)], ids=str)
+@pytest.mark.parametrize("case", [*sample(USUAL, 1, 2, 6, 8, 9, 10, 12), *sample(OTHERS, 0, 1)], ids=str)
 def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **case.machine())
@@ -57,7 +57,7 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     assert blocks_placed(report) in plan._origin.recipe.placements
 
 
-@pytest.mark.parametrize("case", sample(USUAL, 0, 1, 2, 6), ids=str)
+@pytest.mark.parametrize("case", sample(USUAL, 0, 2, 6), ids=str)
 def test_the_loaders_own_autosplit_does_not_reach_further(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **case.machine())

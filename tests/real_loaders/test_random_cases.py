@@ -7,7 +7,8 @@ from tests.rig.random_cases import a_miss_fails, draw_case, run_tightly
 pytestmark = pytest.mark.rig
 
 
-@pytest.mark.parametrize("seed", [100, 101, 105, 108])
+# In the last, PyTorch returns the idle segments of the load in the middle of a pass.
+@pytest.mark.parametrize("seed", [100, 105, 108, 40071])
 def test_the_plan_runs_and_a_miss_does_not(seed, tmp_path):
     case, plan = draw_case(seed, tmp_path)
     assert run_tightly(case, plan)[0]

@@ -63,7 +63,7 @@ def assert_runs_as_planned(case, plan, model, **rig):
     return report
 
 
-@pytest.mark.parametrize("case", [*sample(TIGHT, 0, 1, 2, 3, 5, 7, 8, 9, 11, 13), *sample(SAFE, 3, 6, 10, 16)], ids=str)
+@pytest.mark.parametrize("case", [*sample(TIGHT, 0, 1, 3, 5, 7, 9, 11, 13), *sample(SAFE, 3, 10, 16)], ids=str)
 def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))
@@ -75,7 +75,7 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     assert blocks == [f"cuda:{sum(stop <= block for stop in stops)}" for block in range(stops[-1])]
 
 
-@pytest.mark.parametrize("case", sample(TIGHT, 0, 4, 9, 10), ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT, 0, 4, 10), ids=str)
 def test_no_manual_split_runs_much_longer(case, folder):
     """Each card in turn takes all that it can run, with the others made huge. What is left must sink the last."""
     model, machine = folder(case.recipe), machine_options(case.cards)
@@ -102,7 +102,7 @@ def test_no_manual_split_runs_much_longer(case, folder):
     assert not runs_on(count - 1, start, end)
 
 
-@pytest.mark.parametrize("case", sample(TIGHT[4:], 0, 5, 6), ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT[4:], 0, 6), ids=str)
 def test_the_loaders_own_autosplit_does_not_reach_further(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))

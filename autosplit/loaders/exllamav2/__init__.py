@@ -112,7 +112,7 @@ class ExLlamaV2(Loader):
         elif first is None and stop == len(self._parts):
             run = run._replace(late_scratch=scratch)
         side, holes = self._side_pool(start, stop)  # the forward pass runs on that stream too
-        forward = workload(self._model, settings, capability or USUAL_CAPABILITY, run).need(holes)
+        forward = workload(self._model, settings, capability or USUAL_CAPABILITY, run)
 
         def load(memory: Allocator, part: Part) -> int:
             """Returns the peak of GPTQ's reordering, for which PyTorch does not give up idle segments."""
@@ -130,7 +130,7 @@ class ExLlamaV2(Loader):
         for main in [roomy.emptied(), roomy] if roomy.idle > SMALL_SEGMENT else [roomy]:
             peak = max(peak, load(main, parts[-1]))
             main.keep(cache)
-            peak = max(peak, main.needed, main.held + forward)
+            peak = max(peak, main.needed, main.held + forward.need_beside(holes, main.idle))
 
         # One more small segment holds the temporaries of loading, such as argsort's.
         small = self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
