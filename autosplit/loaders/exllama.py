@@ -98,11 +98,14 @@ class ExLlama(Loader):
             passing = [allocator.take(size) for size in (positions, half, whole)]
             allocator.keep([-whole, half, -whole, half])
             loading = allocator.reserved + self._reorder_copy
+            last = start + layers == len(self.checkpoint.layers)  # its temporaries stay in the constructor's locals
+            for block_taken in passing * (not last):
+                allocator.give(block_taken)
             allocator.keep(self._buffers(settings))
             loading = max(loading, allocator.needed)
-            for block_taken in passing:
-                allocator.give(block_taken)
             allocator.empty_cache()
+            for block_taken in passing * last:
+                allocator.give(block_taken)
             allocator.keep([self._cache(settings) // 2] * 2 * layers * settings.cache_copies)  # `ExLlamaCache`
         workload = _workload(
             self.checkpoint.dimensions,

@@ -16,7 +16,7 @@ from autosplit.loaders.attention import blas_workspace, multiprocessors
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.model import Model
 from autosplit.loaders.shapes import Feed, LayerShape, Matrix
-from autosplit.units import KIB, round_up
+from autosplit.units import MOST_TOKENS, KIB, round_up
 
 _TRIFLE = 128 * KIB  # passing tensors below this fit into the small segment that loading leaves
 _EXPERTS_FOLLOWED = 3  # later ones reuse the same places
@@ -155,6 +155,8 @@ class Generation:
             trace.give(trace.take(2 * visible), padding)
             return masks
         kinds = {self.model.is_windowed(x, self.keys): x for x in (*self.run.layers, *self.run.elsewhere)}
+        if self.attention == "unfused":  # which gets a sliding layer's mask even for a prompt within the window
+            kinds = {self.model.is_windowed(x, MOST_TOKENS): x for x in (*self.run.layers, *self.run.elsewhere)}
         for windowed, shape in sorted(kinds.items()):
             if size := self._mask_bytes(shape):
                 mask = trace.take(pairs)

@@ -99,7 +99,11 @@ class Weights:
                 unpacked = 2 * _passing(sizes[others[-1]])
                 first, second = memory.take(unpacked), memory.take(unpacked)
                 memory.give(first)
-                for block in (memory.take(unpacked), memory.take(unpacked), second):
+                third, fourth = memory.take(unpacked), memory.take(unpacked)
+                memory.give(third)
+                if zeros in blocks:  # packed again
+                    _take(memory, sizes[zeros])
+                for block in (fourth, second, *([blocks[zeros]] if zeros in blocks else [])):
                     memory.give(block)
         if scratch := max(part.scratch for part in parts):
             memory.take(scratch)
