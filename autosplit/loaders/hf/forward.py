@@ -16,7 +16,7 @@ from autosplit.loaders.attention import blas_workspace, multiprocessors
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.model import Model
 from autosplit.loaders.shapes import Feed, LayerShape, Matrix
-from autosplit.units import MOST_TOKENS, KIB, round_up
+from autosplit.units import KIB, MOST_TOKENS, round_up
 
 _TRIFLE = 128 * KIB  # passing tensors below this fit into the small segment that loading leaves
 _EXPERTS_FOLLOWED = 3  # later ones reuse the same places
