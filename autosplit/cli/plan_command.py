@@ -1,4 +1,4 @@
-"""`autosplit plan`. Importing typer takes as long as planning, so a plain command line is read without it."""
+"""`autosplit plan`. Importing typer can take as long as planning, so a plain command line is read without it."""
 
 from __future__ import annotations
 
