@@ -80,6 +80,7 @@ def test_shifting_a_quantized_cache(tmp_path):
     assert report.ok and "applying K-shift" in report.log
 
 
-def test_glm_multiplies_in_fp32(tmp_path):
-    case, plan = draw_case(20093, tmp_path)
-    assert case.title == "glm4 F16" and run_tightly(case, plan)[0]
+@pytest.mark.parametrize(("seed", "title"), [(20093, "glm4 F16"), (80043, "gemma IQ3_XXS")])
+def test_products_in_fp32_and_the_partial_sums_of_wide_heads(seed, title, tmp_path):
+    case, plan = draw_case(seed, tmp_path)
+    assert case.title == title and run_tightly(case, plan)[0]
