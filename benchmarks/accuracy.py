@@ -65,7 +65,7 @@ def print_plans(records):
     for name, title in [*((name, row.loader.title) for name, row in LOADERS.items()), (None, "**All**")]:
         if own := [each for each in records if name in (None, each["loader"])]:
             misses = [each["miss_failed"] for each in own if each["miss_failed"] is not None]
-            excess = sorted(ours / real - 1 for each in own for ours, real in each["peaks"])
+            excess = sorted(ours / real - 1 for each in own if each["ran"] for ours, real in each["peaks"])
             spread = (f"{excess[int(part * len(excess))]:+.1%}" for part in (0.5, 0.9))
             row(title, len(own), sum(each["ran"] for each in own), len(misses), sum(misses), *spread)
 
@@ -86,7 +86,7 @@ def plot(records, file):
     axes = Figure(figsize=(6, 6), layout="tight").add_subplot()
     axes.axline((0, 0), slope=1, color="gray", linewidth=0.7, zorder=0)
     for name in LOADERS:
-        peaks = [pair for each in records if each["loader"] == name for pair in each["peaks"]]
+        peaks = [pair for each in records if each["loader"] == name and each["ran"] for pair in each["peaks"]]
         axes.scatter([real / GIB for _, real in peaks], [ours / GIB for ours, _ in peaks], s=9, label=name)
     axes.set(xlabel="Measured on a virtual card (GiB)", ylabel="Predicted (GiB)", xlim=(0, 24), ylim=(0, 24))
     axes.set_title("Peak memory, one dot for each card")
