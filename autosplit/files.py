@@ -59,9 +59,11 @@ def parse_json(data: bytes, source: object, fix: str) -> dict[str, Any]:
 
 def read_json(path: Path, fix: str) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:  # a pipe or a device has no size to ask for
-            data = b"" if path.stat().st_size > LARGEST_JSON else file.read(path.stat().st_size or LARGEST_JSON + 1)
-        if max(len(data), path.stat().st_size) > LARGEST_JSON:
+        if (size := path.stat().st_size) > LARGEST_JSON:
+            raise too_large(path, fix)
+        with path.open("rb") as file:
+            data = file.read(size or LARGEST_JSON + 1)  # a pipe or a device has no size to ask for
+        if len(data) > LARGEST_JSON:
             raise too_large(path, fix)
         return parse_json(data, path, fix)
     except OSError as error:

@@ -285,10 +285,11 @@ class Trace:
                 most_live, most = live, max(most, heap.held)
         return most
 
-    def play(self, allocator: Allocator | Heap, limit: int | None = None) -> int:
-        """Returns its peak. Past `limit` it gives up early."""
-        take, give, blocks = allocator.take, allocator.give, [0] * len(self.steps)
-        for position, step in enumerate(self.steps):
+    def play(self, allocator: Allocator | Heap, limit: int | None = None, taken: Sequence[int] = ()) -> int:
+        """Returns its peak. Past `limit` it gives up early. `taken` are the blocks of the steps played so far."""
+        left = self.steps[len(taken) :]
+        take, give, blocks = allocator.take, allocator.give, [*taken, *[0] * len(left)]
+        for position, step in enumerate(left, len(taken)):
             if step > 0:
                 blocks[position] = take(step)
                 if limit is not None and allocator.peak > limit:
@@ -321,18 +322,10 @@ class Trace:
                 allocator.give(blocks[~step])
                 continue
             if allocator.idle and not allocator.has_room(step) and allocator.reserved + segment_for(step) + room > need:
-                while (peak := self._finish(allocator.emptied(need), list(blocks), position)) > need:
+                while (peak := self.play(allocator.emptied(need), taken=blocks[:position])) > need:
                     need = peak
             blocks[position] = allocator.take(step)
         return need
-
-    def _finish(self, allocator: Allocator, blocks: list[int], start: int) -> int:
-        for position, step in enumerate(self.steps[start:], start):
-            if step > 0:
-                blocks[position] = allocator.take(step)
-            else:
-                allocator.give(blocks[~step])
-        return allocator.peak
 
     def _first_that_works(self, capacity: int, holes: Sequence[int]) -> int:
         while (peak := self.replay(capacity, holes)) > capacity:
