@@ -7,8 +7,8 @@ rules are few and deterministic, which makes a replay far more exact than any al
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
-from copy import copy, deepcopy
+from collections.abc import Iterable
+from copy import copy
 
 from autosplit.units import MIB, round_up
 
@@ -20,9 +20,9 @@ SHARED_SEGMENT = 20 * MIB  # kLargeBuffer
 GRANULE = 2 * MIB  # kRoundLarge, and the unit in which the driver hands out memory
 
 PAGE = 20 * MIB  # what an expandable segment of the large pool grows by
+_PAGES = (PAGE, SMALL_SEGMENT)
 
 _MOST_HOLES = 12
-NOTHING = -1  # the handle of no tensor
 
 # A block is one integer, its size above its address, so that a sorted list gives best fit.
 _SHIFT = 56
@@ -160,51 +160,66 @@ class Heap:
     """The same with expandable segments, while the card has room: each pool is one range that grows at its end."""
 
     def __init__(self) -> None:
-        self._gaps: tuple[dict[int, int], dict[int, int]] = ({}, {})  # sizes by address, for the large and small pool
-        self._ends, self._mapped = [0, 0], [0, 0]
+        self._gaps: tuple[list[int], list[int]] = ([], [])  # large, small
+        self._edges: tuple[dict[int, int], dict[int, int]] = ({}, {})  # as in Allocator
+        self._ends, self._most = [0, 0], [0, 0]
 
     @property
     def peak(self) -> int:
-        return sum(self._mapped)
+        return sum(map(round_up, self._most, _PAGES))
 
     @property
     def held(self) -> int:
         """What stays after `empty_cache`, which returns whole pages."""
-        return sum(
-            round_up(end, page)
-            - sum(max(0, (at + size) // page * page - round_up(at, page)) for at, size in gaps.items())
-            for end, gaps, page in zip(self._ends, self._gaps, (PAGE, SMALL_SEGMENT), strict=True)
-        )
+        held = sum(map(round_up, self._ends, _PAGES))
+        for gaps, page in zip(self._gaps, _PAGES, strict=True):
+            for gap in gaps[bisect_left(gaps, page << _SHIFT) :]:
+                start = gap & _ADDRESS
+                held -= (start + (gap >> _SHIFT)) // page * page - round_up(start, page)
+        return held
 
     def copied(self) -> Heap:
-        return deepcopy(self)
+        twin = Heap()
+        twin._gaps = (list(self._gaps[0]), list(self._gaps[1]))
+        twin._edges = (dict(self._edges[0]), dict(self._edges[1]))
+        twin._ends, twin._most = list(self._ends), list(self._most)
+        return twin
 
     def take(self, size: int) -> int:
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
-        small = size <= SMALL_LIMIT
-        gaps = self._gaps[small]
-        if fitting := [(room, at) for at, room in gaps.items() if room >= size]:
-            room, start = min(fitting)
-            del gaps[start]
-            if room > size:
-                gaps[start + size] = room - size
-        else:
+        small, wanted = size <= SMALL_LIMIT, size << _SHIFT
+        gaps, edges = self._gaps[small], self._edges[small]
+        position = bisect_left(gaps, wanted)
+        if position == len(gaps):
             start = self._ends[small]
-            self._ends[small] += size
-            self._mapped[small] = max(self._mapped[small], round_up(start + size, SMALL_SEGMENT if small else PAGE))
-        return size << _SHIFT | start
+            end = self._ends[small] = start + size
+            if end > self._most[small]:
+                self._most[small] = end
+            return wanted | start
+        gap = gaps.pop(position)
+        start, room = gap & _ADDRESS, gap >> _SHIFT
+        del edges[start], edges[~(start + room)]
+        if room > size:
+            rest = edges[start + size] = edges[~(start + room)] = gap - wanted + size
+            insort(gaps, rest)
+        return wanted | start
 
     def give(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
-        small = size <= SMALL_LIMIT
-        gaps = self._gaps[small]
-        end = start + size + gaps.pop(start + size, 0)
-        start = next((at for at, room in gaps.items() if at + room == start), start)
+        small, end = size <= SMALL_LIMIT, start + size
+        gaps, edges = self._gaps[small], self._edges[small]
+        if after := edges.pop(end, 0):
+            del gaps[bisect_left(gaps, after)]
+            end += after >> _SHIFT
+        if before := edges.pop(~start, 0):
+            del gaps[bisect_left(gaps, before)]
+            start = before & _ADDRESS
         if end == self._ends[small]:
-            gaps.pop(start, None)
+            edges.pop(start, None)
             self._ends[small] = start
         else:
-            gaps[start] = end - start
+            gap = edges[start] = edges[~end] = (end - start) << _SHIFT | start
+            insort(gaps, gap)
 
 
 class SmallPool:
@@ -231,103 +246,3 @@ class SmallPool:
             elif rest:
                 counts[rest] = 1
                 insort(holes, rest)
-
-
-class Trace:
-    """The tensors that a forward pass makes and drops, in order."""
-
-    def __init__(self, least: int = 1) -> None:
-        """Tensors smaller than `least` are left out."""
-        self._least = least
-        self.steps: list[int] = []  # a size, or the complement of the step whose tensor is dropped
-        self.largest = 0
-        self.live = self.peak_live = 0
-
-    def take(self, size: int) -> int:
-        """Returns a handle for `give`. A size of zero stands for a view, and gives NOTHING."""
-        if size < self._least:
-            return NOTHING
-        self.steps.append(size)
-        self.live += size
-        if self.live > self.peak_live:
-            self.peak_live = self.live
-        if size > self.largest:
-            self.largest = size
-        return len(self.steps) - 1
-
-    def give(self, *handles: int) -> None:
-        for handle in handles:
-            if handle != NOTHING:
-                self.live -= self.steps[handle]
-                self.steps.append(~handle)
-
-    def replace(self, handle: int, size: int) -> int:
-        """`x = f(x)`: the new tensor exists before the old one goes."""
-        new = self.take(size)
-        self.give(handle)
-        return new
-
-    def replay(self, capacity: int, holes: Sequence[int] = ()) -> int:
-        """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
-        return self.play(Allocator(capacity, holes))
-
-    def pages_in_use(self, heap: Heap) -> int:
-        """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
-        blocks, live, most_live, most = [0] * len(self.steps), 0, 0, heap.held
-        for position, step in enumerate(self.steps):
-            if step < 0:
-                heap.give(blocks[~step])
-                live -= self.steps[~step]
-                continue
-            blocks[position] = heap.take(step)
-            live += step
-            if live > max(most_live, self.peak_live - 2 * self.largest):
-                most_live, most = live, max(most, heap.held)
-        return most
-
-    def play(self, allocator: Allocator | Heap, limit: int | None = None, taken: Sequence[int] = ()) -> int:
-        """Returns its peak. Past `limit` it gives up early. `taken` are the blocks of the steps played so far."""
-        left = self.steps[len(taken) :]
-        take, give, blocks = allocator.take, allocator.give, [*taken, *[0] * len(left)]
-        for position, step in enumerate(left, len(taken)):
-            if step > 0:
-                blocks[position] = take(step)
-                if limit is not None and allocator.peak > limit:
-                    break
-            else:
-                give(blocks[~step])
-        return allocator.peak
-
-    def need(self, holes: Sequence[int] = (), room: int = 0) -> int:
-        """The least capacity from which the pass always runs, as far as `room` above the first that works.
-
-        A little more room can be worse: an idle segment survives, and a small tensor then pins it down.
-        """
-        safe = self._first_that_works(round_up(max(0, self.peak_live - sum(holes)), GRANULE), holes)
-        if room:
-            safe = self._first_that_works(safe + room, holes)
-            # Every capacity from a run's peak up to its limit behaves alike, so the next to try is below the peak.
-            while (peak := self.replay(safe - GRANULE, holes)) < safe:
-                safe = peak
-        return safe
-
-    def need_with_release(self, capacity: int, room: int) -> int:
-        """From `capacity` up, where another stream holds `room` in idle segments.
-
-        On a full card some new segment then makes PyTorch return all that are idle, and ours with them.
-        """
-        allocator, blocks, need = Allocator(), [0] * len(self.steps), capacity
-        for position, step in enumerate(self.steps):
-            if step < 0:
-                allocator.give(blocks[~step])
-                continue
-            if allocator.idle and not allocator.has_room(step) and allocator.reserved + segment_for(step) + room > need:
-                while (peak := self.play(allocator.emptied(need), taken=blocks[:position])) > need:
-                    need = peak
-            blocks[position] = allocator.take(step)
-        return need
-
-    def _first_that_works(self, capacity: int, holes: Sequence[int]) -> int:
-        while (peak := self.replay(capacity, holes)) > capacity:
-            capacity = peak
-        return capacity

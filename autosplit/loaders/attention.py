@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import NOTHING, SHARED_SEGMENT, SMALL_SEGMENT, Trace, segment_for
+from autosplit.loaders.allocator import SHARED_SEGMENT, SMALL_SEGMENT, segment_for
 from autosplit.loaders.base import Settings
+from autosplit.loaders.trace import NOTHING, Trace
 from autosplit.profiler.checkpoint import Dimensions
 from autosplit.units import KIB, MIB, round_up
 

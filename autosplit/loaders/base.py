@@ -204,6 +204,10 @@ class Loader(ABC):
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         """Near `cost` in constant time. It only tells the solver where to start looking."""
 
+    def floor(self, settings: Settings) -> int:
+        """What all cards together need in any case. Where `cost` is slow, it spares the solver a hopeless search."""
+        return 0
+
     @abstractmethod
     def rule(self, settings: Settings) -> Rule: ...
 

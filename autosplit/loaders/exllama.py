@@ -8,10 +8,11 @@ from functools import lru_cache
 
 from autosplit.hardware.machine import Capability
 from autosplit.loaders import attention
-from autosplit.loaders.allocator import GRANULE, MIN_BLOCK, Allocator, Trace
+from autosplit.loaders.allocator import GRANULE, MIN_BLOCK, Allocator
 from autosplit.loaders.attention import Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.rule import GreedyRule, Item
+from autosplit.loaders.trace import Trace
 from autosplit.loaders.weights import Stream, Tensors
 from autosplit.profiler.checkpoint import Checkpoint, Dimensions
 from autosplit.profiler.modules import Module

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from autosplit.loaders.allocator import Trace
 from autosplit.loaders.base import Unsupported
+from autosplit.loaders.trace import Trace
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.profiler.config import number
 from autosplit.profiler.modules import Module

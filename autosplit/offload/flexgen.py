@@ -11,8 +11,9 @@ from pathlib import Path
 
 from autosplit.errors import AutosplitError
 from autosplit.hardware.machine import Card
-from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator, Trace, pinned_block, segment_for
+from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator, pinned_block, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace
+from autosplit.loaders.trace import Trace
 from autosplit.offload.base import Candidate, Choices, Engine
 from autosplit.profiler import read_checkpoint
 from autosplit.text import listed

@@ -26,9 +26,9 @@ class Packer:
     def fill(self, budgets: Sequence[int]) -> Placement | None:
         """Each card as full as it gets. None if no placement fits at all."""
         stops = [0]
-        for card, budget in enumerate(budgets):
+        for card, budget in enumerate(budgets[:-1]):
             stops.append(self._reach(card, stops[-1], budget))
-        return tuple(stops[1:]) if stops[-1] == self.blocks else None
+        return (*stops[1:], self.blocks) if self._finishes(len(budgets) - 1, stops[-1], budgets[-1]) else None
 
     def balanced(self, budgets: Sequence[int]) -> Placement | None:
         """The fewest cards, and among those placements the one whose tightest card has the most room."""
@@ -71,6 +71,11 @@ class Packer:
         largest = budgets.index(max(budgets))
         return self._even(budgets, Packer.fill, (0,) * largest + (self.blocks,) * (len(budgets) - largest))
 
+    def _finishes(self, card: int, start: int, limit: int) -> bool:
+        """A shorter run is quicker to cost, so one that is plainly too long is asked about first."""
+        too_long = min(self._rough._reach(card, start, limit) + 2, self.blocks) if self._rough else self.blocks
+        return start == self.blocks or all(self.need(card, start, stop) <= limit for stop in (too_long, self.blocks))
+
     def _reach(self, card: int, start: int, limit: int) -> int:
         guess = self._rough._reach(card, start, limit) if self._rough else None
         return last_true(lambda stop: self.need(card, start, stop) <= limit, start, self.blocks, guess)
@@ -86,6 +91,9 @@ class Packer:
             before, farthest = farthest, [()]
             for card, limit in enumerate(limits):
                 start, without = max(before[card], default=0), max(farthest[card], default=0)
+                if card == len(limits) - 1 and not self._finishes(card, start, limit):
+                    farthest.append((*farthest[card], without))
+                    continue
                 # A card that could not beat the others even by reaching one block further is left out.
                 worthwhile = (
                     max(start, without) < self.blocks and self.need(card, start, max(start, without) + 1) <= limit

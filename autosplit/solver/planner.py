@@ -18,6 +18,7 @@ from autosplit.units import MOST_TOKENS, round_up
 STRATEGIES = ("balanced", "speed", "spread")
 _FINEST_STEP, _COARSEST_STEP = 16, 256  # tokens; the coarsest is the page of ExLlama's paged caches
 _NEVER = 2**50  # more than any card has
+_CORRECTED_GUESSES = 3  # at the longest context, each from estimates that the exact look before has corrected
 _STEPS_PER_DOUBLING = 64  # rounding costs at most a 64th of the context
 
 
@@ -93,7 +94,9 @@ class _Memo:
     """Shared by all planners of one loader, so that remedies reuse what the plan worked out."""
 
     costs: dict[tuple[Settings, int, int, Capability | None, int, bool], Cost] = field(default_factory=dict)
-    correction: float = 1.0  # the latest exact cost over its estimate
+    # The latest exact cost over its estimate, by whether a run is the first and whether it is the last.
+    corrections: dict[tuple[bool, bool], float] = field(default_factory=dict)
+    latest: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,9 @@ class Planner:
 
     def has_room(self, settings: Settings) -> bool:
         """Whether some placement fits, be there a split for it or not."""
+        least = self.loader.floor(settings) + self._adjustment(0, len(self.loader.blocks))
+        if least > sum(max(0, slot.budget) for slot in self.slots):
+            return False
         idle = (self._idle_cost(settings, card) for card in range(len(self.slots)))
         if any(cost and cost.total > slot.budget for cost, slot in zip(idle, self.slots, strict=True)):
             return False
@@ -181,11 +187,16 @@ class Planner:
         def at(step: int) -> Settings:
             return settings_for(tokens(step))
 
-        def guess() -> int:
-            return last_true(lambda step: self._packer(at(step), exact=False).fill(budgets) is not None, 0, top)
+        def seems_to_fit(step: int) -> bool:
+            return self._packer(at(step), exact=False).fill(budgets) is not None
 
-        self._packer(at(max(1, guess()))).fill(budgets)  # one exact look corrects the estimates
-        return tokens(last_true(lambda step: self.fits(at(step)), 0, top, guess()))
+        low, high, guess = 0, top, last_true(seems_to_fit, 0, top)
+        for _ in range(_CORRECTED_GUESSES):
+            if low < high:
+                probe = max(guess, low + 1)
+                low, high = (probe, high) if self.fits(at(probe)) else (low, probe - 1)
+                guess = last_true(seems_to_fit, low, high, probe)
+        return tokens(last_true(lambda step: self.fits(at(step)), low, high, guess))
 
     def _by_strategy(self, packer: Packer, budgets: Sequence[int]) -> Placement | None:
         if self.strategy == "speed":
@@ -235,7 +246,7 @@ class Planner:
 
     def _packer(self, settings: Settings, *, exact: bool = True) -> Packer:
         settings = replace(settings, attention=self.kernels[0])
-        on_host = self.loader.host_blocks(settings)
+        blocks, on_host = len(self.loader.blocks), self.loader.host_blocks(settings)
 
         def need(card: int, start: int, stop: int) -> int:
             if card and start < on_host:
@@ -244,10 +255,10 @@ class Planner:
             return (slot.with_guest(cost) or cost).total - slot.held + self._adjustment(start, stop)
 
         def estimate(card: int, start: int, stop: int) -> int:
-            corrected = self.loader.estimate(settings, start, stop) * self._memo.correction
+            correction = self._memo.corrections.get((start == 0, stop == blocks), self._memo.latest)
+            corrected = self.loader.estimate(settings, start, stop) * correction
             return _NEVER if card and start < on_host else int(corrected) + self._adjustment(start, stop)
 
-        blocks = len(self.loader.blocks)
         return Packer(blocks, need, estimate) if exact else Packer(blocks, estimate)
 
     def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
@@ -258,7 +269,8 @@ class Planner:
             cost = self.loader.cost_on_first_card(*key[:-1]) if first else self.loader.cost(*key)
             self._memo.costs[(*key, first)] = cost
             if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical
-                self._memo.correction = cost.total / max(1, self.loader.estimate(settings, start, stop))
+                self._memo.latest = cost.total / max(1, self.loader.estimate(settings, start, stop))
+                self._memo.corrections[start == 0, stop == len(self.loader.blocks)] = self._memo.latest
         return cost
 
     def _idle_cost(self, settings: Settings, card: int) -> Cost | None:

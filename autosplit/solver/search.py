@@ -8,13 +8,13 @@ from collections.abc import Callable
 def last_true(holds: Callable[[int], bool], low: int, high: int, guess: int | None = None) -> int:
     """The largest value up to `high` for which `holds` is true. It is taken to be true at `low`, and not asked."""
     if guess is not None and low < high:
-        probe, step = min(max(guess, low + 1), high), 1
+        first = probe = min(max(guess, low + 1), high)
         while low < probe <= high:
+            step = abs(probe - first) or 1
             if holds(probe):
                 low, probe = probe, probe + step
             else:
                 high, probe = probe - 1, probe - step
-            step *= 2
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if holds(middle) else (low, middle - 1)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
 from autosplit.loaders import attention
-from autosplit.loaders.allocator import NOTHING, Allocator, Trace
+from autosplit.loaders.allocator import Allocator
 from autosplit.loaders.attention import Chunk, Sizes
 from autosplit.loaders.base import Settings
 from autosplit.loaders.exllamav2.architectures import Architecture
 from autosplit.loaders.exllamav2.modules import Shape
+from autosplit.loaders.trace import NOTHING, Trace
 from autosplit.profiler.checkpoint import Dimensions
 
 FULL_CHUNK_KERNELS = ("flash", "xformers")  # with the others, model.forward shortens chunks as the past grows

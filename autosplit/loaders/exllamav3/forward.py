@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from autosplit.loaders.allocator import Trace
 from autosplit.loaders.exllamav3.layers import Model
 from autosplit.loaders.exllamav3.weights import PADDING
 from autosplit.loaders.shapes import Feed, LayerShape, Matrix
+from autosplit.loaders.trace import Trace
 from autosplit.profiler.checkpoint import Attention
 from autosplit.units import MIB, round_up
 

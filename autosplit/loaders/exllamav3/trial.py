@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap, Trace
+from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap
 from autosplit.loaders.exllamav3.forward import Pass
 from autosplit.loaders.exllamav3.layers import Model
 from autosplit.loaders.exllamav3.weights import CACHE_HERE, Original, Slabs
 from autosplit.loaders.rule import Landing, Placement, Room, runs, shortest_decimal
 from autosplit.loaders.shapes import LayerShape, Matrix
+from autosplit.loaders.trace import Trace
 from autosplit.units import GIB, MIB
 
 TRIAL_LOGITS = 32  # max_output_size

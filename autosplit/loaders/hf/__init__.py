@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import ClassVar
 
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import PAGE, Allocator, Heap, Trace, segment_for
+from autosplit.loaders.allocator import PAGE, Allocator, Heap, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY
 from autosplit.loaders.base import Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.hf.forward import Generation, Run
@@ -19,11 +19,13 @@ from autosplit.loaders.hf.max_memory import MaxMemoryRule
 from autosplit.loaders.hf.model import Version, blocks_of, contents, is_sliding, model_for
 from autosplit.loaders.hf.weights import WARM_UP_SHORT, Loaded, Weights
 from autosplit.loaders.shapes import shape_of
+from autosplit.loaders.trace import Descent, Trace
 from autosplit.loaders.vision import Tower, tower_modules
 from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.software import ALLOCATOR_VARIABLES
 
 _ANSWER_TOKENS = 2  # after the prompt: the second is the first that extends the cache
+_PLENTY = 2**55
 _UNBIASED_FAMILIES = ("llama", "mistral", "mixtral")  # have biases only if the config says so, whatever the file holds
 
 
@@ -173,6 +175,10 @@ class MapLoader(Loader):
         working = self._peak_live(settings, start == 0, stop == len(self.blocks))
         return self._sums[stop] - self._sums[start] + self._cache(settings, start, stop) + scratch + working
 
+    def floor(self, settings: Settings) -> int:
+        prompt = replace(settings, context=max(1, settings.context - _ANSWER_TOKENS))
+        return self._sums[-1] + self._cache(prompt, 0, len(self.blocks))
+
     def rule(self, settings: Settings) -> MaxMemoryRule:
         sizes = [part.nbytes for part in self._weights.parts]
         newer = not self.round_trip and self._model.version >= (5,)  # it counts the embeddings and the head too
@@ -229,20 +235,17 @@ class MapLoader(Loader):
 
 def _need(load: Callable[..., Loaded], trace: Trace) -> int:
     """The least capacity from which it always runs: from plenty down, until returning idle segments is no help."""
-
-    def peak(capacity: int | None) -> int:
-        loaded = load()
-        if capacity is not None and capacity < loaded.memory.peak:
-            loaded = load(capacity)
+    safe, capacity = _PLENTY, None
+    while (loaded := load(capacity)).peak < safe:
         assert isinstance(loaded.memory, Allocator)
-        if capacity is not None and loaded.peak > capacity:
-            return loaded.peak
-        memory = loaded.memory.copied(capacity)
-        return max(loaded.peak, trace.play(memory, limit=capacity))
-
-    safe = peak(None)
-    while (lower := peak(safe - 1)) < safe:
-        safe = lower
+        descent = Descent(trace, loaded.memory)
+        while True:
+            if (peak := max(loaded.peak, descent.peak(safe - 1))) >= safe:
+                return safe
+            safe = peak
+            if safe <= loaded.memory.peak:  # with less, the load itself goes otherwise
+                break
+        capacity = safe - 1
     return safe
 
 

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import NOTHING, Trace
 from autosplit.loaders.attention import blas_workspace, multiprocessors
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.model import Model
 from autosplit.loaders.shapes import Feed, LayerShape, Matrix
+from autosplit.loaders.trace import NOTHING, Trace
 from autosplit.units import KIB, MOST_TOKENS, round_up
 
 _TRIFLE = 128 * KIB  # passing tensors below this fit into the small segment that loading leaves

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autosplit.loaders.allocator import NOTHING, Trace
 from autosplit.loaders.shapes import Matrix
+from autosplit.loaders.trace import NOTHING, Trace
 from autosplit.profiler.modules import Module
 from autosplit.units import round_up
 

@@ -1,0 +1,136 @@
+"""A forward pass as a list of allocations, and the least room in which PyTorch's allocator runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autosplit.loaders.allocator import GRANULE, Allocator, Heap, segment_for
+from autosplit.units import round_up
+
+NOTHING = -1  # the handle of no tensor
+_STRIDE = 96  # steps between the states that a descent keeps
+
+
+class Trace:
+    """The tensors that a forward pass makes and drops, in order."""
+
+    def __init__(self, least: int = 1) -> None:
+        """Tensors smaller than `least` are left out."""
+        self._least = least
+        self.steps: list[int] = []  # a size, or the complement of the step whose tensor is dropped
+        self.largest = 0
+        self.live = self.peak_live = 0
+
+    def take(self, size: int) -> int:
+        """Returns a handle for `give`. A size of zero stands for a view, and gives NOTHING."""
+        if size < self._least:
+            return NOTHING
+        self.steps.append(size)
+        self.live += size
+        if self.live > self.peak_live:
+            self.peak_live = self.live
+        if size > self.largest:
+            self.largest = size
+        return len(self.steps) - 1
+
+    def give(self, *handles: int) -> None:
+        for handle in handles:
+            if handle != NOTHING:
+                self.live -= self.steps[handle]
+                self.steps.append(~handle)
+
+    def replace(self, handle: int, size: int) -> int:
+        """`x = f(x)`: the new tensor exists before the old one goes."""
+        new = self.take(size)
+        self.give(handle)
+        return new
+
+    def replay(self, capacity: int, holes: Sequence[int] = ()) -> int:
+        """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
+        return self.play(Allocator(capacity, holes))
+
+    def pages_in_use(self, heap: Heap) -> int:
+        """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
+        blocks, live, most_live, most = [0] * len(self.steps), 0, max(0, self.peak_live - 2 * self.largest), heap.held
+        for position, step in enumerate(self.steps):
+            if step < 0:
+                heap.give(blocks[~step])
+                live -= self.steps[~step]
+                continue
+            blocks[position] = heap.take(step)
+            live += step
+            if live > most_live:
+                most_live, most = live, max(most, heap.held)
+        return most
+
+    def play(self, allocator: Allocator | Heap, taken: Sequence[int] = ()) -> int:
+        """Returns its peak. `taken` are the blocks of the steps played so far."""
+        left = self.steps[len(taken) :]
+        take, give, blocks = allocator.take, allocator.give, [*taken, *[0] * len(left)]
+        for position, step in enumerate(left, len(taken)):
+            if step > 0:
+                blocks[position] = take(step)
+            else:
+                give(blocks[~step])
+        return allocator.peak
+
+    def need(self, holes: Sequence[int] = (), room: int = 0) -> int:
+        """The least capacity from which the pass always runs, as far as `room` above the first that works.
+
+        A little more room can be worse: an idle segment survives, and a small tensor then pins it down.
+        """
+        safe = self._first_that_works(round_up(max(0, self.peak_live - sum(holes)), GRANULE), holes)
+        if room:
+            safe = self._first_that_works(safe + room, holes)
+            # Every capacity from a run's peak up to its limit behaves alike, so the next to try is below the peak.
+            descent = Descent(self, Allocator(holes=holes))
+            while (peak := descent.peak(safe - GRANULE)) < safe:
+                safe = peak
+        return safe
+
+    def need_with_release(self, capacity: int, room: int) -> int:
+        """From `capacity` up, where another stream holds `room` in idle segments.
+
+        On a full card some new segment then makes PyTorch return all that are idle, and ours with them.
+        """
+        allocator, blocks, need = Allocator(), [0] * len(self.steps), capacity
+        for position, step in enumerate(self.steps):
+            if step < 0:
+                allocator.give(blocks[~step])
+                continue
+            if allocator.idle and not allocator.has_room(step) and allocator.reserved + segment_for(step) + room > need:
+                while (peak := self.play(allocator.emptied(need), taken=blocks[:position])) > need:
+                    need = peak
+            blocks[position] = allocator.take(step)
+        return need
+
+    def _first_that_works(self, capacity: int, holes: Sequence[int]) -> int:
+        while (peak := self.replay(capacity, holes)) > capacity:
+            capacity = peak
+        return capacity
+
+
+class Descent:
+    """One pass, replayed in ever less room. A replay differs from the one before only from where that outgrew it."""
+
+    def __init__(self, trace: Trace, start: Allocator) -> None:
+        self._steps, self._blocks = trace.steps, [0] * len(trace.steps)
+        self._states = [start.copied()]  # before every _STRIDE-th step
+
+    def peak(self, capacity: int) -> int:
+        """The most that is reserved. Above `capacity`, it ran out, and gave up early."""
+        steps, blocks, states = self._steps, self._blocks, self._states
+        while len(states) > 1 and states[-1].peak > capacity:
+            states.pop()
+        for first in range(_STRIDE * (len(states) - 1), len(steps), _STRIDE):
+            memory = states[-1].copied(capacity)
+            memory.peak, take, give = states[-1].peak, memory.take, memory.give
+            states.append(memory)
+            for position, step in enumerate(steps[first : first + _STRIDE], first):
+                if step > 0:
+                    blocks[position] = take(step)
+                else:
+                    give(blocks[~step])
+            if memory.peak > capacity:
+                break
+        return states[-1].peak
