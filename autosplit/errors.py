@@ -3,3 +3,18 @@
 
 class AutosplitError(Exception):
     """Bad input or an unusable machine. The message names the cause and the fix."""
+
+
+class OptionError(AutosplitError):
+    """Its advice names one of our options, which a host or another command may not have."""
+
+    def __init__(self, cause: str, advice: str) -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.advice}"
+
+
+def without_options(error: AutosplitError) -> str:
+    return error.cause if isinstance(error, OptionError) else str(error)

@@ -8,6 +8,7 @@ from autosplit.errors import AutosplitError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 MOST_TOKENS = 2**27
+PAGE_TOKENS = 256  # of the ExLlamas' paged caches
 
 _UNITS = {"b": 1} | {
     letter + suffix: size

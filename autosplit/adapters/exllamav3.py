@@ -14,11 +14,11 @@ from autosplit.adapters.base import Adapter, call_text, log, per_card
 from autosplit.adapters.recipe import Recipe
 from autosplit.errors import AutosplitError
 from autosplit.progress import Progress
+from autosplit.units import PAGE_TOKENS, round_up
 
 _NO_DIRECT_COPIES = "EXLLAMA_NO_P2P_COPY"
 # Where its releases keep what they read from that variable when they were imported.
 _SWITCHES = {"exllamav3.util.device_copy": "FORCED", "exllamav3.modules.module": "no_p2p_copy"}
-_PAGE_TOKENS = 256
 _STATE_OPTIONS = {"slots": "max_batch_size", "history": "max_history"}
 
 
@@ -89,7 +89,7 @@ class ExLlamaV3Adapter(Adapter):
         """One sequence: the generator reads prompts one at a time."""
         torch, last = cuda.torch(), self.recipe.context - 1
         params: dict[str, Any] = {}
-        shape = (1, -(-self.recipe.context // _PAGE_TOKENS) * _PAGE_TOKENS)
+        shape = (1, round_up(self.recipe.context, PAGE_TOKENS))
         yield "reading a full prompt"
         for past in [*range(0, last, self.recipe.chunk), last]:
             states = {name: value for name, value in params.items() if name == "recurrent_states"}

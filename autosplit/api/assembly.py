@@ -38,7 +38,7 @@ def assemble(job: Job, verdict: Verdict, *, judged: bool, saved_map: bool) -> Pl
         remedies = [Remedy(f"{each.description}: `{line}`") for each, line in zip(remedies, commands, strict=True)]
     return Plan(
         fits=verdict.fits,
-        problem=None if verdict.fits else explain.problem(planner, verdict, gpus),
+        problem=None if verdict.fits else explain.problem(planner, verdict, gpus, our_options=not job.hosted),
         model=checkpoint.name,
         format=checkpoint.format_label,
         loader=loader.name,

@@ -28,7 +28,7 @@ _PEER_FAULTS = ("corrupt", "hung")
 _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 
 
-def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
+def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan], *, our_options: bool) -> str:
     outcome = verdict.shown
     settings, sentences = outcome.settings, []
     if outcome.numbers_short:
@@ -40,14 +40,15 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
             ["--cache-tokens" if settings.cache_tokens else "--context", *["--batch"] * (settings.batch > 1), "--cache"]
         )
         prompt = f"--chunk {settings.chunk}" if settings.chunk else "the whole --context in one pass"
-        size, item = max(
-            (gpu.weights_bytes, f"weights ({gpu.layers} layers of {planner.loader.checkpoint.format_label})"),
-            (gpu.cache_bytes, f"cache ({settings.tokens_cached:,} tokens in {settings.cache.upper()}: {knobs})"),
-            (gpu.working_bytes, f"working memory ({prompt}, --batch {settings.batch})"),
-            (gpu.overhead_bytes, "CUDA's own memory (--overhead)"),
-            (gpu.reserve_bytes, "reserve (--reserve and --reserve-last)"),
-            (planner.slots[gpu.index].card.used_bytes, "memory that other programs hold"),
+        size, item, set_by = max(
+            (gpu.weights_bytes, f"weights ({gpu.layers} layers of {planner.loader.checkpoint.format_label})", ""),
+            (gpu.cache_bytes, "cache", f"{settings.tokens_cached:,} tokens in {settings.cache.upper()}: {knobs}"),
+            (gpu.working_bytes, "working memory", f"{prompt}, --batch {settings.batch}"),
+            (gpu.overhead_bytes, "CUDA's own memory", "--overhead"),
+            (gpu.reserve_bytes, "reserve", "--reserve and --reserve-last"),
+            (planner.slots[gpu.index].card.used_bytes, "memory that other programs hold", ""),
         )
+        item += f" ({set_by})" if set_by and our_options else ""
         sentences.append(
             f"{listed(misses, most=4)}. The largest item on GPU {gpu.index} is {format_size(size)} of {item}."
         )

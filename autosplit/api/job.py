@@ -23,7 +23,7 @@ from autosplit.api.options import (
 )
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, OptionError, without_options
 from autosplit.hardware import find_machine
 from autosplit.hardware.host import available_ram
 from autosplit.hardware.machine import Card, Holding, Machine
@@ -75,6 +75,8 @@ class Job:
             return Job._read(model, options, machine, saved, here, hosted)
         except AutosplitError as error:
             hint = f"The profile in use is {saved.path}. A model or an option given beside it overrides it."
+            if isinstance(error, OptionError):
+                raise OptionError(error.cause, f"{error.advice}\n{hint}") from None
             raise AutosplitError(f"{error}\n{hint}") from None
 
     @staticmethod
@@ -217,14 +219,19 @@ class Job:
             raise AutosplitError(f"A context of {context:,} needs at least as many --cache-tokens. Raise that.")
         if context > (limit := self.planner.context_limit(settings)):
             chunks, fix = (f" with chunks of {settings.chunk}", ", or raise --chunk") if settings.chunk else ("", "")
-            raise AutosplitError(
+            raise OptionError(
                 f"{self.planner.loader.title} cannot run more than {limit:,} tokens of this model{chunks}, "
-                f"whatever the memory. Lower --context{fix}."
+                "whatever the memory.",
+                f"Lower --context{fix}.",
             )
         return settings
 
-    def judge_again(self, settings: Settings, split: str, placement: Placement | None) -> Verdict:
+    def judge_again(
+        self, settings: Settings, split: str, placement: Placement | None, draft_split: str | None
+    ) -> Verdict:
         """An earlier plan. Where that was a device map, its split only came close."""
+        if draft_split and isinstance(self.planner, DraftPlanner):
+            return self.planner.judge_both(settings, split, draft_split)
         if placement and self.planner.loader.takes_map:
             return self.planner.placed(settings, placement)
         return self.planner.judge(settings, split)
@@ -238,7 +245,6 @@ def _with_draft(planner: Planner, draft: PathLike, options: Options, progress: P
     try:
         loader, _ = choose_loader(read_checkpoint(draft, None, progress), main.name, main.target)
     except AutosplitError as error:
-        reason = str(error).partition(" Use --loader")[0]
-        raise AutosplitError(f"--draft: {reason}") from None
+        raise AutosplitError(f"--draft: {without_options(error)}") from None
     drafter = Planner(loader, planner.slots, loader.kernels(options.get("flash_attn")).choices)
     return DraftPlanner(main, planner.slots, planner.kernels, planner.strategy, planner.reserve_last, draft=drafter)

@@ -33,17 +33,17 @@ def check(
     """Judge a split, or a profile's. A miss is an answer, not an error: see `fits`, `problem` and `remedies`."""
     if gpu_split is None and options.get("profile") is None:
         raise AutosplitError("Give the split to judge, as in --gpu-split 17.2,24, or a --profile.")
-    job, notes, placement = Job.prepare(model, options), [], None
+    job, notes, placement, draft_split = Job.prepare(model, options), [], None, None
     if job.saved and gpu_split is None:
         gpu_split = job.saved.profile.split
         if changes := list(job.saved.changes(job)):
             notes.append(f"Since the profile was saved, {listed(changes)}.")
         if len(job.saved.profile.cards) > len(job.machine.cards):
             raise AutosplitError(f"{notes[0]} Its split is for more cards. `autosplit plan --profile` makes a new one.")
-        placement = job.saved.placement(job)
+        placement, draft_split = job.saved.placement(job), job.saved.draft_split(job)
     split = job.planner.loader.parse_split("" if gpu_split is None else gpu_split, len(job.machine.cards))
-    settings = job.asked_settings
-    result = job.result(job.judge_again(settings, split.text, placement), judged=True, saved_map=bool(placement))
+    verdict = job.judge_again(job.asked_settings, split.text, placement, draft_split)
+    result = job.result(verdict, judged=True, saved_map=bool(placement))
     idle = explain.idle_cards(split.numbers, result.gpus, shares=job.planner.loader.takes_shares)
     return replace(result, warnings=[*notes, *split.warnings, *idle, *result.warnings])
 
@@ -75,9 +75,8 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
 
     profile, changes = job.saved.profile, list(job.saved.changes(job))
     if not changes:
-        verdict = job.judge_again(
-            settings, parse_split(profile.split, len(job.machine.cards), shares=True).text, job.saved.placement(job)
-        )
+        split = parse_split(profile.split, len(job.machine.cards), shares=True).text
+        verdict = job.judge_again(settings, split, job.saved.placement(job), job.saved.draft_split(job))
         if verdict.fits:
             return replace(
                 job.result(verdict, judged=False), verified=job.saved.still_verified(job), _from_profile=True

@@ -18,6 +18,7 @@ from autosplit.hardware.host import parse_platform
 from autosplit.hardware.machine import Card, Machine
 from autosplit.loaders import loader_named
 from autosplit.loaders.rule import Placement, runs
+from autosplit.loaders.split_text import parse_split
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.software import find_interpreter
 from autosplit.text import listed
@@ -145,6 +146,10 @@ class Saved:
         blocks = self.profile.blocks or ()
         usable = len(blocks) == len(job.machine.cards) and sum(blocks) == len(job.planner.loader.blocks)
         return tuple(accumulate(blocks)) if usable and job.planner.loader.takes_map else None
+
+    def draft_split(self, job: Job) -> str | None:
+        text = self.profile.draft_split
+        return text and parse_split(text, len(job.machine.cards)).text
 
     def changes(self, job: Job) -> Iterator[str]:
         profile, loader = self.profile, job.planner.loader

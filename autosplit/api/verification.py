@@ -15,7 +15,7 @@ from autosplit.api.loading import with_weights
 from autosplit.api.options import Options, PathLike
 from autosplit.api.planning import plan_job
 from autosplit.api.result import SCHEMA_VERSION, DoesNotFit, Plan
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, OptionError
 from autosplit.hardware import find_machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.software import find_interpreter
@@ -89,7 +89,11 @@ def run_verification(model: PathLike | None, options: Options, announce: Callabl
 
     if options.get("gpus") is not None:
         raise AutosplitError("verify loads the model on this machine's cards. Leave --gpus out.")
-    job = with_weights(Job.prepare(model, options, machine=find_machine(None, options.get("platform"))))
+    try:
+        machine = find_machine(None, options.get("platform"))
+    except OptionError as error:
+        raise AutosplitError(f"{error.cause} verify needs real cards; `autosplit plan` takes described ones.") from None
+    job = with_weights(Job.prepare(model, options, machine=machine))
     plan = plan_job(job)
     if not plan.fits:
         raise DoesNotFit(plan)

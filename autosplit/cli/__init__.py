@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import gc
 import sys
+from itertools import takewhile
 
 from autosplit.cli.output import discard_output, note
 from autosplit.errors import AutosplitError
@@ -17,8 +18,13 @@ _OBJECTS_PER_COLLECTION = 200_000  # importing and planning make many objects, a
 def main(args: list[str] | None = None) -> None:
     if args is None:
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    words = sys.argv[1:] if args is None else args
     try:
-        _dispatch(args)
+        _dispatch(words)
+    except SystemExit:
+        if sum(word.partition("=")[0] == "--gpus" for word in takewhile(lambda word: word != "--", words)) > 1:
+            note("warning", "Only the last --gpus counted. List all cards in one, as in --gpus 4090,3060.")
+        raise
     except AutosplitError as error:
         note("error", str(error))
         sys.exit(BAD_INPUT)
@@ -34,12 +40,11 @@ def main(args: list[str] | None = None) -> None:
             gc.freeze()  # spares the collections at exit
 
 
-def _dispatch(args: list[str] | None) -> None:
+def _dispatch(words: list[str]) -> None:
     from autosplit.cli.plan_command import plain_arguments, show_plan
 
-    words = sys.argv[1:] if args is None else args
     if words[:1] == ["plan"] and (arguments := plain_arguments(words[1:])):
         show_plan(**arguments)
     from autosplit.cli.commands import app
 
-    app(args, prog_name="autosplit")
+    app(words, prog_name="autosplit")

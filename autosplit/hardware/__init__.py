@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autosplit.errors import AutosplitError
+from autosplit.errors import OptionError
 from autosplit.files import user_path
 from autosplit.hardware.catalogue import describe_cards
 from autosplit.hardware.host import parse_platform, this_platform
@@ -18,9 +18,9 @@ def find_machine(gpus: str | os.PathLike[str] | Sequence[str] | None = None, pla
     wanted = parse_platform(platform) if platform else None
     if gpus is None:
         if wanted not in (None, this_platform()):
-            raise AutosplitError(
-                f"--platform {wanted} is for described cards, and this machine runs {this_platform()}. "
-                "Add --gpus, or leave --platform out."
+            raise OptionError(
+                f"--platform {wanted} is for described cards, and this machine runs {this_platform()}.",
+                "Add --gpus, or leave --platform out.",
             )
         from autosplit.hardware.nvml import read_machine
 

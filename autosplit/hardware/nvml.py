@@ -10,32 +10,32 @@ from typing import Any
 
 import pynvml
 
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, OptionError
 from autosplit.hardware import cuda_order
 from autosplit.hardware.catalogue import card_of_size, hidden_bytes, short_name
 from autosplit.hardware.host import process_name, this_platform
 from autosplit.hardware.machine import Card, Machine, Process
 
-_DESCRIBE = "describe the cards instead, for example with --gpus 2x3090 or --gpus 24GB,12GB."
+_DESCRIBE = "Or describe the cards instead, for example with --gpus 2x3090 or --gpus 24GB,12GB."
 
 
 def read_machine() -> Machine:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        raise AutosplitError(f"No working NVIDIA driver was found ({error}). Install one, or {_DESCRIBE}") from None
+        raise OptionError(f"No working NVIDIA driver was found ({error}). Install one.", _DESCRIBE) from None
     try:
         cards = [_read_card(index) for index in range(pynvml.nvmlDeviceGetCount())]
         addresses = [_pci_address(index) for index in range(len(cards))]
         driver = _optional(pynvml.nvmlSystemGetDriverVersion)
     except pynvml.NVMLError as error:
-        raise AutosplitError(
-            f"The NVIDIA driver failed while reading the cards ({error}). See what nvidia-smi says, or {_DESCRIBE}"
+        raise OptionError(
+            f"The NVIDIA driver failed while reading the cards ({error}). See what nvidia-smi says.", _DESCRIBE
         ) from None
     finally:
         _optional(pynvml.nvmlShutdown)
     if not cards:
-        raise AutosplitError(f"The NVIDIA driver shows no cards. See what nvidia-smi says, or {_DESCRIBE}")
+        raise OptionError("The NVIDIA driver shows no cards. See what nvidia-smi says.", _DESCRIBE)
     return _in_cuda_order(Machine(tuple(cards), this_platform(), driver and _text(driver), live=True), addresses)
 
 
@@ -43,7 +43,7 @@ def _in_cuda_order(machine: Machine, addresses: list[tuple[int, ...] | None]) ->
     uuids = [card.uuid or "" for card in machine.cards]
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")
     if mask and mask.startswith("MIG-"):
-        raise AutosplitError(f"autosplit cannot read MIG slices. Unset CUDA_VISIBLE_DEVICES, or {_DESCRIBE}")
+        raise OptionError("autosplit cannot read MIG slices. Unset CUDA_VISIBLE_DEVICES.", _DESCRIBE)
     order = cuda_order.apply_visible_devices(mask, uuids)
     warnings = []
     # CUDA puts the fastest card first by a rule that it doesn't publish. Among equal cards it keeps NVML's order.

@@ -6,7 +6,6 @@ One request comes on standard input, and one answer goes to standard output. `ho
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -18,9 +17,10 @@ from autosplit.api.options import Options, count_of
 from autosplit.api.planning import plan_job
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, without_options
 from autosplit.hardware.machine import Holding
 from autosplit.hardware.measurements import Measurements
+from autosplit.hosts.hook.webui_llama import CONTEXT_WITH_LAYERS
 from autosplit.loaders import loader_named
 from autosplit.software import software_on
 from autosplit.solver.remedies import shortened
@@ -29,7 +29,6 @@ from autosplit.text import close_match, listed
 from autosplit.units import format_size
 
 Request = Mapping[str, Any]
-_USUAL_CONTEXT = 8192  # the web UI's, once it is told how many layers to offload
 
 
 def serve() -> None:
@@ -49,13 +48,7 @@ def answer(request: Request) -> dict[str, Any]:
         job = _job(request, profile)
         return _planned(job, request) if word else _checked(job, request)
     except AutosplitError as error:
-        return {"outcome": "unplanned", "message": _without_our_options(str(error).removeprefix("--draft: "))}
-
-
-def _without_our_options(message: str) -> str:
-    """The host has none of them."""
-    message = re.sub(r" Use --(?:loader|cache|gpu-layers) .*", "", message)
-    return message.replace("--cache takes", "autosplit plans a cache of")
+        return {"outcome": "unplanned", "message": without_options(error).removeprefix("--draft: ")}
 
 
 def _job(request: Request, profile: str | None) -> Job:
@@ -100,8 +93,8 @@ def _planned(job: Job, request: Request) -> dict[str, Any]:
             + f" and a cache of {plan.cache_tokens:,}" * (plan.cache_tokens != plan.context)
             + "."
         )
-    if not plan.fits and request["may_shorten"] and plan.context > _USUAL_CONTEXT:  # nobody asked for that much
-        job = replace(job, options={**job.options, "context": _USUAL_CONTEXT})
+    if not plan.fits and request["may_shorten"] and plan.context > CONTEXT_WITH_LAYERS:  # nobody asked for that much
+        job = replace(job, options={**job.options, "context": CONTEXT_WITH_LAYERS})
         plan = plan_job(job)
     if not plan.fits:
         return {"outcome": "refused", "message": _miss(job, plan, request, f"{plan.model} does not fit")}
@@ -167,8 +160,7 @@ def _miss(job: Job, plan: Plan, request: Request, opening: str) -> str:
     remedies = list(_remedies(plan, request["spellings"])) or ["Add a card, or use a smaller model"]
     if not request["launch"]["fit_context"] and plan.split is None and _with_fitting_context(job):
         remedies.append("Have the context shortened whenever it does not fit: autosplit run --fit-context")
-    problem = re.sub(r" \([^()]*--[^()]*\)", "", plan.problem or "")  # our own options
-    return "\n".join([f"{opening} at {_settings(plan)}. {problem} What would fit:", *(f"- {x}" for x in remedies)])
+    return "\n".join([f"{opening} at {_settings(plan)}. {plan.problem} What would fit:", *(f"- {x}" for x in remedies)])
 
 
 def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:

@@ -113,8 +113,7 @@ def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
     warnings = list(_common_warnings(saved, plan))
     if draft := recipe.draft_recipe:
         where = {"draft_model_dir": str(draft.path.parent), "draft_model_name": draft.path.name}
-        numbers = list(map(float, saved.profile.draft_split.split(","))) if saved.profile.draft_split else draft.split
-        split = {"draft_gpu_split": _in_brackets(numbers)} if len(recipe.cards) > 1 else {}
+        split = {"draft_gpu_split": _in_brackets(draft.split)} if len(recipe.cards) > 1 else {}
         file = file.with_values("draft_model", {"draft_mode": "model", **where, **split, "draft_cache_mode": cache})
     elif (draft_settings := config.section("draft_model") | file.section("draft_model")).get("draft_mode") == "mtp" or (
         draft_settings.get("draft_model_name") and draft_settings.get("draft_mode") in (None, "model")
@@ -158,8 +157,8 @@ def _saved_plan(saved: Saved, folder: Path | None) -> tuple[Job, Plan]:
             f"{folder or saved.profile.model.source} is not the model that the profile was saved for. Plan it again."
         )
     split = parse_split(saved.profile.split, len(job.machine.cards), shares=True).text
-    plan = job.result(job.judge_again(job.asked_settings, split, saved.placement(job)), judged=True)
-    if not plan.fits and not plan.draft_split:  # on empty cards, a draft may be placed elsewhere than it was
+    verdict = job.judge_again(job.asked_settings, split, saved.placement(job), saved.draft_split(job))
+    if not (plan := job.result(verdict, judged=True)).fits:
         raise AutosplitError(f"The profile's split does not fit its own cards. {plan.problem} Plan it again.")
     return job, plan
 

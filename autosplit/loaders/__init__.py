@@ -6,7 +6,7 @@ import re
 from importlib import import_module
 from typing import NamedTuple, cast
 
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, OptionError
 from autosplit.loaders.base import Loader, Target, Unsupported
 from autosplit.profiler.checkpoint import Checkpoint
 from autosplit.text import close_match, listed
@@ -77,7 +77,7 @@ def choose_loader(checkpoint: Checkpoint, name: str | None, target: Target, *nee
             )
         able.append(loader.name)
     if able:
-        raise AutosplitError(f"{refusals[0]} Use --loader {listed(able, last='or')}.")
+        raise OptionError(refusals[0], f"Use --loader {listed(able, last='or')}.")
     raise AutosplitError(
         f"{refusals[0]} No loader that autosplit plans for can. `autosplit inspect` shows the weights."
     )

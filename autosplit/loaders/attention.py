@@ -14,9 +14,9 @@ from autosplit.profiler.checkpoint import Dimensions
 from autosplit.units import KIB, MIB, round_up
 
 USUAL_CAPABILITY = (8, 6)  # for cards described by size
-# Multiprocessors on the largest chip of each generation.
+# Of the largest card of each generation, from NVIDIA's data sheets: A100, 3090 Ti, RTX 6000 Ada and H100.
 _MULTIPROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 142, (9, 0): 132}
-_MOST_MULTIPROCESSORS = 188
+_MOST_BEFORE_AMPERE, _MOST_MULTIPROCESSORS = 84, 188  # the whole GV100, and the RTX PRO 6000
 # Chunks that are traced one by one. More would be tighter by a segment or so, and slower.
 MOST_CHUNKS, MOST_RESTLESS_CHUNKS = 48, 16
 _FIRST_CHUNKS = 4
@@ -92,7 +92,7 @@ class Workload:
 
 
 def multiprocessors(capability: Capability) -> int:
-    return _MULTIPROCESSORS.get(capability, _MOST_MULTIPROCESSORS)
+    return _MULTIPROCESSORS.get(capability, _MOST_BEFORE_AMPERE if capability < (8, 0) else _MOST_MULTIPROCESSORS)
 
 
 def blas_workspace(capability: Capability) -> int:

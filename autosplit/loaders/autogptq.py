@@ -31,6 +31,10 @@ class AutoGPTQ(MapLoader):
         bits = next(matrix.packed_bits for matrix in self.checkpoint.matrices() if matrix.quantized)
         return Kernel("exllamav2" if bits == 4 and self.version >= (0, 5) else "cuda", bits)
 
+    @property
+    def _is_half(self) -> bool:
+        return True  # from_quantized takes no notice of the config
+
     def flags(self, settings: Settings, split: str) -> list[str]:
         """It has no command line. These are the words of the web UI that had it."""
         return ["--gpu-memory", *(f"{round(float(number) * 1024)}MiB" for number in split.split(","))]

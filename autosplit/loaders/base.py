@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, OptionError
 from autosplit.hardware.machine import Capability, Card, Platform
 from autosplit.loaders.rule import Rule
 from autosplit.loaders.split_text import Given, Split, parse_max_memory, parse_split
@@ -49,6 +49,7 @@ class Settings:
     loads_first: bool = False  # the main model, before its draft and its vision tower
     gpu_layers: int | None = None  # the last so many blocks; None for all
     cpu_moe: int = 0  # the first so many layers keep their experts on the host
+    bfloat16: bool = False  # a host runs the model in it, whatever the config says
     whole_windows: bool = False  # sliding layers keep the whole context
     shifts: bool = False  # cached keys get moved to other positions
 
@@ -135,8 +136,14 @@ class Loader(ABC):
     def cache_named(cls, text: str) -> str:
         key = re.sub(r"exllamav2|cache|[\s_-]", "", text.lower()) or "fp16"
         if (cache := _CACHE_SPELLINGS.get(key, key)) not in cls.caches:
-            raise AutosplitError(f"{cls.title} has no {text} cache. --cache takes {listed(cls.caches, last='or')}.")
+            raise cls.no_such_cache(text)
         return cache
+
+    @classmethod
+    def no_such_cache(cls, text: str, choices: str = "", why: str = "") -> OptionError:
+        choices = choices or listed(cls.caches, last="or")
+        cause = f"autosplit plans no {text} cache for {cls.title}{why}. It plans {choices}."
+        return OptionError(cause, "Give --cache one of those.")
 
     @classmethod
     def parse_split(cls, given: Given, cards: int) -> Split:

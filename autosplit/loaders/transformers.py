@@ -6,6 +6,7 @@ from autosplit.loaders.base import Settings, Unsupported
 from autosplit.loaders.gptqmodel import quantized_kernel
 from autosplit.loaders.hf import MapLoader
 from autosplit.loaders.hf.kernels import Kernel
+from autosplit.loaders.hf.model import stated_dtype
 
 
 class Transformers(MapLoader):
@@ -32,10 +33,15 @@ class Transformers(MapLoader):
     @property
     def _item(self) -> int:
         """With dtype="auto": the config's, or else that of the weights."""
-        config = self.checkpoint.config
-        stated = config.get("dtype") or config.get("torch_dtype")
+        stated = stated_dtype(self.checkpoint)
         floats = stated == "float32" if stated else self.checkpoint.embedding.parts["weight"].dtype == "F32"
         return 4 if floats and self.checkpoint.format == "unquantized" else 2
+
+    @property
+    def _is_half(self) -> bool:
+        """AwqQuantizer.update_dtype turns BF16 into FP16."""
+        cast = self.checkpoint.format == "awq" and self.version >= (5,) and stated_dtype(self.checkpoint) == "bfloat16"
+        return cast or super()._is_half
 
     def environment(self) -> dict[str, str]:
         """Its loading threads would read far ahead of the joining of experts, and each join needs room."""

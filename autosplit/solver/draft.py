@@ -26,6 +26,10 @@ class DraftPlanner(Planner):
         draft = self._place_draft(settings)
         return replace(self._beside(draft).judge(settings, split), draft=draft)
 
+    def judge_both(self, settings: Settings, split: str, draft_split: str) -> Verdict:
+        draft = replace(self.draft, slots=self.slots).judge(self.draft_settings(settings), draft_split)
+        return replace(self._beside(draft).judge(settings, split), draft=draft)
+
     def fits(self, settings: Settings) -> bool:
         if settings.context > self.context_limit(settings):
             return False

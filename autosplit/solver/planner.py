@@ -13,10 +13,10 @@ from autosplit.loaders.base import Cost, Loader, Settings
 from autosplit.loaders.rule import Landing, Placement, Room, runs
 from autosplit.solver.placement import Packer
 from autosplit.solver.search import last_true
-from autosplit.units import MOST_TOKENS, round_up
+from autosplit.units import MOST_TOKENS, PAGE_TOKENS, round_up
 
 STRATEGIES = ("balanced", "speed", "spread")
-_FINEST_STEP, _COARSEST_STEP = 16, 256  # tokens; the coarsest is the page of ExLlama's paged caches
+_FINEST_STEP, _COARSEST_STEP = 16, PAGE_TOKENS
 _NEVER = 2**50  # more than any card has
 _CORRECTED_GUESSES = 3  # at the longest context, each from estimates that the exact look before has corrected
 _STEPS_PER_DOUBLING = 64  # rounding costs at most a 64th of the context

@@ -1,5 +1,7 @@
 """Draft models, vision towers, and what is not planned."""
 
+import json
+
 import pytest
 
 import autosplit
@@ -29,6 +31,15 @@ def test_a_draft_costs_context_and_a_profile_keeps_it(snapshot, cli):
     assert not miss["fits"] and miss["draft_split"] is None
     for remedy in filter(lambda remedy: remedy["flags"], miss["remedies"]):
         assert cli("plan", model, "--draft", draft, "--context", alone["context"], *words, *remedy["flags"]).status == 0
+
+
+def test_a_profile_replays_the_drafts_split_as_it_was_saved(snapshot):
+    model, draft = snapshot("llama-3.1-8b exl2"), snapshot("qwen3_draft exl2")
+    plan = autosplit.plan(model, draft=draft, gpus="3090,3060", context=4096, **LINUX)
+    file = autosplit.save_profile("both", plan)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"draft_split": "24,0"}))
+    for again in (autosplit.check(profile="both"), autosplit.plan(profile="both")):
+        assert (again.draft_split, again.gpus[1].contents) == ("24,0", "") != (plan.draft_split, plan.gpus[1].contents)
 
 
 @pytest.mark.parametrize(("form", "always_loaded"), [("exl2", False), ("exl3", False), ("fp16", True)])

@@ -133,6 +133,13 @@ def test_output_that_cannot_be_written():
     assert [(each.returncode, each.stderr.count("\n")) for each in done] == [(2, 1), (141, 0)]
 
 
+@pytest.mark.parametrize("command", ["gpus", "plan"])
+def test_a_second_gpus_is_not_taken_silently(command, cli, snapshot):
+    words = [command, *[snapshot("tiny gptq")] * (command == "plan"), "--gpus", "3090"]
+    assert "Only the last --gpus" in cli(*words, "--gpus=4090").err
+    assert "Only the last --gpus" not in cli(*words).err
+
+
 def test_the_version(cli):
     assert cli("--version").out == f"autosplit {importlib.metadata.version('autosplit')}\n"
 

@@ -96,6 +96,8 @@ def test_without_a_working_driver_the_message_shows_gpus(driver, query, cli):
     setattr(driver, query, fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     result = cli("gpus")
     assert result.status == 2 and "--gpus 2x3090" in result.err and "driver" in result.err
+    result = cli("verify", "any/model")
+    assert result.status == 2 and "--gpus" not in result.err and "driver" in result.err
 
 
 @pytest.mark.parametrize("query", ["nvmlDeviceGetHandleByIndex", "nvmlDeviceGetName", "nvmlDeviceGetUUID"])

@@ -130,3 +130,11 @@ def test_transformers_shortens_only_a_context_that_nobody_chose(models):
     session = webui(models, "--loader", "transformers", "--gpu-split", "auto", steps=steps, **settings)
     assert [step["result"][0] for step in session.steps("api")] == [200, 400, 200]
     assert 2048 <= session.loads[0]["context"] < 32768 and session.splits[1] is None
+
+
+def test_bf16_leaves_less_context_where_attention_is_unfused(models):
+    def longest(*flags):
+        flags = ["--loader", "transformers", "--model", "eager.json", "--gpu-split", "auto", *flags]
+        return webui(models, *flags, run=["--fit-context", *CARDS]).loads[0]["context"]
+
+    assert longest("--ctx-size", 32768, "--bf16") < longest("--ctx-size", 32768)

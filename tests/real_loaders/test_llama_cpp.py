@@ -66,7 +66,7 @@ def test_auto_on_the_servers_own_command_line(flags, tmp_path):
     model, cards = write_gguf(model_named("gemma-3-12b"), tmp_path / "m.gguf", words=True), [6144, 6144]
     run = [sys.executable, "-m", "autosplit", "run", "--gpus", commas(f"{size}MB" for size in cards), "--"]
     command = [llama_cpp.SERVER, "-m", model, *flags.split(), "--fit", "off"]
-    report = llama_cpp.serve([*run, *command, "--tensor-split", "auto"], cards, 2000)
+    report = llama_cpp.serve([*run, *command, "--tensor-split", "auto"], cards, lambda context: context - 4)
     assert report.ok and "gets --tensor-split" in report.log
     assert not llama_cpp.serve([*command, "-ngl", "99", "--tensor-split", "1,1"], cards).ok
 
@@ -75,8 +75,14 @@ def test_shifting_a_quantized_cache(tmp_path):
     model = write_gguf(model_named("llama-3-8b", kv_heads=32, vocabulary=32000), tmp_path / "m.gguf", words=True)
     run = [sys.executable, "-m", "autosplit", "run", "--overhead", "302MB", "--"]
     flags = ["-ctk", "q4_0", "-ctv", "q4_0", "-np", "1", "--cache-reuse", "256", "--fit", "off", "-ts", "auto"]
-    prompt = list(range(400, 2400))
-    report = llama_cpp.serve([*run, llama_cpp.SERVER, "-m", model, *flags], [10240], prompt, prompt[:10] + prompt[30:])
+
+    def whole(context):
+        return [400 + position % 30000 for position in range(context - 4)]
+
+    def with_a_gap(context):
+        return whole(context)[:10] + whole(context)[30:]
+
+    report = llama_cpp.serve([*run, llama_cpp.SERVER, "-m", model, *flags], [10240], whole, with_a_gap)
     assert report.ok and "applying K-shift" in report.log
 
 

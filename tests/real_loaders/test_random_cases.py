@@ -12,6 +12,7 @@ SEEDS = {
     "Marlin packs large zero points anew": 60029,
     "ExLlama's last rotary temporaries outlive empty_cache": 60030,
     "Gemma 2 makes two masks within its window": 60117,
+    "softmax in FP16, and cuBLAS after Marlin": 100047,
 }
 
 

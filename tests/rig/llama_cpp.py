@@ -43,6 +43,10 @@ class Report:
         return [int(card) if card else None for card in found.values()]
 
     @property
+    def slot_context(self):
+        return int(re.findall(r"new slot, n_ctx = (\d+)", self.log)[-1])
+
+    @property
     def gave_up_pipelining(self):
         return "retrying without pipeline parallelism" in self.log
 
@@ -67,7 +71,10 @@ def measure(model, flags, cards):
 
 
 def serve(command, cards, *prompts, only_on_cards=False, **variables):
-    """Start the server on a socket file, and have it read `prompts`: lists of tokens, or their lengths."""
+    """Start the server on a socket file, and have it read `prompts`: lists of tokens, or their lengths.
+
+    A function makes one from the context that the server has.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         log, address = Path(scratch, "log"), f"{scratch}/server.sock"
         with log.open("w") as output:
@@ -81,7 +88,7 @@ def serve(command, cards, *prompts, only_on_cards=False, **variables):
             ok = (
                 server.poll() is None
                 and not (only_on_cards and spilled)
-                and all(_complete(address, prompt) for prompt in prompts)
+                and all(_complete(address, each(loaded.slot_context) if callable(each) else each) for each in prompts)
             )
         finally:
             server.terminate()

@@ -13,6 +13,7 @@ from typing import Any
 
 from autosplit.hosts.hook.session import Load, Patches, Refused, Session, Unplanned
 from autosplit.split_words import AUTO, is_blank, word_in
+from autosplit.units import PAGE_TOKENS
 
 SPELLINGS = {
     "--context": "max_seq_len",
@@ -23,7 +24,6 @@ SPELLINGS = {
 }
 SEQUENCES, STATE_SLOTS = 128, 4  # the defaults of max_batch_size, without and with recurrent states
 _DRAFT_TOKENS = 4
-_PAGE_TOKENS = 256
 _QUANTIZED = re.compile(r"Q[468]|[2-8]\s*,\s*[2-8]")  # anything else means FP16 to it
 
 
@@ -148,7 +148,7 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> Load:
         raise Unplanned(f"autosplit does not plan {what}")
     try:
         context, cache = (max(0, int(settings.get(name) or 0)) for name in ("max_seq_len", "cache_size"))
-        chunk = max(_PAGE_TOKENS, int(settings.get("chunk_size") or 2048))
+        chunk = max(PAGE_TOKENS, int(settings.get("chunk_size") or 2048))
         sequences = int(settings.get("max_batch_size") or 0)
         guessed = int(draft.get("draft_num_tokens") or _DRAFT_TOKENS) if draft_name or mode == "ngram" else 0
     except (TypeError, ValueError) as error:

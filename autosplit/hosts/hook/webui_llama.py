@@ -12,7 +12,7 @@ from autosplit.hosts.hook.llama_arguments import llama_load, settings_in
 from autosplit.hosts.hook.session import Load, Unplanned
 
 LOADERS = ("llama.cpp", "llama_cpp_server")  # as users name it, and as its function does
-_CONTEXT_WITH_LAYERS = 8192  # for a --ctx-size of 0, unless the layers are left to llama.cpp
+CONTEXT_WITH_LAYERS = 8192  # for a --ctx-size of 0, unless the layers are left to llama.cpp
 _SPELLINGS = {"--context": "--ctx-size", "--cache": "--cache-type", "--gpu-layers": "--gpu-layers"}
 _SPELLINGS |= {"--cpu-moe": "--extra-flags n-cpu-moe={0}", "--tensor-split": "--tensor-split"}
 _PLANNED = {"TENSOR_SPLIT": "tensor_split", "CTX_SIZE": "ctx_size", "N_GPU_LAYERS": "gpu_layers"}
@@ -30,7 +30,7 @@ def load_of_llama(model: str, args: Any) -> Load:
     path = Path(model) if Path(model).exists() else Path(args.model_dir, model)
     file = next(iter(sorted(path.glob("*.gguf"))), path)
     words = ["-m", str(file.absolute()), "-b", args.batch_size, "-ngl", args.gpu_layers]
-    if context := args.ctx_size or _CONTEXT_WITH_LAYERS * (args.gpu_layers >= 0):
+    if context := args.ctx_size or CONTEXT_WITH_LAYERS * (args.gpu_layers >= 0):
         words += ["-c", context]
     if args.cache_type in ("q8_0", "q4_0"):  # anything else means FP16 to it
         words += ["-ctk", args.cache_type, "-ctv", args.cache_type]

@@ -86,6 +86,7 @@ def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
         if attention not in ("sdpa", "flash_attention_2"):
             raise Unplanned(f"autosplit does not plan {host_loader} with {attention} attention")
         options["flash_attn"] = attention != "sdpa" or getattr(args, "use_flash_attention_2", None) or None
+        load.settings["bfloat16"] = bool(getattr(args, "bf16", False))
     return load
 
 

@@ -9,12 +9,12 @@ from functools import cached_property, lru_cache
 from itertools import accumulate
 from types import MappingProxyType
 
-from autosplit.errors import AutosplitError
+from autosplit.errors import AutosplitError, OptionError
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap, pinned_block, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace, multiprocessors
-from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target, Unsupported
-from autosplit.loaders.exllamav3.architectures import PAGE_TOKENS, Release, architecture_for
+from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target
+from autosplit.loaders.exllamav3.architectures import Release, architecture_for
 from autosplit.loaders.exllamav3.forward import Pass
 from autosplit.loaders.exllamav3.layers import Model, cache_bits
 from autosplit.loaders.exllamav3.trial import EXTENSION_BYTES, TRIAL_LOGITS, CardTrial, Load, Reach, TrialRule
@@ -24,7 +24,7 @@ from autosplit.loaders.shapes import LayerShape, Matrix, shape_of
 from autosplit.loaders.vision import Tower
 from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.text import listed
-from autosplit.units import MIB, format_size, round_up
+from autosplit.units import MIB, PAGE_TOKENS, format_size, round_up
 
 _CACHE = re.compile(r"[qk]?([2-8])(?:bits?)?(?:[,_/ -]*[qv]?([2-8]))?")
 
@@ -82,9 +82,7 @@ class ExLlamaV3(Loader):
         try:
             return super().cache_named(text)
         except AutosplitError:
-            raise AutosplitError(
-                f"{cls.title} has no {text} cache. --cache takes fp16, q2 to q8, or keys and values apart as in q8_q4."
-            ) from None
+            raise cls.no_such_cache(text, "fp16, q2 to q8, or keys and values apart as in q8_q4") from None
 
     @property
     def default_context(self) -> int:
@@ -222,7 +220,7 @@ class ExLlamaV3(Loader):
     def _load(self, settings: Settings, capability: Capability | None) -> Load:
         run, capability = self.as_run(settings), capability or USUAL_CAPABILITY
         if run.cache != "fp16" and self._model.dimensions.head_dim % 32 and self._model.architecture.scheme is None:
-            raise Unsupported("ExLlamaV3 cannot quantize the cache of heads of this size. Use --cache fp16.")
+            raise OptionError("ExLlamaV3 cannot quantize the cache of heads of this size.", "Use --cache fp16.")
         card = (multiprocessors(capability), blas_workspace(capability))
         return Load(
             run.cache,

@@ -8,7 +8,6 @@ from autosplit.loaders.base import Unsupported
 from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.units import MIB
 
-PAGE_TOKENS = 256
 _MOST_STAGED_TOKENS = 65536  # _qc_staging_pages in triton_paged.py
 Version = tuple[int, ...]
 

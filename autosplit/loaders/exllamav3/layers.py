@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autosplit.loaders.base import Unsupported
-from autosplit.loaders.exllamav3.architectures import PAGE_TOKENS, Architecture, Release
+from autosplit.loaders.exllamav3.architectures import Architecture, Release
 from autosplit.loaders.shapes import Feed, LayerShape
 from autosplit.profiler.checkpoint import Attention, Checkpoint, Dimensions
 from autosplit.profiler.config import number
-from autosplit.units import round_up
+from autosplit.units import PAGE_TOKENS, round_up
 
 DECODE_ROWS = 8  # MAX_BSZN: up to here, a step runs in buffers that were made at the load
 _RING_SURPLUS = 2 * PAGE_TOKENS  # sliding_window_overp

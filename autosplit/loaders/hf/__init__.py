@@ -16,7 +16,7 @@ from autosplit.loaders.base import Cost, Kernels, Loader, Settings, Target, Unsu
 from autosplit.loaders.hf.forward import Generation, Run
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.max_memory import MaxMemoryRule
-from autosplit.loaders.hf.model import Version, blocks_of, contents, is_sliding, model_for
+from autosplit.loaders.hf.model import Version, blocks_of, contents, is_sliding, model_for, stated_dtype
 from autosplit.loaders.hf.weights import WARM_UP_SHORT, Loaded, Weights
 from autosplit.loaders.shapes import shape_of
 from autosplit.loaders.trace import Descent, Trace
@@ -82,6 +82,11 @@ class MapLoader(Loader):
         return 2
 
     @property
+    def _is_half(self) -> bool:
+        """Whether it surely runs in FP16. Otherwise it is planned for BF16, whose unfused softmax takes a copy more."""
+        return stated_dtype(self.checkpoint) == "float16"
+
+    @property
     def _transformers(self) -> Version:
         """The release beside this loader. Another environment's says nothing."""
         software = self.target.software
@@ -120,7 +125,8 @@ class MapLoader(Loader):
         if flash_attn and choice != "flash":
             warnings.append(f"{self.title} cannot be told to use flash-attn, so the plan is without it.")
         if choice == "unfused":
-            notes.append("Attention is unfused here, so its memory grows with the square of the prompt.")
+            dtype = " Loading the model in BF16 instead of FP16 would take more." * self._is_half
+            notes.append(f"Attention is unfused here, so its memory grows with the square of the prompt.{dtype}")
         grouped = model.groups_queries and model.dimensions.kv_heads < model.dimensions.heads
         if (
             choice == "sdpa"
@@ -224,7 +230,10 @@ class MapLoader(Loader):
 
     def _generation(self, settings: Settings, run: Run, capability: Capability) -> Trace:
         flash = self._has_flash_backend(capability)
-        generation = Generation(self._model, self._kernel, settings.attention, flash, capability, run, settings.batch)
+        half = self._is_half and not settings.bfloat16
+        generation = Generation(
+            self._model, self._kernel, settings.attention, flash, capability, run, settings.batch, half
+        )
         return generation.of(max(1, settings.context - _ANSWER_TOKENS))
 
     def _one_layer(self, settings: Settings, first: bool, last: bool) -> int:

@@ -41,6 +41,7 @@ class Generation:
     capability: Capability
     run: Run
     batch: int
+    half: bool  # surely FP16
     tokens: int = 0  # in this pass
     keys: int = 0
     trace: Trace = field(default_factory=lambda: Trace(_TRIFLE))
@@ -364,9 +365,11 @@ class Generation:
         trace = self.trace
         elements = self._rows * self.keys * self.model.dimensions.heads
         scores = trace.take(self.model.item * elements)
+        self._first_matmul()
         for _ in range(2 + 3 * self.model.softcap):  # the scale, the cap and the mask
             scores = trace.replace(scores, self.model.item * elements)
-        weights = trace.replace(trace.replace(trace.take(4 * elements), 4 * elements), self.model.item * elements)
+        upcast = trace.take(0 if self.half else 4 * elements)  # softmax reads FP16 as it is (half_to_float)
+        weights = trace.replace(trace.replace(upcast, 4 * elements), self.model.item * elements)
         trace.give(scores)
         return trace.replace(trace.take(queries), queries), weights
 
@@ -378,7 +381,9 @@ class Generation:
         copies = [trace.take(size) for size in (2 * queries, keys, keys, 2 * queries)]
         copies.append(trace.replace(trace.replace(trace.take(pairs), pairs), 4 * pairs))
         copies += [trace.take(2 * all_keys), trace.take(2 * all_keys)]
-        product = trace.replace(trace.take(2 * all_keys), 4 * scores)
+        scaled, product = trace.take(2 * all_keys), trace.take(4 * scores)
+        self._first_matmul()
+        trace.give(scaled)
         copies.append(trace.take(4 * scores))
         trace.give(trace.take(scores), product)
         copies.append(trace.take(2 * scores))

@@ -104,6 +104,10 @@ def model_for(checkpoint: Checkpoint, version: Version, *, item: int, round_trip
     )
 
 
+def stated_dtype(checkpoint: Checkpoint) -> object:
+    return checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+
+
 def is_tied(checkpoint: Checkpoint) -> bool:
     """AutoGPTQ saves a second copy of a tied head, which loading ties again."""
     return checkpoint.head is None or checkpoint.config.get("tie_word_embeddings") is True

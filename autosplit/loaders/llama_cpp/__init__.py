@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from autosplit.errors import AutosplitError
+from autosplit.errors import OptionError
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.attention import USUAL_CAPABILITY
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Offload, Settings, Target
@@ -67,10 +67,8 @@ class LlamaCpp(Loader):
     def cache_named(cls, text: str) -> str:
         if cache := _CACHE_NAMES.get(re.sub(r"[\s_-]", "", text.lower())):
             return cache
-        raise AutosplitError(
-            f"--cache takes {listed(cls.caches, last='or')} for llama.cpp, not {text}. With most other types, and "
-            "with unequal ones for keys and values, its usual CUDA builds run attention on the CPU."
-        )
+        why = ", whose usual CUDA builds run attention on the CPU for most other types, and for unequal keys and values"
+        raise cls.no_such_cache(text, why=why)
 
     @classmethod
     def parse_split(cls, given: Given, cards: int) -> Split:
@@ -91,13 +89,12 @@ class LlamaCpp(Loader):
 
     def check_settings(self, settings: Settings) -> None:
         if settings.cache != "fp16" and not self._quantizes_cache(settings):
-            raise AutosplitError(
-                "A quantized cache needs flash attention in llama.cpp, and heads of a multiple of 32. Use --cache fp16."
-            )
+            cause = "A quantized cache needs flash attention in llama.cpp, and heads of a multiple of 32."
+            raise OptionError(cause, "Use --cache fp16.")
         if settings.batch > _MOST_SEQUENCES:
-            raise AutosplitError(f"llama.cpp runs at most {_MOST_SEQUENCES} sequences. Lower --batch.")
+            raise OptionError(f"llama.cpp runs at most {_MOST_SEQUENCES} sequences.", "Lower --batch.")
         if settings.cpu_moe and not self._experts[-1]:
-            raise AutosplitError(f"{self.checkpoint.name} has no experts. Use --gpu-layers instead of --cpu-moe.")
+            raise OptionError(f"{self.checkpoint.name} has no experts.", "Use --gpu-layers instead of --cpu-moe.")
 
     def smaller_caches(self, settings: Settings) -> Sequence[str]:
         return super().smaller_caches(settings) if self._quantizes_cache(settings) else ()

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
+from autosplit.loaders.attention import multiprocessors
 from autosplit.loaders.llama_cpp.graph import Graph
 from autosplit.profiler.gguf import TYPES
 from autosplit.units import round_up
 
 ROW_PADDING = 512  # values
-_MULTIPROCESSORS = {(7, 5): 72, (8, 6): 84, (8, 9): 142, (12, 0): 188}  # of the largest chip
 _TILE = 4 * 128 * 128  # each multiprocessor's partial sums in MMQ
 _BLOCKS, _COLUMNS = 4, 64  # the most that flash attention runs at once on a multiprocessor, and their queries
 
@@ -26,12 +26,12 @@ class Matrix(NamedTuple):
 
 def pool_bytes(graph: Graph, matrices: Iterable[Matrix], attention: int, capability: Capability) -> int:
     """`attention` is what that step takes beyond its partial sums."""
-    multiprocessors = _MULTIPROCESSORS.get(capability, 148)
-    attention += multiprocessors * _BLOCKS * _COLUMNS * 4 * (graph.head_dim + 4) * graph.flash  # launch_fattn
+    count = multiprocessors(capability)
+    attention += count * _BLOCKS * _COLUMNS * 4 * (graph.head_dim + 4) * graph.flash  # launch_fattn
     if capability < (7, 5):  # the tile kernel keeps whole partial results
         attention += 4 * graph.size(graph.heads * graph.head_dim)
-    products = (multiprocessors * _TILE + _product(graph.tokens, matrix, capability) for matrix in matrices)
-    return max([attention + multiprocessors * _TILE * (not graph.flash), *products])
+    products = (count * _TILE + _product(graph.tokens, matrix, capability) for matrix in matrices)
+    return max([attention + count * _TILE * (not graph.flash), *products])
 
 
 def _product(tokens: int, matrix: Matrix, capability: Capability) -> int:
