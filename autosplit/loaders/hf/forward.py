@@ -6,6 +6,7 @@ much depends on every allocation and its order, so the whole pass is followed, l
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -300,9 +301,8 @@ class Generation:
         """By concatenation. A sliding layer keeps the whole prompt until the next step."""
         trace, old = self.trace, self._cache.get(index)
         keys = self._visible(shape)
-        cut = keys < self.keys
         size = max(_TRIFLE, self.model.item * self.batch * keys * shape.kv_width)
-        if old and (cut or self.model.version < (4, 56)):
+        if old and (self.model.is_windowed(shape, MOST_TOKENS) or self.model.version < (4, 56)):
             self._cache[index] = [trace.take(size), trace.take(size)]
             # The caller used to hold the last step's tuple, so for a moment the whole cache is there twice.
             self._outdated += old if self.model.version < (4, 42) else []
@@ -412,7 +412,8 @@ class Generation:
         state, choices = self._wide(dimensions.hidden), self._rows * dimensions.active_experts
         held = [self._linear(Matrix(dimensions.hidden, dimensions.experts))]
         floats = 4 * self._rows * dimensions.experts
-        held.append(trace.replace(trace.replace(trace.take(floats), floats), 8 * choices))  # softmax and top-k
+        upcast = trace.take(0 if self.half and self.model.family == "qwen3_moe" else floats)
+        held.append(trace.replace(trace.replace(upcast, floats), 8 * choices))  # softmax and top-k
         if self.model.version >= (5,) and not expert.up.quantized:  # grouped_mm_experts_forward: all choices at once
             every, wide = state * dimensions.active_experts, self.model.item * choices * expert.width
             held += [trace.take(8 * choices), trace.take(8 * choices), trace.take(every)]
@@ -426,10 +427,21 @@ class Generation:
             trace.give(*held)
             return output
         output = trace.take(state)  # one expert at a time, and each may get every token
-        held.append(trace.take(8 * choices * dimensions.experts))
+        held.append(trace.take(8 * choices * dimensions.experts))  # one_hot
+        trace.give(trace.take(_column_sums(choices, dimensions.experts, self.capability)))
         chosen = result = NOTHING
         for _ in range(min(_EXPERTS_FOLLOWED, dimensions.active_experts)):
             chosen = trace.replace(chosen, state)
             result = self._replaced_by(result, trace.replace(self._mlp(expert), state))
         trace.give(*held, chosen, result)
         return output
+
+
+def _column_sums(rows: int, columns: int, capability: Capability) -> int:
+    """Where thread blocks leave their parts of a long sum of int64 (setReduceConfig in ATen's Reduce.cuh)."""
+    threads, together = 128, 4  # in a block; columns for each thread
+    width = min(32, 1 << max(1, columns // together).bit_length() - 1)
+    per_thread = math.ceil(rows * width / threads)
+    resident = multiprocessors(capability) * (1536 if capability in ((8, 6), (8, 9), (12, 0)) else 2048) // threads
+    blocks = min(math.ceil(resident / math.ceil(columns / together / width)), math.ceil(per_thread / 16))
+    return 8 * columns * max(blocks, math.ceil(per_thread / 256)) * width * together * (per_thread >= 256)
