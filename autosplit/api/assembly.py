@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 def assemble(job: Job, verdict: Verdict, *, judged: bool, saved_map: bool) -> Plan:
     planner, loader = job.planner, job.planner.loader
-    asked, checkpoint = replace(verdict.shown.settings, attention=job.settings.attention), loader.checkpoint
+    asked, checkpoint = (
+        replace(verdict.shown.settings, attention=job.settings.attention, closely=False),
+        loader.checkpoint,
+    )
     settings, gpus = loader.as_run(asked), gpu_plans(planner, verdict)
     proven = settings.context * verdict.fits  # it may lie between two of the round contexts that were tried
     split = verdict.split if verdict.fits or judged else None

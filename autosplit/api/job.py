@@ -226,15 +226,20 @@ class Job:
             )
         return settings
 
-    def judge_again(
-        self, settings: Settings, split: str, placement: Placement | None, draft_split: str | None
+    def judge(
+        self, settings: Settings, split: str, placement: Placement | None = None, draft_split: str | None = None
     ) -> Verdict:
-        """An earlier plan. Where that was a device map, its split only came close."""
-        if draft_split and isinstance(self.planner, DraftPlanner):
-            return self.planner.judge_both(settings, split, draft_split)
-        if placement and self.planner.loader.takes_map:
-            return self.planner.placed(settings, placement)
-        return self.planner.judge(settings, split)
+        """An earlier plan brings its draft's split, and its placement: a device map's split only came close."""
+        planner = self.planner
+        if draft_split and isinstance(planner, DraftPlanner):
+            verdict = planner.judge_both(settings, split, draft_split)
+        elif placement and planner.loader.takes_map:
+            verdict = planner.placed(settings, placement)
+        else:
+            verdict = planner.judge(settings, split)
+        if verdict.fits or settings.closely or not planner.loader.can_cost_closely(settings):
+            return verdict
+        return self.judge(replace(settings, closely=True), split, placement, draft_split)
 
     def result(self, verdict: Verdict, *, judged: bool, saved_map: bool = False) -> Plan:
         return assemble(self, verdict, judged=judged, saved_map=saved_map)

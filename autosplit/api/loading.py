@@ -122,7 +122,7 @@ def _give_up(job: Job, plan: Plan, failure: _RanOut) -> NoReturn:
         )
 
     job = job.with_cards([as_found(index, slot) for index, slot in enumerate(job.planner.slots)])
-    verdict = job.judge_again(job.settings_at(plan.context), plan.split or "", plan._origin.placement, plan.draft_split)
+    verdict = job.judge(job.settings_at(plan.context), plan.split or "", plan._origin.placement, plan.draft_split)
     if not verdict.fits:
         raise DoesNotFit(job.result(verdict, judged=False))
     raise AutosplitError(

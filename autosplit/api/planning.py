@@ -42,7 +42,7 @@ def check(
             raise AutosplitError(f"{notes[0]} Its split is for more cards. `autosplit plan --profile` makes a new one.")
         placement, draft_split = job.saved.placement(job), job.saved.draft_split(job)
     split = job.planner.loader.parse_split("" if gpu_split is None else gpu_split, len(job.machine.cards))
-    verdict = job.judge_again(job.asked_settings, split.text, placement, draft_split)
+    verdict = job.judge(job.asked_settings, split.text, placement, draft_split)
     result = job.result(verdict, judged=True, saved_map=bool(placement))
     idle = explain.idle_cards(split.numbers, result.gpus, shares=job.planner.loader.takes_shares)
     return replace(result, warnings=[*notes, *split.warnings, *idle, *result.warnings])
@@ -76,7 +76,7 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
     profile, changes = job.saved.profile, list(job.saved.changes(job))
     if not changes:
         split = parse_split(profile.split, len(job.machine.cards), shares=True).text
-        verdict = job.judge_again(settings, split, job.saved.placement(job), job.saved.draft_split(job))
+        verdict = job.judge(settings, split, job.saved.placement(job), job.saved.draft_split(job))
         if verdict.fits:
             return replace(
                 job.result(verdict, judged=False), verified=job.saved.still_verified(job), _from_profile=True

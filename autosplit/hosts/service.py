@@ -113,7 +113,7 @@ def _checked(job: Job, request: Request) -> dict[str, Any]:
         split = job.planner.loader.parse_split(request["value"], len(job.machine.cards))
     except AutosplitError as error:
         return {"outcome": "misspelt", "message": f"{error}{close_match(str(request['value']), [AUTO])}"}
-    verdict = job.planner.judge(job.asked_settings, split.text)
+    verdict = job.judge(job.asked_settings, split.text)
     plan = job.result(verdict, judged=True)
     miss = _miss(
         job, plan, request, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"

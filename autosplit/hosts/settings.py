@@ -157,7 +157,7 @@ def _saved_plan(saved: Saved, folder: Path | None) -> tuple[Job, Plan]:
             f"{folder or saved.profile.model.source} is not the model that the profile was saved for. Plan it again."
         )
     split = parse_split(saved.profile.split, len(job.machine.cards), shares=True).text
-    verdict = job.judge_again(job.asked_settings, split, saved.placement(job), saved.draft_split(job))
+    verdict = job.judge(job.asked_settings, split, saved.placement(job), saved.draft_split(job))
     if not (plan := job.result(verdict, judged=True)).fits:
         raise AutosplitError(f"The profile's split does not fit its own cards. {plan.problem} Plan it again.")
     return job, plan

@@ -18,7 +18,7 @@ USUAL_CAPABILITY = (8, 6)  # for cards described by size
 _MULTIPROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 142, (9, 0): 132}
 _MOST_BEFORE_AMPERE, _MOST_MULTIPROCESSORS = 84, 188  # the whole GV100, and the RTX PRO 6000
 # Chunks that are traced one by one. More would be tighter by a segment or so, and slower.
-MOST_CHUNKS, MOST_RESTLESS_CHUNKS = 48, 16
+MOST_CHUNKS, MOST_RESTLESS_CHUNKS, MOST_CLOSE_CHUNKS = 48, 16, 128
 _FIRST_CHUNKS = 4
 _FLASH_TILE = 64  # query rows per thread block when flash attention splits the keys
 

@@ -52,6 +52,7 @@ class Settings:
     bfloat16: bool = False  # a host runs the model in it, whatever the config says
     whole_windows: bool = False  # sliding layers keep the whole context
     shifts: bool = False  # cached keys get moved to other positions
+    closely: bool = False  # costs are worked out in full, where that is too slow for a search
 
     @property
     def tokens_cached(self) -> int:
@@ -210,6 +211,10 @@ class Loader(ABC):
     @abstractmethod
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         """Near `cost` in constant time. It only tells the solver where to start looking."""
+
+    def can_cost_closely(self, settings: Settings) -> bool:
+        """Whether `closely` may lower a cost."""
+        return False
 
     def floor(self, settings: Settings) -> int:
         """What all cards together need in any case. Where `cost` is slow, it spares the solver a hopeless search."""

@@ -40,9 +40,11 @@ class Run(NamedTuple):
 def workload(model: Model, settings: Settings, capability: Capability, run: Run) -> attention.Workload:
     window = model.window if settings.attention == "unfused" else 0
     body = [shape for shape in run.shapes if shape.kind != "head"]
-    restless = bool(window) or not all(shape.quantized for shape in body)
+    quantized = all(shape.quantized for shape in body)
+    restless = bool(window) or not quantized
     alike = settings.attention == "flash"  # nothing grows with the past, so skipping chunks loses nothing
-    most = 2 if alike else attention.MOST_RESTLESS_CHUNKS if restless else attention.MOST_CHUNKS
+    most = attention.MOST_CLOSE_CHUNKS if quantized or settings.closely else attention.MOST_RESTLESS_CHUNKS
+    most = 2 if alike else most if restless else attention.MOST_CHUNKS
     shrinking = settings.attention not in FULL_CHUNK_KERNELS
     prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=shrinking, most=most, window=window)
     trace = ForwardPass(model, settings, capability, run).over(prompt.chunks)
