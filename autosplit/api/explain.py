@@ -61,6 +61,8 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan], *, our_
             else f"with {settings.attention} attention"
         )
         sentences.append(f"That is {case}, which could not be ruled out.")
+    elif planner.loader.places_by_trial and (most := max(each.short for each in verdict.outcomes)) > outcome.short:
+        sentences.append(f"Depending on where its trial stops, up to {format_size(most)} may be lacking.")
     if verdict.draft and not verdict.draft.fits and not sentences:
         sentences.append("The draft model does not fit.")
     return " ".join(sentences)

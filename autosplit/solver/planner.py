@@ -69,8 +69,12 @@ class Outcome:
         return min(room for room in self.headroom if room is not None)
 
     @property
+    def short(self) -> int:
+        return max(0, -self.tightest, self.numbers_short)
+
+    @property
     def fits(self) -> bool:
-        return self.tightest >= 0 and not self.numbers_short
+        return not self.short
 
 
 @dataclass(frozen=True)
@@ -85,8 +89,12 @@ class Verdict:
 
     @property
     def shown(self) -> Outcome:
-        """The likeliest outcome, or the worst if any fails."""
-        return self.outcomes[0] if self.fits else min(self.outcomes, key=lambda each: (each.fits, each.tightest))
+        """The likeliest outcome. Of a miss, the worst kernel's; and if it fails wherever it lands, the sure part."""
+        if self.fits:
+            return self.outcomes[0]
+        worst = min(self.outcomes, key=lambda each: (each.fits, each.tightest))
+        alike = [each for each in self.outcomes if each.settings == worst.settings]
+        return worst if any(each.fits for each in alike) else min(alike, key=lambda each: each.short)
 
 
 @dataclass

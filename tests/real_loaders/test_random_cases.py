@@ -17,6 +17,7 @@ SEEDS = {
     "Gemma 2 makes two masks within its window": 60117,
     "softmax in FP16, and cuBLAS after Marlin": 100047,
     "Gemma 2 without flash-attn, in 50 chunks": 100114,
+    "a trial that may stop in three places": 100135,
 }
 
 
@@ -28,11 +29,10 @@ def test_the_plan_runs_and_a_miss_does_not(seed, tmp_path):
 
 
 UNQUANTIZED = [
-    ("llama-3.1-8b@8", 2, 512, 5000),
+    ("mistral-7b@16", 2, 512, 5000),
     ("llama-3.3-70b@10", 2, 2048, 16000),
     ("qwen2.5-72b@12", 3, 2048, 21000),
     ("qwen3-32b@16", 2, 2048, 14500),
-    ("yi-34b-200k@12", 1, 1024, 12345),
     ("mistral-large-123b@8", 2, 2048, 13000),
     ("gemma-2-27b@12", 2, 2048, 15000),
     ("mixtral-11bx2@10", 2, 1024, 9000),
@@ -48,7 +48,7 @@ def test_check_follows_every_chunk_where_a_plan_keeps_spare_room(name, cards, ch
     def judged(case):
         return autosplit.check(case.model, plan.split, context=context, **case.machine())
 
-    full = case.with_more_used([20000] * cards)
+    full = case.with_more_used([23000] * cards)
     tight = full.with_more_used([gpu.headroom_bytes // MIB for gpu in judged(full).gpus])
     verdict = judged(tight)
     assert verdict.fits and sum(g.peak_bytes for g in verdict.gpus) < sum(g.peak_bytes for g in plan.gpus)

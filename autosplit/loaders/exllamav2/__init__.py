@@ -125,12 +125,17 @@ class ExLlamaV2(Loader):
 
         roomy, cache = Allocator(), self._cache_tensors(settings, start, stop)
         peak = max([load(roomy, part) for part in parts[:-1]], default=0)
-        # On a full card the idle segments go early, and the cache may settle in a worse one, such as the head's
-        # BF16 original. How full the card really is depends on the overhead, so both ways have to fit.
-        for main in [roomy.emptied(), roomy] if roomy.idle > SMALL_SEGMENT else [roomy]:
-            peak = max(peak, load(main, parts[-1]))
+
+        def finish(main: Allocator) -> int:
+            reordering = load(main, parts[-1])
             main.keep(cache)
-            peak = max(peak, main.needed, main.held + forward.need_beside(holes, main.idle))
+            return max(reordering, main.needed, main.held + forward.need_beside(holes, main.idle))
+
+        # On a full card the idle segments go early, and the cache may settle in a worse one, such as the head's
+        # BF16 original. So that way has to fit too, unless the card is too large for it to happen.
+        when_full = finish(roomy.emptied()) if roomy.idle > SMALL_SEGMENT else 0
+        peak = max(peak, finish(roomy))
+        peak = max(peak, min(when_full, roomy.peak))
 
         # One more small segment holds the temporaries of loading, such as argsort's.
         small = self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
