@@ -58,16 +58,20 @@ def beside_accelerate(scratch):
     theirs = measure(PYTHON, "-c", ACCELERATE, plain)
     row("`infer_auto_device_map`", *theirs, "")
     exl2 = write_folder("llama-3.3-70b exl2 --bits 4.5", scratch / "exl2")
+    gptq = write_folder("llama-3.3-70b gptq", scratch / "gptq")
     cases = {
         "EXL2": [exl2, "--flash-attn"],
         "EXL2, flash-attn unknown": [exl2],
-        "GPTQ": [write_folder("llama-3.3-70b gptq", scratch / "gptq")],
+        "GPTQ": [gptq],
+        "GPTQ in transformers": [gptq, "--loader", "transformers"],
+        "GPTQ in GPTQModel": [gptq, "--loader", "gptqmodel"],
+        "AWQ": [write_folder("llama-3.3-70b awq", scratch / "awq")],
         "EXL3": [write_folder("llama-3.3-70b exl3 --bits 4", scratch / "exl3")],
         "GGUF": [write_gguf(model_named("llama-3-70b"), scratch / "m.gguf", words=True)],
         "Unquantized in transformers, on two 80 GB cards": [plain, "--gpus", "2x80GB"],
     }
     for title, (model, *options) in cases.items():
-        ours = plan(model, "--gpus", "2x3090", *options)
+        ours = plan(model, *["--gpus", "2x3090"] * ("--gpus" not in options), *options)
         row(title, *ours, f"{theirs[0] / ours[0]:.0f}")
 
 

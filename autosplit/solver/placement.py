@@ -30,6 +30,11 @@ class Packer:
             stops.append(self._reach(card, stops[-1], budget))
         return (*stops[1:], self.blocks) if self._finishes(len(budgets) - 1, stops[-1], budgets[-1]) else None
 
+    def holds(self, placement: Placement, budgets: Sequence[int]) -> bool:
+        used = [(card, *run) for card, run in enumerate(runs(placement)) if run[0] < run[1]]
+        used.sort(key=lambda each: budgets[each[0]] - (self._rough or self).need(*each))  # the likeliest miss first
+        return all(self.need(*each) <= budgets[each[0]] for each in used)
+
     def balanced(self, budgets: Sequence[int]) -> Placement | None:
         """The fewest cards, and among those placements the one whose tightest card has the most room."""
         fewest = self._on_fewest_cards(budgets, len(budgets))

@@ -200,10 +200,12 @@ class Planner:
 
         low, high, guess = 0, top, last_true(seems_to_fit, 0, top)
         for _ in range(_CORRECTED_GUESSES):
-            if low < high:
-                probe = max(guess, low + 1)
+            if high and not low:
+                probe = max(guess, 1)
                 low, high = (probe, high) if self.fits(at(probe)) else (low, probe - 1)
                 guess = last_true(seems_to_fit, low, high, probe)
+        if 0 < low < high and (found := self._packer(at(low)).fill(budgets)):  # following it spares a search a step
+            guess = last_true(lambda step: self._packer(at(step)).holds(found, budgets), low, high, guess)
         return tokens(last_true(lambda step: self.fits(at(step)), low, high, guess))
 
     def _by_strategy(self, packer: Packer, budgets: Sequence[int]) -> Placement | None:
