@@ -216,8 +216,8 @@ class Loader(ABC):
         """Whether `closely` may lower a cost."""
         return False
 
-    def floor(self, settings: Settings) -> int:
-        """What all cards together need in any case. Where `cost` is slow, it spares the solver a hopeless search."""
+    def floor(self, settings: Settings, start: int, stop: int) -> int:
+        """What the run needs in any case, on one card or several. It spares the solver a slow and hopeless `cost`."""
         return 0
 
     @abstractmethod

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from autosplit.loaders.base import Unsupported
@@ -42,8 +43,12 @@ class LayerShape:
     mlp: Feed | None  # beside experts, the shared one
     expert: Feed | None
 
+    @cached_property
+    def _by_name(self) -> dict[str, Matrix]:
+        return dict(self.projections)
+
     def get(self, name: str) -> Matrix | None:
-        return next((matrix for known, matrix in self.projections if known == name), None)
+        return self._by_name.get(name)
 
     def __getitem__(self, name: str) -> Matrix:
         if matrix := self.get(name):

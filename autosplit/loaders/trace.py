@@ -8,7 +8,7 @@ from autosplit.loaders.allocator import GRANULE, Allocator, Heap, segment_for
 from autosplit.units import round_up
 
 NOTHING = -1  # the handle of no tensor
-_STRIDE = 96  # steps between the states that a descent keeps
+_STRIDE = 192  # steps between the states that a descent keeps
 
 
 class Trace:
@@ -52,12 +52,13 @@ class Trace:
     def pages_in_use(self, heap: Heap) -> int:
         """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
         blocks, live, most_live, most = [0] * len(self.steps), 0, max(0, self.peak_live - 2 * self.largest), heap.held
-        for position, step in enumerate(self.steps):
+        steps, take, give = self.steps, heap.take, heap.give
+        for position, step in enumerate(steps):
             if step < 0:
-                heap.give(blocks[~step])
-                live -= self.steps[~step]
+                give(blocks[~step])
+                live -= steps[~step]
                 continue
-            blocks[position] = heap.take(step)
+            blocks[position] = take(step)
             live += step
             if live > most_live:
                 most_live, most = live, max(most, heap.held)

@@ -18,9 +18,9 @@ Packing = Callable[["Packer", Sequence[int]], Placement | None]
 
 
 class Packer:
-    def __init__(self, blocks: int, need: Need, estimate: Need | None = None) -> None:
-        """`estimate` is a quick stand-in for `need`. It changes the time taken, never the result."""
-        self.blocks, self.need = blocks, need
+    def __init__(self, blocks: int, need: Need, estimate: Need | None = None, floor: Need | None = None) -> None:
+        """`estimate` is near `need`, and `floor` never above it. Both change the time taken, never the result."""
+        self.blocks, self.need, self._floor = blocks, need, floor
         self._rough = Packer(blocks, estimate) if estimate else None
 
     def fill(self, budgets: Sequence[int]) -> Placement | None:
@@ -77,9 +77,8 @@ class Packer:
         return self._even(budgets, Packer.fill, (0,) * largest + (self.blocks,) * (len(budgets) - largest))
 
     def _finishes(self, card: int, start: int, limit: int) -> bool:
-        """A shorter run is quicker to cost, so one that is plainly too long is asked about first."""
-        too_long = min(self._rough._reach(card, start, limit) + 2, self.blocks) if self._rough else self.blocks
-        return start == self.blocks or all(self.need(card, start, stop) <= limit for stop in (too_long, self.blocks))
+        bounds = filter(None, (self._floor, self.need))
+        return start == self.blocks or all(bound(card, start, self.blocks) <= limit for bound in bounds)
 
     def _reach(self, card: int, start: int, limit: int) -> int:
         guess = self._rough._reach(card, start, limit) if self._rough else None

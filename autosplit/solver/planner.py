@@ -148,8 +148,7 @@ class Planner:
 
     def has_room(self, settings: Settings) -> bool:
         """Whether some placement fits, be there a split for it or not."""
-        least = self.loader.floor(settings) + self._adjustment(0, len(self.loader.blocks))
-        if least > sum(max(0, slot.budget) for slot in self.slots):
+        if self._floor(settings, 0, len(self.loader.blocks)) > sum(max(0, slot.budget) for slot in self.slots):
             return False
         idle = (self._idle_cost(settings, card) for card in range(len(self.slots)))
         if any(cost and cost.total > slot.budget for cost, slot in zip(idle, self.slots, strict=True)):
@@ -269,7 +268,12 @@ class Planner:
             corrected = self.loader.estimate(settings, start, stop) * correction
             return _NEVER if card and start < on_host else int(corrected) + self._adjustment(start, stop)
 
-        return Packer(blocks, need, estimate) if exact else Packer(blocks, estimate)
+        if not exact:
+            return Packer(blocks, estimate)
+        return Packer(blocks, need, estimate, lambda card, start, stop: self._floor(settings, start, stop))
+
+    def _floor(self, settings: Settings, start: int, stop: int) -> int:
+        return self.loader.floor(settings, start, stop) + self._adjustment(start, stop)
 
     def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
         found = self.slots[card].card

@@ -17,7 +17,7 @@ class Problem:
         self.blocks, self.budgets, self.speeds = blocks, [card[0] for card in cards], [card[2] for card in cards]
         self.fixed = [card[1] for card in cards]
         misleading = skew and (lambda card, start, stop: (stop - start) * skew)
-        self.packer = Packer(len(blocks), self.need, misleading)
+        self.packer = Packer(len(blocks), self.need, misleading, skew and self.weights)
         stops = combinations_with_replacement(range(len(blocks) + 1), len(cards) - 1)
         self.placements = [(*each, len(blocks)) for each in stops]
         self.fitting = [placement for placement in self.placements if self.room(placement) >= 0]
@@ -25,6 +25,9 @@ class Problem:
     def need(self, card, start, stop):
         run = self.blocks[start:stop]
         return self.fixed[card] + sum(weights for weights, _ in run) + max(scratch for _, scratch in run)
+
+    def weights(self, card, start, stop):
+        return sum(weights for weights, _ in self.blocks[start:stop])
 
     def needs(self, placement):
         return {card: self.need(card, *run) for card, run in enumerate(runs(placement)) if run[0] < run[1]}
@@ -75,6 +78,7 @@ def test_speed_puts_the_least_on_the_slowest(problem):
 def test_closest_misses_by_the_least(problem):
     problem.assert_best(problem.packer.closest(problem.budgets), problem.placements, problem.room)
     assert (problem.packer.fill(problem.budgets) is not None) == bool(problem.fitting)
+    assert [each for each in problem.placements if problem.packer.holds(each, problem.budgets)] == problem.fitting
 
 
 @given(st.integers(0, 200), st.integers(0, 200), st.none() | st.integers(-50, 250))

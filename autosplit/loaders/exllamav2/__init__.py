@@ -153,6 +153,9 @@ class ExLlamaV2(Loader):
         working += 4 * settings.context * self._model.dimensions.head_dim
         return self._main.nbytes(start, stop) + self._side.nbytes(start, stop) + cache + working
 
+    def floor(self, settings: Settings, start: int, stop: int) -> int:
+        return self._main.nbytes(start, stop) + sum(self._cache_tensors(settings, start, stop))
+
     def can_cost_closely(self, settings: Settings) -> bool:
         body = (shape for part in self._parts[:-1] for shape in part.shapes)
         return settings.attention != "flash" and not all(shape.quantized for shape in body)

@@ -181,9 +181,9 @@ class MapLoader(Loader):
         working = self._peak_live(settings, start == 0, stop == len(self.blocks))
         return self._sums[stop] - self._sums[start] + self._cache(settings, start, stop) + scratch + working
 
-    def floor(self, settings: Settings) -> int:
+    def floor(self, settings: Settings, start: int, stop: int) -> int:
         prompt = replace(settings, context=max(1, settings.context - _ANSWER_TOKENS))
-        return self._sums[-1] + self._cache(prompt, 0, len(self.blocks))
+        return self._sums[stop] - self._sums[start] + self._cache(prompt, start, stop)
 
     def rule(self, settings: Settings) -> MaxMemoryRule:
         sizes = [part.nbytes for part in self._weights.parts]

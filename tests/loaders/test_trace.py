@@ -1,0 +1,36 @@
+"""The shortcuts in replaying a pass, against playing it from the start."""
+
+import random
+
+import pytest
+
+from autosplit.api.job import Job
+from autosplit.loaders.allocator import Allocator
+from autosplit.loaders.trace import Descent, Trace
+from autosplit.units import MIB
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_descent_agrees_with_a_fresh_replay(seed):
+    draw, trace, live = random.Random(seed), Trace(), []
+    for _ in range(700):
+        live.append(trace.take(draw.randint(1, draw.choice([MIB, 30 * MIB, 300 * MIB]))))
+        if len(live) > 8 and draw.random() < 0.95:
+            trace.give(live.pop(draw.randrange(-8, 0)))
+    descent, capacity = Descent(trace, Allocator()), 2**50
+    while (peak := descent.peak(capacity)) <= capacity:
+        assert peak == trace.replay(capacity)
+        capacity = peak - 1
+    assert trace.replay(capacity) > capacity
+
+
+@pytest.mark.parametrize(
+    ("loader", "form"), [("exllamav2", "exl2"), ("transformers", "fp16"), ("autogptq", "gptq"), ("gptqmodel", "awq")]
+)
+@pytest.mark.parametrize("context", [16, 3000, 8000])
+def test_the_floor_is_below_the_cost(loader, form, context, snapshot):
+    job = Job.prepare(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090"})
+    planned, settings = job.planner.loader, job.settings_at(context)
+    end = len(planned.blocks)
+    for run in [(0, 1), (0, 4), (3, 7), (5, end), (0, end)]:
+        assert 0 < planned.floor(settings, *run) <= planned.cost(settings, *run, None).total
