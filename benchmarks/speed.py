@@ -18,7 +18,7 @@ from tests.checkpoints import write_folder
 from tests.checkpoints.gguf_files import model_named, write_gguf
 from tests.rig.harness import PYTHON
 
-RUNS = 5
+RUNS = 9
 ACCELERATE = """
 import sys
 from accelerate import infer_auto_device_map, init_empty_weights
@@ -31,22 +31,25 @@ infer_auto_device_map(model, max_memory={0: "80GiB", 1: "80GiB"}, no_split_modul
 METER = "import os, sys; print(*os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2:3], flush=True)"
 
 
-def measure(*command):
-    """The median seconds and MiB, after one run that fills the caches."""
+def measure(commands):
+    """The median seconds and the MiB of each. They take turns, so a machine's slow moments hit all alike."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    metered = subprocess.check_output(
-        [sys.executable, "-S", "-c", METER, *command], env=environment, stderr=subprocess.DEVNULL
-    )
-    seconds = []
-    for _ in range(RUNS):
+
+    def run(*command):
         started = time.perf_counter()
-        subprocess.run(command, env=environment, capture_output=True, check=True)
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds), int(metered.split()[-1]) / 1024
+        output = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+        return time.perf_counter() - started, output
+
+    for command in commands.values():  # fills the caches
+        run(*command)
+    rounds = [{name: run(*command)[0] for name, command in commands.items()} for _ in range(RUNS)]
+    for name, command in commands.items():
+        kib = int(run(sys.executable, "-S", "-c", METER, *command)[1].split()[-1])
+        yield name, statistics.median(each[name] for each in rounds), kib / 1024
 
 
 def plan(model, *options):
-    return measure(Path(sys.executable).with_name("autosplit"), "plan", model, *options)
+    return [Path(sys.executable).with_name("autosplit"), "plan", model, *options]
 
 
 def row(title, seconds, mib, last):
@@ -55,8 +58,6 @@ def row(title, seconds, mib, last):
 
 def beside_accelerate(scratch):
     plain = write_folder("llama-3.3-70b fp16", scratch / "plain")
-    theirs = measure(PYTHON, "-c", ACCELERATE, plain)
-    row("`infer_auto_device_map`", *theirs, "")
     exl2 = write_folder("llama-3.3-70b exl2 --bits 4.5", scratch / "exl2")
     gptq = write_folder("llama-3.3-70b gptq", scratch / "gptq")
     cases = {
@@ -70,24 +71,29 @@ def beside_accelerate(scratch):
         "GGUF": [write_gguf(model_named("llama-3-70b"), scratch / "m.gguf", words=True)],
         "Unquantized in transformers, on two 80 GB cards": [plain, "--gpus", "2x80GB"],
     }
-    for title, (model, *options) in cases.items():
-        ours = plan(model, *["--gpus", "2x3090"] * ("--gpus" not in options), *options)
-        row(title, *ours, f"{theirs[0] / ours[0]:.0f}")
+    ours = {title: plan(*words, *["--gpus", "2x3090"] * ("--gpus" not in words)) for title, words in cases.items()}
+    results = list(measure({"`infer_auto_device_map`": [PYTHON, "-c", ACCELERATE, plain], **ours}))
+    for title, seconds, mib in results:
+        row(title, seconds, mib, f"{results[0][1] / seconds:.0f}")
 
 
 def more_tensors(scratch):
+    commands = {}
     for layers in (1, 4, 13, 43, 130):
         model = write_folder(f"qwen3-30b-a3b@{layers} gptq", scratch / f"moe{layers}")
         tensors = sum(map(len, read_checkpoint(model).headers.files.values()))
-        seconds, mib = plan(model, "--gpus", "2x48GB", "--loader", "exllamav2", "--flash-attn")
+        commands[tensors] = plan(model, "--gpus", "2x48GB", "--loader", "exllamav2", "--flash-attn")
+    for tensors, seconds, mib in measure(commands):
         row(f"{tensors:,}", seconds, mib, f"{seconds / tensors * 1e6:.0f}")
 
 
 def more_cards(scratch):
     model = write_folder("mistral-large-123b exl2 --bits 6", scratch / "large")
+    commands = {}
     for cards in (2, 4, 8, 16):
         sizes = (f"{100_000 // cards + 1800 + 300 * (card % 3)}MB" for card in range(cards))  # all are needed
-        seconds, mib = plan(model, "--gpus", ",".join(sizes), "--flash-attn")
+        commands[cards] = plan(model, "--gpus", ",".join(sizes), "--flash-attn")
+    for cards, seconds, mib in measure(commands):
         row(cards, seconds, mib, f"{seconds / cards * 1e3:.0f}")
 
 

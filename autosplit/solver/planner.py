@@ -102,8 +102,8 @@ class _Memo:
     """Shared by all planners of one loader, so that remedies reuse what the plan worked out."""
 
     costs: dict[tuple[Settings, int, int, Capability | None, int, bool], Cost] = field(default_factory=dict)
-    # The latest exact cost over its estimate, by whether a run is the first and whether it is the last.
-    corrections: dict[tuple[bool, bool], float] = field(default_factory=dict)
+    # The latest exact cost over its estimate: by kernel, whether a run is the first, and whether it is the last.
+    corrections: dict[tuple[str, bool, bool], float] = field(default_factory=dict)
     latest: float = 1.0
 
 
@@ -117,6 +117,7 @@ class Planner:
     fewer_bits: float = 0.0  # per weight, to ask about a smaller quantization
     _memo: _Memo = field(default_factory=_Memo)
     host_room: Callable[[], int | None] = field(kw_only=True, default=lambda: None)  # RAM, where that is known
+    rough: bool = field(kw_only=True, default=False)  # estimates stand in for costs, to guess where to look
 
     @property
     def first_card_short(self) -> int:
@@ -186,7 +187,7 @@ class Planner:
     def longest(self, settings_for: Callable[[int], Settings], limit: int) -> int:
         """The most tokens, on a grid of round numbers or `limit` itself, whose settings fit."""
         top = last_true(lambda step: _grid(step) < limit, 0, MOST_TOKENS) + 1
-        budgets = [slot.budget for slot in self.slots]
+        budgets, rough = [slot.budget for slot in self.slots], replace(self, rough=True)
 
         def tokens(step: int) -> int:
             return min(round_up(_grid(step), self.loader.context_step), limit)
@@ -195,7 +196,9 @@ class Planner:
             return settings_for(tokens(step))
 
         def seems_to_fit(step: int) -> bool:
-            return self._packer(at(step), exact=False).fill(budgets) is not None
+            if len(self.kernels) > 1:  # which holds the cards back
+                return rough._safe(at(step), Packer.fill) is not None
+            return rough._packer(at(step)).fill(budgets) is not None
 
         low, high, guess = 0, top, last_true(seems_to_fit, 0, top)
         for _ in range(_CORRECTED_GUESSES):
@@ -203,7 +206,8 @@ class Planner:
                 probe = max(guess, 1)
                 low, high = (probe, high) if self.fits(at(probe)) else (low, probe - 1)
                 guess = last_true(seems_to_fit, low, high, probe)
-        if 0 < low < high and (found := self._packer(at(low)).fill(budgets)):  # following it spares a search a step
+        if 0 < low < high and len(self.kernels) == 1 and (found := self._packer(at(low)).fill(budgets)):
+            # Following one placement spares a search at each step.
             guess = last_true(lambda step: self._packer(at(step)).holds(found, budgets), low, high, guess)
         return tokens(last_true(lambda step: self.fits(at(step)), low, high, guess))
 
@@ -253,7 +257,7 @@ class Planner:
             headroom = (-self.first_card_short, *headroom[1:])
         return Outcome(settings, placement, costs, headroom, max(1, round(numbers_short)) if numbers_short else 0)
 
-    def _packer(self, settings: Settings, *, exact: bool = True) -> Packer:
+    def _packer(self, settings: Settings) -> Packer:
         settings = replace(settings, attention=self.kernels[0])
         blocks, on_host = len(self.loader.blocks), self.loader.host_blocks(settings)
 
@@ -264,18 +268,27 @@ class Planner:
             return (slot.with_guest(cost) or cost).total - slot.held + self._adjustment(start, stop)
 
         def estimate(card: int, start: int, stop: int) -> int:
-            correction = self._memo.corrections.get((start == 0, stop == blocks), self._memo.latest)
-            corrected = self.loader.estimate(settings, start, stop) * correction
-            return _NEVER if card and start < on_host else int(corrected) + self._adjustment(start, stop)
+            if card and start < on_host:
+                return _NEVER
+            return self._estimate(settings, start, stop) + self._adjustment(start, stop)
 
-        if not exact:
+        if self.rough:
             return Packer(blocks, estimate)
         return Packer(blocks, need, estimate, lambda card, start, stop: self._floor(settings, start, stop))
+
+    def _estimate(self, settings: Settings, start: int, stop: int) -> int:
+        correction = self._memo.corrections.get(self._kind_of_run(settings, start, stop), self._memo.latest)
+        return int(self.loader.estimate(settings, start, stop) * correction)
+
+    def _kind_of_run(self, settings: Settings, start: int, stop: int) -> tuple[str, bool, bool]:
+        return settings.attention, start == 0, stop == len(self.loader.blocks)
 
     def _floor(self, settings: Settings, start: int, stop: int) -> int:
         return self.loader.floor(settings, start, stop) + self._adjustment(start, stop)
 
     def _cost(self, settings: Settings, card: int, start: int, stop: int) -> Cost:
+        if self.rough:
+            return Cost(self._estimate(settings, start, stop), 0, 0)
         found = self.slots[card].card
         key = (settings, start, stop, found.capability, (found.free_bytes + found.used_bytes) * self.loader.takes_map)
         first = card == 0 and self.loader.offloads_to_host
@@ -284,7 +297,7 @@ class Planner:
             self._memo.costs[(*key, first)] = cost
             if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical
                 self._memo.latest = cost.total / max(1, self.loader.estimate(settings, start, stop))
-                self._memo.corrections[start == 0, stop == len(self.loader.blocks)] = self._memo.latest
+                self._memo.corrections[self._kind_of_run(settings, start, stop)] = self._memo.latest
         return cost
 
     def _idle_cost(self, settings: Settings, card: int) -> Cost | None:
