@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from autosplit.loaders.allocator import GRANULE, Allocator, Heap, segment_for
 from autosplit.units import round_up
@@ -18,25 +19,30 @@ class Trace:
         """Tensors smaller than `least` are left out."""
         self._least = least
         self.steps: list[int] = []  # a size, or the complement of the step whose tensor is dropped
-        self.largest = 0
-        self.live = self.peak_live = 0
+
+    @property
+    def largest(self) -> int:
+        return max(self.steps, default=0)
+
+    @property
+    def peak_live(self) -> int:
+        return max(self._live(), default=0)
+
+    def _live(self) -> Iterator[int]:
+        """After each step."""
+        steps = self.steps
+        return accumulate([step if step > 0 else -steps[~step] for step in steps])
 
     def take(self, size: int) -> int:
         """Returns a handle for `give`. A size of zero stands for a view, and gives NOTHING."""
         if size < self._least:
             return NOTHING
         self.steps.append(size)
-        self.live += size
-        if self.live > self.peak_live:
-            self.peak_live = self.live
-        if size > self.largest:
-            self.largest = size
         return len(self.steps) - 1
 
     def give(self, *handles: int) -> None:
         for handle in handles:
             if handle != NOTHING:
-                self.live -= self.steps[handle]
                 self.steps.append(~handle)
 
     def replace(self, handle: int, size: int) -> int:
@@ -45,23 +51,25 @@ class Trace:
         self.give(handle)
         return new
 
+    def repeat(self, count: int) -> None:
+        """The last `count` steps once more, with every handle in them that much later."""
+        self.steps += [step if step > 0 else step - count for step in self.steps[len(self.steps) - count :]]
+
     def replay(self, capacity: int, holes: Sequence[int] = ()) -> int:
         """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
         return self.play(Allocator(capacity, holes))
 
     def pages_in_use(self, heap: Heap) -> int:
         """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
-        blocks, live, most_live, most = [0] * len(self.steps), 0, max(0, self.peak_live - 2 * self.largest), heap.held
-        steps, take, give = self.steps, heap.take, heap.give
-        for position, step in enumerate(steps):
+        live, take, give = list(self._live()), heap.take, heap.give
+        blocks, most_live, most = [0] * len(live), max(0, max(live, default=0) - 2 * self.largest), heap.held
+        for position, step in enumerate(self.steps):
             if step < 0:
                 give(blocks[~step])
-                live -= steps[~step]
                 continue
             blocks[position] = take(step)
-            live += step
-            if live > most_live:
-                most_live, most = live, max(most, heap.held)
+            if live[position] > most_live:
+                most_live, most = live[position], max(most, heap.held)
         return most
 
     def play(self, allocator: Allocator | Heap, taken: Sequence[int] = ()) -> int:

@@ -167,6 +167,7 @@ class Packer:
                 stop += -1 if gap > 0 else 1
                 moved = (*placement[:left], *[stop] * (right - left), *placement[right:])
                 allowed = stop >= least_stop(start) and placement[right] >= least_stop(stop)
-                if allowed and self._room(budgets, moved, pair) > self._room(budgets, placement, pair):
+                room, gainer_first = self._room(budgets, placement, pair), pair[:: -1 if gap > 0 else 1]
+                if allowed and all(self._room(budgets, moved, [card]) > room for card in gainer_first):
                     placement, settled = moved, False
         return placement

@@ -6,6 +6,7 @@ import pytest
 
 from autosplit.api.job import Job
 from autosplit.loaders.allocator import Allocator
+from autosplit.loaders.hf import forward
 from autosplit.loaders.trace import Descent, Trace
 from autosplit.units import MIB
 
@@ -34,3 +35,20 @@ def test_the_floor_is_below_the_cost(loader, form, context, snapshot):
     end = len(planned.blocks)
     for run in [(0, 1), (0, 4), (3, 7), (5, end), (0, end)]:
         assert 0 < planned.floor(settings, *run) <= planned.cost(settings, *run, None).total
+
+
+@pytest.mark.parametrize(
+    ("loader", "form", "assume"),
+    [("transformers", "fp16", "transformers=4.38.2"), ("gptqmodel", "awq", None), ("autogptq", "gptq", None)],
+)
+def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snapshot, monkeypatch):
+    job = Job.prepare(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090", "assume": assume})
+    planned = job.planner.loader
+
+    def steps():
+        runs = [forward.Run(planned._shapes, first, not first) for first in (True, False)]
+        return [planned._generation(job.settings_at(n), run, (8, 6)).steps for n in (12, 5000, 40000) for run in runs]
+
+    copied = steps()
+    monkeypatch.setattr(forward, "_LAYERS_FOLLOWED", 9)
+    assert steps() == copied

@@ -21,6 +21,7 @@ from autosplit.units import KIB, MOST_TOKENS, round_up
 
 _TRIFLE = 128 * KIB  # passing tensors below this fit into the small segment that loading leaves
 _EXPERTS_FOLLOWED = 3  # later ones reuse the same places
+_LAYERS_FOLLOWED = 3  # the first has steps of its own, and the second gets its output
 _LARGEST_FLASH_HEAD = 256
 
 
@@ -70,7 +71,7 @@ class Generation:
     def _pass(self) -> list[int]:
         """Returns the logits that stay on this card."""
         trace, model, run = self.trace, self.model, self.run
-        state, hidden, held = self._wide(model.dimensions.hidden), NOTHING, []
+        state, held = self._wide(model.dimensions.hidden), []
         if run.first:  # the embeddings live until the end
             held.append(trace.take(state))
             if model.is_gemma:
@@ -80,17 +81,7 @@ class Generation:
                 *self._masks(),
                 *self._rotary_tables(),
             ]
-        for index, shape in enumerate(run.layers):
-            copies = []
-            if not run.first:  # accelerate's hook brings every argument anew for each layer
-                hidden = trace.take(state) if hidden == NOTHING else hidden
-                copies = [trace.take(size) for size in (self._mask_bytes(shape), *self._table_bytes())]
-            output = self._layer(index, shape, hidden)
-            trace.give(*copies)
-            hidden = output
-            if model.round_trip and not run.first:
-                trace.give(hidden)
-                hidden = NOTHING
+        hidden = self._layers()
         if run.last:
             hidden = trace.take(state) if hidden == NOTHING else hidden
             hidden = self._replaced_by(hidden, self._norm(model.dimensions.hidden))
@@ -104,6 +95,29 @@ class Generation:
             hidden = self._replaced_by(hidden, NOTHING) if model.round_trip or not run.last else hidden
         trace.give(*held)
         return self._logits(hidden)
+
+    def _layers(self) -> int:
+        """Returns the hidden state. Alike layers repeat a prompt's steps, and copying those is faster."""
+        trace, run, hidden, count = self.trace, self.run, NOTHING, 0
+        for index, shape in enumerate(run.layers):
+            alike = run.layers[max(0, index - _LAYERS_FOLLOWED) : index].count(shape)
+            if self.tokens == self.keys and alike == _LAYERS_FOLLOWED:
+                trace.repeat(count)
+                hidden += count * (hidden != NOTHING)
+                for kept in (self._cache, self._tables):
+                    if index - 1 in kept:
+                        kept[index] = [each + count * (each != NOTHING) for each in kept[index - 1]]
+                continue
+            before, copies = len(trace.steps), []
+            if not run.first:  # accelerate's hook brings every argument anew for each layer
+                hidden = trace.take(self._wide(self.model.dimensions.hidden)) if hidden == NOTHING else hidden
+                copies = [trace.take(size) for size in (self._mask_bytes(shape), *self._table_bytes())]
+            hidden = self._layer(index, shape, hidden)
+            trace.give(*copies)
+            if self.model.round_trip and not run.first:
+                hidden = self._replaced_by(hidden, NOTHING)
+            count = len(trace.steps) - before
+        return hidden
 
     def _logits(self, hidden: int) -> list[int]:
         trace, model, run = self.trace, self.model, self.run
