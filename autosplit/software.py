@@ -17,6 +17,7 @@ from autosplit.text import close_match, listed
 _LIBRARIES = ("torch", "flash-attn", "xformers", "accelerate", "optimum")
 PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel", "llama-cpp")
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+EXPANDABLE = "expandable_segments:True"
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 # Variables with which a user switches an attention kernel off (ExLlamaV2's attn.py).
@@ -34,7 +35,7 @@ class Software:
     @property
     def expandable_segments(self) -> bool | None:
         """None if the user has left the allocator alone."""
-        return None if self.allocator is None else "expandable_segments:true" in self.allocator.replace(" ", "").lower()
+        return None if self.allocator is None else EXPANDABLE.lower() in self.allocator.replace(" ", "").lower()
 
     @property
     def allocates_asynchronously(self) -> bool:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autosplit.api.job import Job
-from autosplit.loaders.hf.forward import Run
 from autosplit.loaders.rule import runs
 from autosplit.units import GIB, MIB
 from tests.checkpoints import write_snapshot_of
@@ -79,8 +78,7 @@ def figures(row, snapshot):
             continue
         held = cost.cache
         if row.prompt:
-            run = Run(loader._shapes[max(0, start - 1) : stop - 1], start == 0, stop == len(loader.blocks))
-            trace = loader._trace(job.settings_at(row.prompt + 2), run, (8, 0))
+            trace = loader._trace(job.settings_at(row.prompt + 2), loader._run(start, stop), (8, 0))
             doubled = loader._model.version < (4, 42)
             held = max(trace.peak_live, cost.cache * (1 + doubled)) + loader._weights.parts[1].scratch
         peak, comparable = peak + cost.total + slot.overhead, comparable + cost.weights + held + slot.overhead

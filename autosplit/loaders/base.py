@@ -216,6 +216,10 @@ class Loader(ABC):
         """Whether `closely` may lower a cost."""
         return False
 
+    def with_expandable_segments(self) -> Loader | None:
+        """The same, counting on them. None unless that is open to the user, and may need less."""
+        return None
+
     def floor(self, settings: Settings, start: int, stop: int) -> int:
         """What the run needs in any case, on one card or several. It spares the solver a slow and hopeless `cost`."""
         return 0

@@ -129,6 +129,9 @@ class Planner:
     def with_kernels(self, kernels: tuple[str, ...]) -> Planner:
         return replace(self, kernels=kernels)
 
+    def with_loader(self, loader: Loader) -> Planner:
+        return replace(self, loader=loader, _memo=_Memo())
+
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
         fallback = self._safe(settings, Packer.fill)

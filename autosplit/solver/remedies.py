@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from autosplit.loaders.base import Settings
+from autosplit.software import ALLOCATOR_VARIABLES, EXPANDABLE
 from autosplit.solver.planner import Planner
 from autosplit.solver.search import last_true
 from autosplit.text import listed
@@ -44,9 +45,9 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
         command = " ".join(["autosplit plan", *flags])
         return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
 
+    remedies = list(_expanding(planner, settings, judged))
     if planner.fits(settings):
-        return [offer("Use a split that fits", settings), *_same_split(planner, settings, judged)]
-    remedies = []
+        return [offer("Use a split that fits", settings), *remedies, *_same_split(planner, settings, judged)]
     if planner.first_card_short and len(planner.slots) > 1:
         remedies.append(Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again"))
     if planner.loader.opens_every_card and (full := [i for i, slot in enumerate(planner.slots) if slot.budget < 0]):
@@ -92,6 +93,13 @@ def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -
     return [*remedies, *_smaller_quantization(planner, settings)] or [
         Remedy("Add a card, or use a smaller model or quantization")
     ]
+
+
+def _expanding(planner: Planner, settings: Settings, split: str | None) -> Iterator[Remedy]:
+    if loader := planner.loader.with_expandable_segments():
+        expanding = planner.with_loader(loader)
+        if expanding.fits(settings) if split is None else expanding.judge(settings, split).fits:
+            yield Remedy(f"Set {ALLOCATOR_VARIABLES[0]}={EXPANDABLE} for autosplit and the loader, which packs better")
 
 
 def _offloading(planner: Planner, settings: Settings, offer: Callable[[str, Settings], Remedy]) -> Iterator[Remedy]:

@@ -4,6 +4,7 @@ import pytest
 
 import autosplit
 from autosplit.adapters.hf import map_lines
+from autosplit.api.job import Job
 from autosplit.loaders.split_text import parse_max_memory
 
 CARDS = {"gpus": "2x3090", "platform": "linux", "context": 512}
@@ -98,3 +99,30 @@ def test_a_profile_keeps_the_map_rather_than_the_closest_max_memory(snapshot):
     assert autosplit.plan(profile="map", **options).device_map == plan.device_map
     verdict = autosplit.check(profile="map", **options)
     assert verdict.fits and verdict.device_map == plan.device_map
+
+
+@pytest.mark.parametrize("split", [None, "24"])
+def test_expandable_segments_are_offered_only_where_they_are_enough(split, snapshot, monkeypatch):
+    model, options = snapshot("yi-34b-200k@9 gptq"), {"gpus": "10GB", "platform": "linux", "loader": "transformers"}
+
+    def offered(context):
+        try:
+            miss = autosplit.check(model, split, context=context, **options) if split else None
+            miss = miss or autosplit.plan(model, context=context, **options)
+        except autosplit.DoesNotFit as error:
+            miss = error.plan
+        assert not miss.fits
+        return any("expandable_segments" in remedy.description for remedy in miss.remedies)
+
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        longest = autosplit.plan(model, **options).context
+    assert offered(longest) and not offered(longest + 512)
+
+
+def test_a_card_with_only_the_head_does_not_run_the_norm(snapshot):
+    options = CARDS | {"loader": "transformers", "context": 16384}
+    job = Job.prepare(snapshot("qwen2.5-72b@4 fp16"), options)
+    loader = job.planner.loader
+    assert loader.blocks[-1].modules == ("lm_head",)
+    assert loader.cost(job.asked_settings, 5, 6, None).working < 16384 * 8192 * 2  # the hidden state alone

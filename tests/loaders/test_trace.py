@@ -46,7 +46,7 @@ def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snaps
     planned = job.planner.loader
 
     def steps():
-        runs = [forward.Run(planned._shapes, first, not first) for first in (True, False)]
+        runs = [forward.Run(planned._shapes, first, not first, not first) for first in (True, False)]
         return [planned._generation(job.settings_at(n), run, (8, 6)).steps for n in (12, 5000, 40000) for run in runs]
 
     copied = steps()

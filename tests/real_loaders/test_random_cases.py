@@ -15,6 +15,7 @@ SEEDS = {
     "Marlin packs large zero points anew": 60029,
     "ExLlama's last rotary temporaries outlive empty_cache": 60030,
     "Gemma 2 makes two masks within its window": 60117,
+    "the final norm stays off a card that has only the head": 60137,
     "softmax in FP16, and cuBLAS after Marlin": 100047,
     "Gemma 2 without flash-attn, in 50 chunks": 100114,
     "a trial that may stop in three places": 100135,

@@ -22,7 +22,7 @@ from autosplit.loaders.shapes import shape_of
 from autosplit.loaders.trace import Descent, Trace
 from autosplit.loaders.vision import Tower, tower_modules
 from autosplit.profiler.checkpoint import Attention, Checkpoint
-from autosplit.software import ALLOCATOR_VARIABLES
+from autosplit.software import ALLOCATOR_VARIABLES, EXPANDABLE
 
 _ANSWER_TOKENS = 2  # after the prompt: the second is the first that extends the cache
 _PLENTY = 2**55
@@ -139,7 +139,7 @@ class MapLoader(Loader):
             )
         if self._asks_for_expansion:
             notes.append(
-                f"The loader will run with {ALLOCATOR_VARIABLES[0]}=expandable_segments:True. Without it, some shorter "
+                f"The loader will run with {ALLOCATOR_VARIABLES[0]}={EXPANDABLE}. Without it, some shorter "
                 "prompts pack worse than a full one. Setting it before you plan gives a longer context."
             )
         if not self.expandable and not self._is_exact(Settings(0, attention=choice)):
@@ -156,14 +156,12 @@ class MapLoader(Loader):
         return 2 * limit if limit and self._model.has_square_mask else None  # the mask can double only once
 
     def cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int = 0) -> Cost:
-        if self._layers_are_alike and start > 1 and stop < len(self.blocks):
+        if self._layers_are_alike and start > 1 and stop <= len(self._shapes):
             start, stop = 1, stop - start + 1
         return self._costs(settings, start, stop, capability, total)
 
     def _cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int) -> Cost:
-        layers, first = self._shapes[max(0, start - 1) : stop - 1], start == 0
-        run = Run(layers, first, stop == len(self.blocks), self._shapes[len(layers) :] if first else ())
-        trace = self._trace(settings, run, capability or USUAL_CAPABILITY)
+        trace = self._trace(settings, self._run(start, stop), capability or USUAL_CAPABILITY)
         total *= self._sums[stop] - self._sums[start] > total - WARM_UP_SHORT  # it matters only then
         load = partial(self._loaded, start, stop, total)
         need = _need_expandable(load(True), trace) if self.expandable or self._asks_for_expansion else 0
@@ -171,7 +169,7 @@ class MapLoader(Loader):
             # Another prompt, or an order that was not followed exactly, can strand one of the largest segments more.
             stranded = 2 if not self._is_exact(settings) else 0 if self._asks_for_expansion else 1
             need = max(need, _need(partial(load, False), trace) + stranded * segment_for(trace.largest))
-        if settings.vision and first:  # the picture is read before the prompt, and its segments may be pinned
+        if settings.vision and start == 0:  # the picture is read before the prompt, and its segments may be pinned
             need += Tower.of(self.checkpoint).reading().play(Allocator())
         weights, cache = self._sums[stop] - self._sums[start], self._cache(settings, start, stop)
         return Cost(weights, cache, need + load(self.expandable).small - weights - cache)
@@ -208,7 +206,13 @@ class MapLoader(Loader):
         return 2 * self._model.item * self._widths[-1]
 
     def environment(self) -> dict[str, str]:
-        return {ALLOCATOR_VARIABLES[0]: "expandable_segments:True"} if self._asks_for_expansion else {}
+        return {ALLOCATOR_VARIABLES[0]: EXPANDABLE} if self._asks_for_expansion else {}
+
+    def with_expandable_segments(self) -> Loader | None:
+        software = replace(self.target.software, allocator=EXPANDABLE)
+        return (
+            type(self)(self.checkpoint, replace(self.target, software=software)) if self._asks_for_expansion else None
+        )
 
     @property
     def _asks_for_expansion(self) -> bool:
@@ -228,6 +232,11 @@ class MapLoader(Loader):
         width = self._widths[-1] * (start == 0) if self._model.cache_on_first_card else width
         return 2 * self._model.item * settings.tokens_cached * width
 
+    def _run(self, start: int, stop: int) -> Run:
+        layers, first = self._shapes[max(0, start - 1) : stop - 1], start == 0
+        last, has_norm = stop == len(self.blocks), start <= len(self._shapes) < stop
+        return Run(layers, first, last, has_norm, self._shapes[len(layers) :] if first else ())
+
     def _generation(self, settings: Settings, run: Run, capability: Capability) -> Trace:
         flash = self._has_flash_backend(capability)
         half = self._is_half and not settings.bfloat16
@@ -237,7 +246,7 @@ class MapLoader(Loader):
         return generation.of(max(1, settings.context - _ANSWER_TOKENS))
 
     def _one_layer(self, settings: Settings, first: bool, last: bool) -> int:
-        run = Run(self._shapes[:2], first, last, self._shapes[:1] if first and not last else ())
+        run = Run(self._shapes[:2], first, last, last, self._shapes[:1] if first and not last else ())
         trace = self._generation(settings, run, USUAL_CAPABILITY)
         return trace.peak_live + trace.largest
 

@@ -31,6 +31,7 @@ class Run(NamedTuple):
     layers: tuple[LayerShape, ...]
     first: bool
     last: bool
+    has_norm: bool  # the final one
     elsewhere: tuple[LayerShape, ...] = ()  # on the first card: the other cards' layers
 
 
@@ -82,7 +83,7 @@ class Generation:
                 *self._rotary_tables(),
             ]
         hidden = self._layers()
-        if run.last:
+        if run.has_norm:
             hidden = trace.take(state) if hidden == NOTHING else hidden
             hidden = self._replaced_by(hidden, self._norm(model.dimensions.hidden))
         elif model.round_trip and run.first:
@@ -91,8 +92,8 @@ class Generation:
                 if model.cache_on_first_card:
                     self._extend_cache(index, shape, [NOTHING, NOTHING])
             hidden = trace.replace(hidden, state)
-        if not (run.last and run.first) and not (model.round_trip and run.first):
-            hidden = self._replaced_by(hidden, NOTHING) if model.round_trip or not run.last else hidden
+        if not (run.first if model.round_trip else run.has_norm):
+            hidden = self._replaced_by(hidden, NOTHING)
         trace.give(*held)
         return self._logits(hidden)
 

@@ -123,13 +123,14 @@ def is_sliding(checkpoint: Checkpoint, index: int) -> bool:
 
 
 def contents(checkpoint: Checkpoint) -> list[list[Module]]:
-    """The modules of each block. A tied head stays with the embeddings, as does a vision tower."""
+    """The modules of each block. A tied head stays with the embeddings, as does a vision tower.
+
+    The final norm stays with the last layer, as accelerate has it: on the head's card it would take copies in FP32.
+    """
     first = [*filter(None, (checkpoint.embedding, checkpoint.positions)), *tower_modules(checkpoint)]
     layers = [[m for name, m in x.modules.items() if not name.endswith("rotary_emb")] for x in checkpoint.layers]
-    last = [checkpoint.norm] if checkpoint.norm else []
-    if checkpoint.head and not is_tied(checkpoint):
-        return [first, *layers, [*last, checkpoint.head]]
-    return [first, *layers[:-1], layers[-1] + last]
+    layers[-1] += [checkpoint.norm] if checkpoint.norm else []
+    return [first, *layers, *([[checkpoint.head]] if checkpoint.head and not is_tied(checkpoint) else [])]
 
 
 def blocks_of(checkpoint: Checkpoint, model: Model) -> list[Block]:
@@ -156,7 +157,7 @@ def blocks_of(checkpoint: Checkpoint, model: Model) -> list[Block]:
     head = names(None if renamed else checkpoint.head) or [loaded("language_model." * nested + "lm_head")]
     blocks = [Block("embed+head" if model.tied else "embed", None, 0, tuple(first + head * model.tied))]
     for layer in checkpoint.layers:
-        last = names(checkpoint.norm) * (model.tied and layer is checkpoint.layers[-1])
+        last = names(checkpoint.norm) * (layer is checkpoint.layers[-1])
         weights = sum(matrix.inputs * matrix.outputs for matrix in layer.matrices)
         blocks.append(Block("layer", layer.index, weights, (f"{prefix}.{layer.index}", *last)))
-    return blocks + [Block("head", None, 0, (*names(checkpoint.norm), *head))] * (not model.tied)
+    return blocks + [Block("head", None, 0, tuple(head))] * (not model.tied)
