@@ -18,6 +18,7 @@ SEEDS = {
     "the final norm stays off a card that has only the head": 60137,
     "softmax in FP16, and cuBLAS after Marlin": 100047,
     "Gemma 2 without flash-attn, in 50 chunks": 100114,
+    "a prompt skips the last MLP": 120041,
     "a trial that may stop in three places": 100135,
 }
 

@@ -59,13 +59,14 @@ class ForwardPass:
         self._mask = NOTHING
 
     def over(self, chunks: Sequence[Chunk]) -> Trace:
-        """model.forward_chunk. A prompt is only read into the cache, so the head sees one row a sequence."""
+        """model.forward_chunk. A prompt is only read into the cache, so what follows that sees one row a sequence."""
         trace, shapes = self.trace, self.run.shapes
         body = [shape for shape in shapes if shape.kind != "head"]
-        for chunk in chunks if body else chunks[-1:]:
+        reading = [shape for shape in body if not shape.after_cache]
+        for chunk, modules in [*((chunk, reading) for chunk in chunks[:-1] if reading), (chunks[-1], body)]:
             sizes = Sizes(self.model.dimensions, self.settings, chunk)
             hidden = trace.take(self._state(sizes))
-            for shape in body:
+            for shape in modules:
                 # ExLlamaV2ParallelDecoder works on two normed copies of the state.
                 copies = [trace.take(sizes.hidden) for _ in range(2 * self.model.architecture.parallel)]
                 step = {"attention": self._attention, "mlp": self._mlp, "moe": self._moe}[shape.kind]

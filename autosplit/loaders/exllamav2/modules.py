@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     width: int = 0  # of the MLP, one expert, or the vocabulary
     gated: bool = True
     windowed: bool = False
+    after_cache: bool = False  # it follows the last attention, where a prompt's pass ends (last_kv_layer_idx)
 
 
 @dataclass
@@ -70,7 +71,8 @@ def _layer_parts(layer: Layer, checkpoint: Checkpoint, architecture: Architectur
     up = roles["up"][0]
     windowed = architecture.alternating_window and layer.index % 2 == 0
     attention = Part((Shape("attention", roles["q"][0].quantized, windowed=windowed),))
-    mlp = Part((Shape("moe" if architecture.moe else "mlp", up.quantized, up.outputs, "gate" in roles),))
+    kind, is_last = "moe" if architecture.moe else "mlp", layer is checkpoint.layers[-1] and not architecture.parallel
+    mlp = Part((Shape(kind, up.quantized, up.outputs, "gate" in roles, after_cache=is_last),))
     if architecture.parallel:
         attention = mlp = Part(attention.shapes + mlp.shapes)
     for position, norm in enumerate(norms):
