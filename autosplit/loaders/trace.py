@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from autosplit.loaders.allocator import GRANULE, Allocator, Heap, segment_for
 from autosplit.units import round_up
@@ -63,13 +63,15 @@ class Trace:
         """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
         live, take, give = list(self._live()), heap.take, heap.give
         blocks, most_live, most = [0] * len(live), max(0, max(live, default=0) - 2 * self.largest), heap.held
-        for position, step in enumerate(self.steps):
+        for position, (step, following) in enumerate(pairwise([*self.steps, 0])):
             if step < 0:
-                give(blocks[~step])
-                continue
-            blocks[position] = take(step)
-            if live[position] > most_live:
+                if blocks[~step]:
+                    give(blocks[~step])
+            elif live[position] > most_live:
+                blocks[position] = take(step)
                 most_live, most = live[position], max(most, heap.held)
+            elif following != ~position:  # a tensor that goes at once leaves no mark
+                blocks[position] = take(step)
         return most
 
     def play(self, allocator: Allocator | Heap, taken: Sequence[int] = ()) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 
 from autosplit.hardware.machine import Capability, Card
@@ -157,7 +157,11 @@ class Planner:
         idle = (self._idle_cost(settings, card) for card in range(len(self.slots)))
         if any(cost and cost.total > slot.budget for cost, slot in zip(idle, self.slots, strict=True)):
             return False
-        return self._packer(settings).fill([slot.budget for slot in self.slots]) is not None
+        return self._filled(settings) is not None
+
+    @cached_property
+    def _filled(self) -> Callable[[Settings], Placement | None]:
+        return cache(lambda settings: self._packer(settings).fill([slot.budget for slot in self.slots]))
 
     def judge(self, settings: Settings, split: str) -> Verdict:
         numbers = [float(number) for number in split.split(",")]
@@ -209,7 +213,7 @@ class Planner:
                 probe = max(guess, 1)
                 low, high = (probe, high) if self.fits(at(probe)) else (low, probe - 1)
                 guess = last_true(seems_to_fit, low, high, probe)
-        if 0 < low < high and len(self.kernels) == 1 and (found := self._packer(at(low)).fill(budgets)):
+        if 0 < low < high and len(self.kernels) == 1 and (found := self._filled(at(low))):
             # Following one placement spares a search at each step.
             guess = last_true(lambda step: self._packer(at(step)).holds(found, budgets), low, high, guess)
         return tokens(last_true(lambda step: self.fits(at(step)), low, high, guess))
