@@ -19,6 +19,7 @@ SEEDS = {
     "softmax in FP16, and cuBLAS after Marlin": 100047,
     "Gemma 2 without flash-attn, in 50 chunks": 100114,
     "a prompt skips the last MLP": 120041,
+    "AutoGPTQ's state returns to the first card after every layer": 130018,
     "a trial that may stop in three places": 100135,
 }
 

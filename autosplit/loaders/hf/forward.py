@@ -86,8 +86,8 @@ class Generation:
         if run.has_norm:
             hidden = trace.take(state) if hidden == NOTHING else hidden
             hidden = self._replaced_by(hidden, self._norm(model.dimensions.hidden))
-        elif model.round_trip and run.first:
-            for index, shape in enumerate(run.elsewhere[: None if model.cache_on_first_card else 2], len(run.layers)):
+        elif model.round_trip and run.first:  # every return counts: the last decides which segment stays pinned
+            for index, shape in enumerate(run.elsewhere, len(run.layers)):
                 hidden = trace.replace(hidden, state)
                 if model.cache_on_first_card:
                     self._extend_cache(index, shape, [NOTHING, NOTHING])
