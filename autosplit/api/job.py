@@ -226,6 +226,14 @@ class Job:
             )
         return settings
 
+    def plan(self, settings: Settings) -> Verdict:
+        """The search's costs may keep spare room, so the split that came closest gets a closer look."""
+        verdict = self.planner.plan(settings)
+        if verdict.fits or not self.planner.loader.can_cost_closely(settings):
+            return verdict
+        closer = self.judge(settings, verdict.split)
+        return closer if closer.fits else verdict
+
     def judge(
         self, settings: Settings, split: str, placement: Placement | None = None, draft_split: str | None = None
     ) -> Verdict:

@@ -71,7 +71,7 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
     context = count_of(job.options, "context") or (job.best_context() if choose_context else job.default_context)
     settings = job.settings_at(context)
     if job.saved is None:
-        return job.result(job.planner.plan(settings), judged=False)
+        return job.result(job.plan(settings), judged=False)
 
     profile, changes = job.saved.profile, list(job.saved.changes(job))
     if not changes:
@@ -82,7 +82,7 @@ def plan_job(job: Job, *, choose_context: bool = True) -> Plan:
                 job.result(verdict, judged=False), verified=job.saved.still_verified(job), _from_profile=True
             )
         changes = [f"its split {profile.split} has ceased to fit{' the free memory' * (not job.hosted)}"]
-    result = job.result(job.planner.plan(settings), judged=False)
+    result = job.result(job.plan(settings), judged=False)
     whose = "this load's" if job.hosted else "its"
     note = f"Since the profile was saved, {listed(changes)}. It was planned again with {whose} settings."
     return replace(result, warnings=[note, *result.warnings])

@@ -22,10 +22,10 @@ def main(args: list[str] | None = None) -> None:
     try:
         _dispatch(words)
     except SystemExit:
-        if sum(word.partition("=")[0] == "--gpus" for word in takewhile(lambda word: word != "--", words)) > 1:
-            note("warning", "Only the last --gpus counted. List all cards in one, as in --gpus 4090,3060.")
+        _warn_of_second_gpus(words)
         raise
     except AutosplitError as error:
+        _warn_of_second_gpus(words)
         note("error", str(error))
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt:
@@ -38,6 +38,11 @@ def main(args: list[str] | None = None) -> None:
     finally:
         if args is None:
             gc.freeze()  # spares the collections at exit
+
+
+def _warn_of_second_gpus(words: list[str]) -> None:
+    if sum(word.partition("=")[0] == "--gpus" for word in takewhile(lambda word: word != "--", words)) > 1:
+        note("warning", "Only the last --gpus counted. List all cards in one, as in --gpus 4090,3060.")
 
 
 def _dispatch(words: list[str]) -> None:

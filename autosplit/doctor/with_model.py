@@ -82,7 +82,7 @@ def _settled(findings: list[Finding], job: Job, plan: Plan, setting: Setting) ->
         way = " ".join(plan.flags) if job.planner.loader.takes_shares else way
         fix = f"Use {way} for {tokens}. The longest context that fits is {plan.max_context:,} tokens."
         numbers = ",".join(map(str, setting.split))
-        was_wrong = 1 < len(setting.split) <= len(plan.gpus) and not job.planner.judge(job.asked_settings, numbers).fits
+        was_wrong = 1 < len(setting.split) <= len(plan.gpus) and not job.judge(job.asked_settings, numbers).fits
         cause = "split" if was_wrong and (known or first.cause != "context") else first.cause
         if cause == "vram" and len(plan.gpus) > 1:
             cause = "split"

@@ -140,6 +140,27 @@ def test_a_second_gpus_is_not_taken_silently(command, cli, snapshot):
     assert "Only the last --gpus" not in cli(*words).err
 
 
+def test_a_second_gpus_is_named_beside_the_error_that_it_causes(cli, snapshot):
+    result = cli("check", snapshot("tiny gptq"), "--gpus", "3090", "--gpus", "3090", "--gpu-split", "17,24")
+    assert result.status == 2 and "Only the last --gpus" in result.err
+
+
+def test_plan_and_doctor_accept_what_check_accepts_on_a_closer_look(cli, snapshot, tmp_path):
+    model, log = snapshot("mistral-7b@16 fp16"), tmp_path / "error.log"
+    options = ["--loader", "exllamav2", "--no-flash-attn", "--chunk", "512", "--context", "5000", "--json"]
+    options += ["--platform", "linux", "--overhead", "300MB"]
+
+    def judged(size):
+        return cli("check", model, "--gpu-split", "24", "--gpus", f"{size}MB", *options).json
+
+    size = 7500 - judged(7500)["gpus"][0]["headroom_bytes"] // 2**20 + 4
+    assert judged(size)["fits"] and judged(size)["gpus"][0]["peak_bytes"] < judged(9000)["gpus"][0]["peak_bytes"]
+    assert cli("plan", model, "--gpus", f"{size}MB", *options).json["fits"]
+    log.write_text("python server.py --gpu-split 24,1\nTraceback (most recent call last):\nRuntimeError: odd\n")
+    report = cli("doctor", log, "--model", model, "--gpus", f"{size}MB,8GB", *options).json
+    assert report["findings"][0]["cause"] == "unknown"
+
+
 def test_the_version(cli):
     assert cli("--version").out == f"autosplit {importlib.metadata.version('autosplit')}\n"
 
@@ -191,7 +212,7 @@ def test_the_answer_comes_first_with_a_lowered_context_beside_it(cli, snapshot):
     ],
 )
 def test_bad_input_gets_one_line(args, words, cli, snapshot):
-    result = cli("plan", snapshot("tiny gptq"), "--gpus", "2x3090", *args.split())
+    result = cli("plan", snapshot("tiny gptq"), *["--gpus", "2x3090"] * ("--gpus" not in args), *args.split())
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and words in result.err
 
 

@@ -125,7 +125,7 @@ class MapLoader(Loader):
         if flash_attn and choice != "flash":
             warnings.append(f"{self.title} cannot be told to use flash-attn, so the plan is without it.")
         if choice == "unfused":
-            dtype = " Loading the model in BF16 instead of FP16 would take more." * self._is_half
+            dtype = " It is planned in FP16, unless a host asks for BF16, which takes more." * self._is_half
             notes.append(f"Attention is unfused here, so its memory grows with the square of the prompt.{dtype}")
         grouped = model.groups_queries and model.dimensions.kv_heads < model.dimensions.heads
         if (
