@@ -19,6 +19,7 @@ _MULTIPROCESSORS = {(8, 0): 108, (8, 6): 84, (8, 9): 142, (9, 0): 132}
 _MOST_BEFORE_AMPERE, _MOST_MULTIPROCESSORS = 84, 188  # the whole GV100, and the RTX PRO 6000
 # Chunks that are traced one by one. More would be tighter by a segment or so, and slower.
 MOST_CHUNKS, MOST_RESTLESS_CHUNKS, MOST_CLOSE_CHUNKS = 48, 16, 128
+STRANDED = SHARED_SEGMENT + SMALL_SEGMENT  # in a step that was skipped, a tensor can end up alone in either pool
 _FIRST_CHUNKS = 4
 _FLASH_TILE = 64  # query rows per thread block when flash attention splits the keys
 
@@ -70,8 +71,7 @@ class Workload:
     def __init__(self, trace: Trace, *, abridged: bool, restless: bool = False) -> None:
         """In a `restless` pass, long-lived tensors are made among large passing ones, and can pin their segments."""
         self._trace, self._room = trace, segment_for(trace.largest) * restless
-        # In a chunk that was skipped, a tensor can end up alone in a segment of either pool.
-        self._stranded = abridged * (max(SHARED_SEGMENT, self._room) + SMALL_SEGMENT)
+        self._stranded = abridged * max(STRANDED, self._room + SMALL_SEGMENT)
         self._beside: dict[int, int] = {}
         self._needs: dict[tuple[int, ...], int] = {}
 

@@ -26,6 +26,7 @@ _COUNTED_WIDTHS = {"weight": 2, "qweight": 4, "qzeros": 4, "scales": 2, "g_idx":
 _FUSED_MLP_ROWS = 2  # `fused_mlp_thd`
 _SDPA_ROWS = 8  # `sdp_thd`
 _ANSWER_TOKENS = 200  # what the web UI of 2023 keeps free after a prompt (its default max_new_tokens)
+_LAYERS_FOLLOWED = 4  # after the first, the hidden state takes turns in three places
 _ZEROS_BUFFER = 4 * 65536  # `temp_zeros_float`
 
 
@@ -237,7 +238,7 @@ def forward_trace(
     head: bool,
     chunks: Sequence[attention.Chunk],
 ) -> Trace:
-    """`_forward`, for each chunk. After three layers the pattern of allocations repeats."""
+    """`_forward`, for each chunk."""
     trace = Trace()
     workspace = attention.blas_workspace(capability)
     for chunk in chunks if layers else chunks[-1:]:
@@ -245,7 +246,7 @@ def forward_trace(
         masked = chunk.past > 0 or settings.batch > 1
         mask = attention.build_mask(trace, sizes)
         hidden = trace.take(sizes.hidden)
-        for _ in range(3 * layers):
+        for _ in range(_LAYERS_FOLLOWED * layers):
             norm, queries = trace.take(sizes.hidden), trace.take(sizes.queries)
             trace.take(workspace)
             workspace = 0

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from autosplit.api.job import Job
+from autosplit.loaders import exllamav2
 from autosplit.loaders.allocator import Allocator
 from autosplit.loaders.hf import forward
 from autosplit.loaders.trace import Descent, Trace
@@ -52,3 +53,20 @@ def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snaps
     copied = steps()
     monkeypatch.setattr(forward, "_LAYERS_FOLLOWED", 9)
     assert steps() == copied
+
+
+@pytest.mark.parametrize(
+    ("recipe", "context", "chunk", "run"),
+    [
+        ("llama-3.1-8b@20 exl2", 1472, 1024, (17, 41)),
+        ("yi-34b-200k@20 exl2", 3872, 512, (13, 28)),
+        ("gemma-2-27b@20 fp16", 6368, 2048, (17, 29)),
+    ],
+)
+def test_a_pattern_costs_no_less_than_the_whole_run(recipe, context, chunk, run, snapshot, monkeypatch):
+    options = {"loader": "exllamav2", "gpus": "3090", "flash_attn": False, "chunk": chunk}
+    job = Job.prepare(snapshot(recipe), options)
+    abridged = job.planner.loader.cost(job.settings_at(context), *run, None).total
+    monkeypatch.setattr(exllamav2, "_PATTERN_LENGTH", 99)
+    monkeypatch.setattr(exllamav2, "_pattern", lambda parts: tuple(s for part in parts for s in part.shapes))
+    assert 0 <= abridged - job.planner.loader.cost(job.settings_at(context), *run, None).total <= 22 * MIB

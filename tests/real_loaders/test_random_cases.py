@@ -20,6 +20,7 @@ SEEDS = {
     "Gemma 2 without flash-attn, in 50 chunks": 100114,
     "a prompt skips the last MLP": 120041,
     "AutoGPTQ's state returns to the first card after every layer": 130018,
+    "ExLlama's fourth layer packs worst": 140130,
     "a trial that may stop in three places": 100135,
 }
 

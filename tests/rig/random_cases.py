@@ -10,6 +10,7 @@ from pathlib import Path
 import autosplit
 from autosplit.api.job import Job
 from autosplit.profiler import read_checkpoint
+from autosplit.units import PAGE_TOKENS, round_up
 from tests.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
 from tests.checkpoints.gguf_files import write_gguf
 from tests.rig import llama_cpp
@@ -75,6 +76,8 @@ class Case:
             report = llama_cpp.serve(command, self.cards, context - 4, other_mib=self.used, only_on_cards=True)
             return report.ok
         settings = {name: getattr(plan, name) for name in ("loader", "cache", "chunk", "batch")}
+        if self.loader == "exllamav3":  # it refuses a chunk that is longer than the cache
+            settings["chunk"] = min(plan.chunk, round_up(context, PAGE_TOKENS))
         settings |= {"slots": plan.batch} if "slots" in plan._origin.recipe.options else {}
         settings |= {"option": "device_map=auto"} if plan.device_map else {}  # beside a max_memory, as hosts pass it
         settings |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}

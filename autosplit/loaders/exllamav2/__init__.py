@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator
-from autosplit.loaders.attention import USUAL_CAPABILITY, Chunk, Sizes
+from autosplit.loaders.attention import STRANDED, USUAL_CAPABILITY, Chunk, Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target
 from autosplit.loaders.exllamav2.architectures import architecture_for, is_recognised
 from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, Run, prepare_device, workload
@@ -139,6 +139,8 @@ class ExLlamaV2(Loader):
 
         # One more small segment holds the temporaries of loading, such as argsort's.
         small = self._main.small_pool(start, stop) + self._side.small_pool(start, stop) + SMALL_SEGMENT
+        if len(parts) > _PATTERN_LENGTH and not run.shapes[0].quantized:
+            peak += STRANDED  # the hidden state moves from module to module, also in those not traced
         weights = self._main.nbytes(start, stop) + self._side.nbytes(start, stop)
         tower = self._tower_cost if settings.vision and not start else Cost(0, 0, 0)
         return Cost(weights + tower.weights, sum(cache), peak + small + side - weights - sum(cache) + tower.working)
@@ -266,7 +268,9 @@ def _pattern(parts: Sequence[Part]) -> tuple[Shape, ...]:
     shapes = [shape for part in parts[:_PATTERN_LENGTH] for shape in part.shapes]
     shapes += dict.fromkeys(s for part in parts[_PATTERN_LENGTH:] for s in part.shapes if s not in shapes)
     # A quantized MLP works within the scratch buffer. Leaving it out lets more runs share one trace.
-    shapes = [shape for shape in shapes if not (shape.kind == "mlp" and shape.quantized)] or shapes
+    # But one that comes first takes cuBLAS's workspace, before any tensor of attention.
+    leading = [shape for shape in shapes[:1] if shape.kind == "mlp" and shape.quantized]
+    shapes = [shape for shape in shapes if not (shape.kind == "mlp" and shape.quantized)]
     if all(shape.kind in ("attention", "head") and shape.quantized for shape in shapes[:-1]):
         del shapes[2:-1]  # working in place, the pass settles sooner
-    return tuple(shapes)
+    return (*leading, *shapes)
