@@ -59,7 +59,9 @@ class Case:
             return report.ok and not report.gave_up_pipelining, report.peaks
         rig |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
         report = run_plan(plan, self.model, self.cards, **rig)
-        placed = plan.device_map or not plan.fits or blocks_placed(report) in plan._origin.recipe.placements
+        if self.loader == "exllamav3":  # where its trial may stop depends on the memory that is free now
+            plan = autosplit.check(self.model, plan.split, context=plan.context, **self.machine())
+        placed = plan.device_map or blocks_placed(report) in plan._origin.recipe.placements
         peaks = [
             max(each["peak_allocated"] + each["process"] - each["reserved"] for each in phases)
             for phases in zip(*report["phases"].values(), strict=True)
