@@ -16,6 +16,7 @@ from pathlib import Path
 
 from autosplit.loaders import LOADERS
 from autosplit.units import GIB
+from tests.rig.harness import require_rig
 from tests.rig.random_cases import LONGEST, a_miss_fails, draw_case, run_tightly
 
 STEP = 512  # tokens, to which a rival's longest context is sought
@@ -102,6 +103,7 @@ if __name__ == "__main__":
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--keep", type=Path, help="a folder for each case's result, so that a run can be resumed")
     args = parser.parse_args()
+    require_rig()
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor() as pool:
         seeds, folder = range(args.first, args.first + args.count), args.keep or Path(scratch)
         folder.mkdir(exist_ok=True)

@@ -5,6 +5,7 @@
 docs/accuracy.md names the sources.
 """
 
+import argparse
 import statistics
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from autosplit.api.job import Job
 from autosplit.loaders.rule import runs
 from autosplit.units import MIB
 from tests.checkpoints.gguf_files import snapshot_of
+from tests.rig.harness import require_rig
 from tests.rig.llama_cpp import compute_buffers
 
 OLD = {"platform": "linux", "flash_attn": False, "context": 8192}
@@ -70,7 +72,11 @@ def random_shapes(seeds, scratch):
 
 
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    args = parser.parse_args()
+    require_rig()
     with tempfile.TemporaryDirectory() as scratch:
         published(Path(scratch, "model.json"))
-        sys.exit(random_shapes(range(first, first + count), scratch) > 0)
+        sys.exit(random_shapes(range(args.first, args.first + args.count), scratch) > 0)

@@ -16,7 +16,7 @@ from pathlib import Path
 from autosplit.profiler import read_checkpoint
 from tests.checkpoints import write_folder
 from tests.checkpoints.gguf_files import model_named, write_gguf
-from tests.rig.harness import PYTHON
+from tests.rig.harness import PYTHON, require_rig
 
 RUNS = 9
 ACCELERATE = """
@@ -98,6 +98,7 @@ def more_cards(scratch):
 
 
 if __name__ == "__main__":
+    require_rig()
     with tempfile.TemporaryDirectory() as folder:
         for table in (beside_accelerate, more_tensors, more_cards):
             table(Path(folder))

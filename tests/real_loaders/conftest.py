@@ -1,9 +1,8 @@
 import pytest
 
-from tests.rig import harness
+from tests.rig.harness import require_rig
 
 
 @pytest.fixture(autouse=True, scope="session")
 def rig_is_built():
-    if not (harness.HOME / "vgpu" / "libvgpu.so").exists():
-        pytest.fail(f"There is no rig in {harness.HOME}. Build it with: tests/rig/setup.sh .rig", pytrace=False)
+    require_rig(lambda message: pytest.fail(message, pytrace=False))

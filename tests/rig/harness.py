@@ -16,6 +16,11 @@ CONTEXT_MIB = 300  # the rig's default
 RELEASES = {"autogptq": "auto-gptq=0.7.1,transformers=4.38.2", "gptqmodel": "gptqmodel=7.3.4"}
 
 
+def require_rig(stop=sys.exit):
+    if not (HOME / "vgpu" / "libvgpu.so").exists():
+        stop(f"There is no rig in {HOME}. Build it with `python run.py test-rig`, or set AUTOSPLIT_RIG to its folder.")
+
+
 def commas(values):
     return ",".join(map(str, values))
 

@@ -19,6 +19,7 @@ from tests.rig.harness import CONTEXT_MIB, MIB, blocks_placed, commas, machine_o
 # By the seed's last digit.
 LOADERS = ["exllama", *["exllamav2", "exllamav3", "llama.cpp"] * 2, "transformers", "autogptq", "gptqmodel"]
 MISS_MIB, LONGEST = 256, 65024  # the rig keeps the values of no more tokens
+MOST_REFUSALS = 30  # so many mean that the fault is not in the models
 LLAMA_GPTQ = ["llama-7b gptq", "llama-13b gptq --group-size 32", "llama-33b gptq --legacy", GUANACO, "llama-2-70b gptq"]
 DENSE = ["llama-13b", "llama-3.1-8b", "llama-3.3-70b", "mistral-7b", "yi-34b-200k", "qwen2.5-72b", "qwen3-32b"]
 OTHERS = ["gemma-2-27b", "mistral-large-123b", "mixtral-8x7b", "mixtral-11bx2"]
@@ -131,6 +132,7 @@ def draw_case(seed, scratch):
     """And its plan, at the longest context that the memory allows."""
     draw, loader = random.Random(seed), LOADERS[seed % len(LOADERS)]
     count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
+    refusals = 0
     while True:
         title, model, options = _draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
         size = sum(file.stat().st_size for file in model.parent.rglob("*") if file.is_file()) / MIB
@@ -148,6 +150,9 @@ def draw_case(seed, scratch):
             try:
                 longest = Job.prepare(model, case.machine()).memory_limit
             except autosplit.AutosplitError:  # not a model for this loader
+                refusals += 1
+                if refusals == MOST_REFUSALS:
+                    raise
                 break
             # For these, llama.cpp sorts tokens by expert on the host, from values that virtual cards do not compute.
             routed = any(kind in title for kind in ("IQ1_M", "F16")) and read_checkpoint(model).dimensions.experts
