@@ -164,7 +164,7 @@ class MapLoader(Loader):
         trace = self._trace(settings, self._run(start, stop), capability or USUAL_CAPABILITY)
         total *= self._sums[stop] - self._sums[start] > total - WARM_UP_SHORT  # it matters only then
         load = partial(self._loaded, start, stop, total)
-        need = _need_expandable(load(True), trace) if self.expandable or self._asks_for_expansion else 0
+        need = _need_expandable(load(True, None), trace) if self.expandable or self._asks_for_expansion else 0
         if not self.expandable:
             # Another prompt, or an order that was not followed exactly, can strand one of the largest segments more.
             stranded = 2 if not self._is_exact(settings) else 0 if self._asks_for_expansion else 1
@@ -172,7 +172,7 @@ class MapLoader(Loader):
         if settings.vision and start == 0:  # the picture is read before the prompt, and its segments may be pinned
             need += Tower.of(self.checkpoint).reading().play(Allocator())
         weights, cache = self._sums[stop] - self._sums[start], self._cache(settings, start, stop)
-        return Cost(weights, cache, need + load(self.expandable).small - weights - cache)
+        return Cost(weights, cache, need + load(self.expandable, None).small - weights - cache)
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         scratch = self._weights.parts[1].scratch * (stop > 1 and start <= len(self._shapes))

@@ -75,8 +75,8 @@ class Weights:
     def joins_experts(self) -> bool:
         return self.by_transformers and self.model.version >= (5,) and self.model.dimensions.experts > 0
 
-    def load(self, start: int, stop: int, total: int, expandable: bool, capacity: int | None = None) -> Loaded:
-        """`capacity` is that of the large pool."""
+    def load(self, start: int, stop: int, total: int, expandable: bool, capacity: int | None) -> Loaded:
+        """`capacity` is that of the large pool. It has no default, which a cache would take for another call."""
         parts, memory = self.parts[start:stop], Heap() if expandable else Allocator(capacity)
         if self.by_transformers and self.model.version >= (4, 50):
             wanted = sum(part.nbytes for part in parts)
