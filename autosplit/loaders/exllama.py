@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from autosplit.hardware.machine import Capability
 from autosplit.loaders import attention
-from autosplit.loaders.allocator import GRANULE, MIN_BLOCK, Allocator
+from autosplit.loaders.allocator import GRANULE, MIN_BLOCK, SMALL_LIMIT, SMALL_SEGMENT, Allocator
 from autosplit.loaders.attention import Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.rule import GreedyRule, Item
@@ -94,16 +94,18 @@ class ExLlama(Loader):
             allocator.keep(self._weights.blocks[-1].large)
         for block in self._weights.blocks[start : start + layers]:
             allocator.keep(block.large)
-        loading = 0
+        loading, small = 0, self._weights.small_pool(start, stop)
         if layers:
             positions, half, whole = attention.rotary_tables(settings.context, self.checkpoint.dimensions.head_dim)
-            passing = [allocator.take(size) for size in (positions, half, whole)]
-            allocator.keep([-whole, half, -whole, half])
+            # Small tables are made among temporaries, so each can pin a segment. The small buffers fit beside them.
+            small += SMALL_SEGMENT * (2 if half <= SMALL_LIMIT else 1)
+            passing = [allocator.take(size) for size in _large([positions, half, whole]) if size]
+            allocator.keep(_large([-whole, half, -whole, half]))
             loading = allocator.reserved + self._reorder_copy
             last = start + layers == len(self.checkpoint.layers)  # its temporaries stay in the constructor's locals
             for block_taken in passing * (not last):
                 allocator.give(block_taken)
-            allocator.keep(self._buffers(settings))
+            allocator.keep(_large(self._buffers(settings)))
             loading = max(loading, allocator.needed)
             allocator.empty_cache()
             for block_taken in passing * last:
@@ -117,7 +119,7 @@ class ExLlama(Loader):
             bool(layers),
             has_head,
         )
-        total = max(loading, allocator.held + workload.need(allocator.holes())) + self._weights.small_pool(start, stop)
+        total = max(loading, allocator.held + workload.need(allocator.holes())) + small
         total += round_up(layers * self._row_maps, GRANULE)
         weights, cache = self._weights.nbytes(start, stop), layers * self._cache(settings) * settings.cache_copies
         return Cost(weights, cache, total - weights - cache)
@@ -172,6 +174,10 @@ class ExLlama(Loader):
         """`temp_state`, `temp_mlp`, `temp_zeros_float` and `temp_dq`, on each card with layers."""
         row = 2 * self._intermediate
         return [settings.chunk * row, 2 * _FUSED_MLP_ROWS * row, _ZEROS_BUFFER, self._temp_dq]
+
+
+def _large(sizes: Sequence[int]) -> list[int]:
+    return [size * (abs(size) > SMALL_LIMIT) for size in sizes]
 
 
 def _check(checkpoint: Checkpoint) -> tuple[Module, Module]:
