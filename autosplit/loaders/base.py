@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 from autosplit.errors import AutosplitError, OptionError
 from autosplit.hardware.machine import Capability, Card, Platform
-from autosplit.loaders.rule import Rule
+from autosplit.loaders.rule import Leftover, Rule
 from autosplit.loaders.split_text import Given, Split, parse_max_memory, parse_split
 from autosplit.profiler.checkpoint import Attention, Checkpoint
 from autosplit.software import Software
@@ -87,6 +87,10 @@ class Cost(NamedTuple):
     @property
     def total(self) -> int:
         return self.weights + self.cache + self.working
+
+    def with_leftover(self, leftover: Leftover) -> Cost:
+        size, growth = leftover
+        return self._replace(working=self.working + growth, passing=self.passing + growth - size)
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,18 @@ class Room(NamedTuple):
     capability: Capability | None = None
 
 
+class Leftover(NamedTuple):
+    """What stays on a card from the block that a trial has moved on to the next."""
+
+    size: int = 0
+    growth: int = 0  # of the card's peak, which may be at another moment
+
+
 class Landing(NamedTuple):
     placement: Placement
     short: float = 0  # bytes by which the loader finds the numbers too small
     ceilings: tuple[int, ...] = ()  # the most that each card can need, given that a trial has accepted its run
+    leftovers: tuple[Leftover, ...] = ()
 
 
 class Rule(Protocol):

@@ -243,13 +243,15 @@ class Planner:
         return None
 
     def outcome(self, settings: Settings, landing: Landing) -> Outcome:
-        placement, numbers_short, ceilings = landing
-        costs = tuple(
-            slot.with_guest(
-                self._cost(settings, card, start, stop) if start < stop else self._idle_cost(settings, card)
-            )
-            for card, (slot, (start, stop)) in enumerate(zip(self.slots, runs(placement), strict=True))
-        )
+        placement, numbers_short, ceilings, leftovers = landing
+
+        def own(card: int, start: int, stop: int) -> Cost | None:
+            if start == stop:
+                return self._idle_cost(settings, card)
+            cost = self._cost(settings, card, start, stop)
+            return cost.with_leftover(leftovers[card]) if leftovers else cost
+
+        costs = tuple(self.slots[card].with_guest(own(card, *run)) for card, run in enumerate(runs(placement)))
         headroom = tuple(
             cost and slot.budget + slot.held - cost.total - self._adjustment(start, stop) * (start < stop)
             for slot, cost, (start, stop) in zip(self.slots, costs, runs(placement), strict=True)

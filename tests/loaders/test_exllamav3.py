@@ -89,3 +89,17 @@ def test_a_number_includes_the_draft_only_in_old_releases(snapshot):
         return next(n for n in range(8, 16) if job.planner.judge(job.settings_at(32768), str(n)).fits)
 
     assert last_number_needed("1.4.1") - last_number_needed("1.6.5") == 4  # its weights and 3.5 GiB of cache
+
+
+def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs(snapshot):
+    model, options = snapshot("many_experts exl3 --bits 7"), {"gpus": "6GB,6GB,6GB", "platform": "linux"}
+
+    def first_card(split, release="1.6.5"):
+        return autosplit.check(model, split, context=8192, assume=f"exllamav3={release}", **options).gpus[0]
+
+    undone, left, always_left = first_card("2.59,6,6"), first_card("2.7,6,6"), first_card("2.59,6,6", "1.5.1")
+    assert undone.layers == left.layers == always_left.layers
+    assert min(left.peak_bytes, always_left.peak_bytes) > undone.peak_bytes + 128 * MIB
+    job = Job.prepare(model, options)
+    planned = job.planner.placed(job.settings_at(8192), (undone.layers, 10, 17))
+    assert first_card(planned.split).peak_bytes == undone.peak_bytes

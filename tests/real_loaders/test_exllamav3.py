@@ -82,6 +82,14 @@ def test_check_knows_what_the_loader_accepts(folder):
         assert each.run(verdict, model)["status"] == status
 
 
+@pytest.mark.parametrize("split", ["2.2,24", "2.59,24"], ids=["it leaves four slabs", "its load is undone"])
+def test_check_counts_what_a_rejected_layer_leaves(split, folder):
+    each, model = case("many_experts exl3 --bits 7", [24576, 24576]), folder("many_experts exl3 --bits 7")
+    verdict = autosplit.check(model, split, context=8192, **each.machine())
+    report = each.run(verdict, model, other_mib=no_room(verdict))
+    assert verdict.fits and report["status"] == "ok"
+
+
 @pytest.mark.thorough
 def test_without_expandable_segments_as_on_windows(folder, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:False")

@@ -21,6 +21,8 @@ SEEDS = {
     "a prompt skips the last MLP": 120041,
     "AutoGPTQ's state returns to the first card after every layer": 130018,
     "ExLlama's fourth layer packs worst": 140130,
+    "each of ExLlama's small rotary tables pins a segment": 260040,
+    "a rejected layer leaves its slab behind": 260055,
     "a trial that may stop in three places": 100135,
 }
 

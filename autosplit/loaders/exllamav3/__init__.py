@@ -133,7 +133,7 @@ class ExLlamaV3(Loader):
             self._tower_cost[0] if settings.vision and not start else 0,
         )
         resting, running = self._after_load(settings, load, start, stop)
-        total = max(reach.most, reach.live + self._release.margin, running)
+        total = reach.peak(self._release.margin, running)
         weights = self._sums[stop] - self._sums[start] + tower
         cache = self._cache_sums(load.cache, load.tokens, load.slots, load.history)
         total += tower + EXTENSION_BYTES

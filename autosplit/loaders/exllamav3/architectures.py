@@ -27,6 +27,11 @@ class Release:
         return 0 if self.version < (1, 4, 5) else 64 * MIB if self.version < (1, 4, 6) else 16 * MIB
 
     @property
+    def returns_slabs(self) -> bool:
+        """Those of a module that runs out while it loads (abort_deferred_load). Once it has loaded, they stay."""
+        return self.version >= (1, 5, 3)
+
+    @property
     def expands_segments(self) -> bool:
         return self.version >= (1, 4, 8)
 

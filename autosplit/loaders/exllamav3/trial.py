@@ -15,16 +15,18 @@ from typing import NamedTuple
 from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap
 from autosplit.loaders.exllamav3.forward import Pass
 from autosplit.loaders.exllamav3.layers import Model
-from autosplit.loaders.exllamav3.weights import CACHE_HERE, Original, Slabs
-from autosplit.loaders.rule import Landing, Placement, Room, runs, shortest_decimal
+from autosplit.loaders.exllamav3.weights import CACHE_HERE, SLAB, Original, Slabs
+from autosplit.loaders.rule import Landing, Leftover, Placement, Room, runs, shortest_decimal
 from autosplit.loaders.shapes import LayerShape, Matrix
 from autosplit.loaders.trace import Trace
-from autosplit.units import GIB, MIB
+from autosplit.units import GIB, MIB, round_up
 
 TRIAL_LOGITS = 32  # max_output_size
 EXTENSION_BYTES = 38 * MIB  # outside PyTorch: 4 MiB of locks and a little, and two workspaces (exl3_devctx.cu)
 _LEAST_EXTENSION_BYTES = 16 * MIB
 _TRIFLES = 3 * SMALL_SEGMENT  # pointer tables, rotary frequencies, block tables, and tensors of one row
+_SLAB_PAGES = round_up(SLAB, PAGE) + PAGE  # what one slab can touch of an expandable segment
+_NARROWEST_INTERVAL = 0.01  # GiB
 
 
 class Reach(NamedTuple):
@@ -36,6 +38,12 @@ class Reach(NamedTuple):
     live: int  # allocated, with the largest pass on top: what the margin is added to
     least_live: int
     resting: int  # reserved after the load
+    loaded: int  # the least that holds the weights and caches
+    slabs_left: int  # that stay on the card if the module moves on after all
+    leaves_from: int  # the least room in which it gets far enough to leave them
+
+    def peak(self, margin: int, running: int) -> int:
+        return max(self.most, self.live + margin, running)
 
 
 class Load(NamedTuple):
@@ -123,7 +131,9 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
         passing = max(
             state * bool(layer) + best.peak_live, sum(size for size in packed.large if isinstance(size, Original))
         )
-        least = max(least, kept + packed.small_reserved + passing)
+        loaded = kept + packed.small_reserved
+        undone = model.release.returns_slabs and layer  # the final norm is a module of its own, and stays
+        least = max(least, loaded + passing)
         most = max(most, memory.peak + small + PAGE, kept + small + shared + output + largest)
         yield Reach(
             least=least,
@@ -132,6 +142,9 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
             live=kept + small + shared + output + largest,
             least_live=live + least_largest,
             resting=memory.held + small,
+            loaded=loaded,
+            slabs_left=packed.open_slabs,  # not only those open at its end, which a few KiB decide
+            leaves_from=loaded if undone else 0,
         )
 
 
@@ -173,8 +186,8 @@ class TrialRule:
                 for stop in range(stop_of(card, start, "most"), stop_of(card, start, "least") + 1):
                     paths.setdefault(stop, (*path, stop))
                     landings.append(finished((*path, stop), "most"))
-        likeliest, *others = dict.fromkeys(landings)
-        return [likeliest, *(each._replace(ceilings=self._ceilings(each.placement, numbers, rooms)) for each in others)]
+        likeliest, *others = (self._with_leftovers(each, numbers, rooms) for each in dict.fromkeys(landings))
+        return [likeliest, *(each._replace(ceilings=self._ceilings(each, numbers, rooms)) for each in others)]
 
     def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
         numbers = []
@@ -188,9 +201,31 @@ class TrialRule:
                 numbers.append(str(max(round(room.total / GIB), math.ceil(low))))
                 continue
             # Within the card's budget too, so that it is safe even if the loader should take more than foreseen.
-            high = min(self.reach(start, stop + 1, room).least, self._safe_cap(start, stop, room)) + already
-            numbers.append(shortest_decimal(low, max(high / GIB, low + 0.01)))
+            following = self.reach(start, stop + 1, room)
+            high = min(following.least, self._safe_cap(start, stop, room))
+            avoidable = (following.leaves_from + already) / GIB > low + _NARROWEST_INTERVAL
+            if avoidable and self._leftover(start, stop, high, room).growth:
+                high = following.leaves_from
+            numbers.append(shortest_decimal(low, max((high + already) / GIB, low + _NARROWEST_INTERVAL)))
         return ",".join(numbers)
+
+    def _leftover(self, start: int, stop: int, cap: int, room: Room) -> Leftover:
+        """The next module is loaded here before it is found too large, and the slabs that it left open are kept."""
+        if start == stop or stop == self.blocks:
+            return Leftover()
+        reach, following = self.reach(start, stop, room), self.reach(start, stop + 1, room)
+        slabs = min(following.slabs_left, (cap - reach.loaded) // SLAB)
+        if slabs <= 0 or cap < following.leaves_from:
+            return Leftover()
+        size, running = slabs * _SLAB_PAGES, self.running(start, stop, room)
+        return Leftover(size, reach.peak(self.margin, running + size) - reach.peak(self.margin, running))
+
+    def _with_leftovers(self, landing: Landing, numbers: Sequence[float], rooms: Sequence[Room]) -> Landing:
+        leftovers = (
+            self._leftover(start, stop, self._cap(start, number, room), room)
+            for (start, stop), number, room in zip(runs(landing.placement), numbers, rooms, strict=True)
+        )
+        return landing._replace(leftovers=tuple(leftovers))
 
     def _beyond_trial(self, start: int, stop: int, room: Room) -> int:
         """What a card needs on top of the most that its trial has seen."""
@@ -200,14 +235,18 @@ class TrialRule:
     def _safe_cap(self, start: int, stop: int, room: Room) -> int:
         return room.budget - self._beyond_trial(start, stop, room)
 
-    def _ceilings(self, placement: Placement, numbers: Sequence[float], rooms: Sequence[Room]) -> tuple[int, ...]:
-        def ceiling(start: int, stop: int, number: float, room: Room) -> int:
-            free = room.usable - self.margin - _LEAST_EXTENSION_BYTES - self.beside * (start == 0)
-            return min(int(number * GIB) - self._already(start, room), free) + self._beyond_trial(start, stop, room)
+    def _cap(self, start: int, number: float, room: Room, margin: int = 0) -> int:
+        """The most that a trial can take, by its number and by the card."""
+        free = room.usable - margin - _LEAST_EXTENSION_BYTES - self.beside * (start == 0)
+        return min(int(number * GIB) - self._already(start, room), free)
 
+    def _ceilings(self, landing: Landing, numbers: Sequence[float], rooms: Sequence[Room]) -> tuple[int, ...]:
+        cards = zip(runs(landing.placement), numbers, rooms, landing.leftovers, strict=True)
         return tuple(
-            ceiling(*run, number, room) if run[0] < run[1] else 0
-            for run, number, room in zip(runs(placement), numbers, rooms, strict=True)
+            self._cap(start, number, room, self.margin) + self._beyond_trial(start, stop, room) + leftover.size
+            if start < stop
+            else 0
+            for (start, stop), number, room, leftover in cards
         )
 
     def _already(self, start: int, room: Room) -> int:

@@ -14,7 +14,7 @@ from autosplit.units import KIB, MIB, round_up
 
 PADDING = 128  # of both sides of a matrix
 CACHE_HERE = 0  # marks where, among a layer's tensors, its cache is made
-_SLAB, _SLAB_ALIGNMENT, _MOST_OPEN_SLABS, _FULL_SLAB = 128 * MIB, 256, 8, 4 * KIB
+SLAB, _SLAB_ALIGNMENT, _MOST_OPEN_SLABS, _FULL_SLAB = 128 * MIB, 256, 8, 4 * KIB
 _ORDER = ("q", "k", "v", "o", "router", "up", "gate", "down")
 
 
@@ -90,6 +90,7 @@ class Packed(NamedTuple):
     large: list[int]  # what the module asks of PyTorch's large pool, with CACHE_HERE
     small_bytes: int  # of all modules so far
     small_reserved: int
+    open_slabs: int  # of this module's own, the most that the loader holds at once for later tensors
 
 
 class Slabs:
@@ -110,6 +111,7 @@ class Slabs:
         """_arena_alloc: the first open slab with room."""
         large: list[int] = []
         small, slabs = [], self._open
+        older, most_open = len(slabs), 0
         for size in module.sizes:
             if isinstance(size, Original):
                 large.append(size)
@@ -119,18 +121,21 @@ class Slabs:
                     if left >= size:
                         break
                 else:
-                    large.append(_SLAB)
+                    large.append(SLAB)
                     if len(slabs) == _MOST_OPEN_SLABS:
-                        slabs.remove(min(slabs))
+                        del slabs[index := slabs.index(min(slabs))]
+                        older -= index < older
                     index = len(slabs)
-                    slabs.append(_SLAB)
+                    slabs.append(SLAB)
+                    most_open = max(most_open, len(slabs) - older)
                 slabs[index] -= size
                 if slabs[index] < _FULL_SLAB:
                     del slabs[index]
+                    older -= index < older
             elif size == CACHE_HERE or abs(size) > SMALL_LIMIT:
                 large.append(abs(size))
             else:
                 small.append(round_up(abs(size), MIN_BLOCK))
         self._pool.keep(small)
         self._small_bytes += sum(small)
-        return Packed(large, self._small_bytes, self._pool.reserved)
+        return Packed(large, self._small_bytes, self._pool.reserved, most_open)
