@@ -7,8 +7,10 @@ Exit status: 0 it ran, 1 it did not fit, 2 anything else went wrong.
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import resource
@@ -194,4 +196,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # collecting torch's objects on the way out takes a sixth of a short run
     sys.exit(main())

@@ -1,5 +1,7 @@
 """Installs the stand-ins right after a program first imports torch, and a loader's own just before it is imported."""
 
+import atexit
+import gc
 import importlib.util
 import os
 import sys
@@ -24,6 +26,7 @@ def install():
     if os.environ.get("VGPU_FLASH_ATTN"):
         standins.flash_attn()
     SmallValues().__enter__()
+    atexit.register(gc.freeze)  # as in run_loader.py
 
 
 def install_for(package):
