@@ -23,6 +23,7 @@ SEEDS = {
     "ExLlama's fourth layer packs worst": 140130,
     "each of ExLlama's small rotary tables pins a segment": 260040,
     "a rejected layer leaves its slab behind": 260055,
+    "on one card, small tensors load in the file's order too": 270149,
     "a trial that may stop in three places": 100135,
 }
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from autosplit.loaders.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator, Heap
+from autosplit.loaders.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator, Heap, SmallPool
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.model import Model
 from autosplit.loaders.shapes import is_expert
@@ -42,6 +42,7 @@ class Part:
     small: Tensors
     small_later: Tensors  # not in the file, so they reach the card after all others
     originals: list[str] = field(default_factory=list)  # dropped once all have been converted
+    small_names: list[str] = field(default_factory=list)  # of `small`, in order; empty for one that is made later
     small_repacked: list[int] = field(default_factory=list)
     nbytes: int = 0
     scratch: int = 0
@@ -63,6 +64,9 @@ class Weights:
         names = (name for file in sorted(self.files) for name in self.files[file])
         return {name: position for position, name in enumerate(names)}
 
+    def _in_file_order(self, step: tuple[str, object]) -> int:
+        return self._file_order.get(step[0], len(self._file_order))
+
     @cached_property
     def parts(self) -> list[Part]:
         return [self._part(modules) for modules in self.blocks]
@@ -70,6 +74,14 @@ class Weights:
     @cached_property
     def _small(self) -> tuple[Stream, Stream]:
         return Stream([part.small for part in self.parts]), Stream([part.small_later for part in self.parts])
+
+    @cached_property
+    def _small_from_whole_files(self) -> int:
+        """A file has its tensors by type, so the gaps among the scales come too late for the smaller tensors."""
+        steps = (step for part in self.parts for step in zip(part.small_names, part.small.small, strict=True))
+        pool = SmallPool()
+        pool.keep(size for _, size in sorted(steps, key=self._in_file_order))
+        return pool.reserved
 
     @property
     def joins_experts(self) -> bool:
@@ -83,8 +95,9 @@ class Weights:
             memory.give(memory.take(max(1, min(wanted, total - WARM_UP_SHORT)) if total else wanted))
         steps = [step for part in parts for step in part.steps]
         steps.sort(key=lambda step: step[0] if self.by_transformers else step[0].startswith("~"))
-        if not self.by_transformers and len(parts) == len(self.parts):  # for one card, accelerate reads whole files
-            steps.sort(key=lambda step: self._file_order.get(step[0], len(self._file_order)))
+        whole_files = not self.by_transformers and len(parts) == len(self.parts)  # accelerate's way for one card
+        if whole_files:
+            steps.sort(key=self._in_file_order)
         blocks = {name: _take(memory, size) for name, size in steps}
         for name in (name for part in parts for name in part.originals if name in blocks):
             memory.give(blocks.pop(name))
@@ -115,8 +128,10 @@ class Weights:
         peak += round_up(max(part.reorder_copy for part in parts), GRANULE)
         if isinstance(memory, Allocator):
             memory.empty_cache()
+        stored, later = self._small
+        small = self._small_from_whole_files if whole_files else stored.small_pool(start, stop)
         # One more small segment holds what passes while loading, and the prompt.
-        small = sum(each.small_pool(start, stop) for each in self._small) + SMALL_SEGMENT
+        small += later.small_pool(start, stop) + SMALL_SEGMENT
         return Loaded(memory, peak, small + _scattered(tuple(size for part in parts for size in part.small_repacked)))
 
     def _part(self, modules: Sequence[Module]) -> Part:
@@ -127,8 +142,11 @@ class Weights:
             part.nbytes += size
             if size > SMALL_LIMIT:
                 part.steps.append((self._ordered(name), size))
-            else:
-                (part.small_later if name.startswith("~") else part.small).keep(size)
+            elif name.startswith("~"):
+                part.small_later.keep(size)
+            elif size:
+                part.small.keep(size)
+                part.small_names.append(name)
 
         for module in modules:
             if self.joins_experts and module.role and is_expert(module.name):
@@ -144,6 +162,7 @@ class Weights:
                 keep(f"{'~' * (converted or stored is None)}{module.name}.{name}", size)
             for size in self.kernel.row_maps(module):
                 part.small.keep(size)
+                part.small_names.append("")
             part.scratch = max(part.scratch, self.kernel.scratch(module))
             if self.kernel.name.startswith("exllama") and self.kernel.row_maps(module):
                 part.reorder_copy = max(part.reorder_copy, module.parts["qweight"].nbytes)
