@@ -57,7 +57,7 @@ class ExLlamaV3Adapter(Adapter):
         found = self.placement(model)
         if getattr(model, "loaded_tp", False) or None in found:
             raise AutosplitError("This plan is a layer split. Load the model with plan.load_kwargs, without tensor_p.")
-        if found not in self.recipe.placements:  # its own trial has shown that a chunk runs
+        if not self.recipe.foresees(found):  # its own trial has shown that a chunk runs
             log.warning(
                 "ExLlamaV3 placed the model's blocks %s, and the plan %s. A full context may not fit.",
                 per_card(found),

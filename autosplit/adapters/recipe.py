@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,17 @@ class Recipe:
     def used_cards(self) -> list[int]:
         placements = self.placements + (self.draft or {}).get("placements", [])
         return sorted({card for placement in placements for card in placement})
+
+    def foresees(self, found: Sequence[int | None]) -> bool:
+        """A card's need depends on its own blocks alone, so `placements` do not list every combination."""
+
+        def blocks_on(card: int | None, placement: Sequence[int | None]) -> list[bool]:
+            return [each == card for each in placement]
+
+        return all(
+            any(blocks_on(card, planned) == blocks_on(card, found) for planned in self.placements)
+            for card in set(found)
+        )
 
     @property
     def draft_recipe(self) -> Recipe | None:
