@@ -97,7 +97,7 @@ def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs
     def first_card(split, release="1.6.5"):
         return autosplit.check(model, split, context=8192, assume=f"exllamav3={release}", **options).gpus[0]
 
-    undone, left, always_left = first_card("2.59,6,6"), first_card("2.7,6,6"), first_card("2.59,6,6", "1.5.1")
+    undone, left, always_left = first_card("2.57,6,6"), first_card("2.7,6,6"), first_card("2.57,6,6", "1.5.1")
     assert undone.layers == left.layers == always_left.layers
     assert min(left.peak_bytes, always_left.peak_bytes) > undone.peak_bytes + 128 * MIB
     job = Job.prepare(model, options)

@@ -82,12 +82,22 @@ def test_check_knows_what_the_loader_accepts(folder):
         assert each.run(verdict, model)["status"] == status
 
 
-@pytest.mark.parametrize("split", ["2.2,24", "2.59,24"], ids=["it leaves four slabs", "its load is undone"])
+@pytest.mark.parametrize("split", ["2.2,24", "2.57,24"], ids=["it leaves four slabs", "its load is undone"])
 def test_check_counts_what_a_rejected_layer_leaves(split, folder):
     each, model = case("many_experts exl3 --bits 7", [24576, 24576]), folder("many_experts exl3 --bits 7")
     verdict = autosplit.check(model, split, context=8192, **each.machine())
     report = each.run(verdict, model, other_mib=no_room(verdict))
     assert verdict.fits and report["status"] == "ok"
+
+
+def test_a_number_does_not_count_what_touching_the_card_reserved(folder):
+    """The head takes a little more than the 253 MiB of its card's number, and is accepted."""
+    each = case("qwen3_draft exl3 --bits 3.48 --seed 23", [1254, 1105, 1490, 1330, 1155, 1857])
+    model = folder(each.recipe)
+    verdict = autosplit.check(model, "0.364,0,0.306,0.247,0.25,2", context=2048, **each.machine())
+    placed = blocks_placed(each.run(verdict, model))
+    assert placed[-1] == 3 and verdict._origin.recipe.foresees(placed)
+    assert not verdict._origin.recipe.foresees([0] * len(placed))
 
 
 @pytest.mark.thorough

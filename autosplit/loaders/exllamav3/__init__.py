@@ -153,9 +153,15 @@ class ExLlamaV3(Loader):
         def running(start: int, stop: int, room: Room) -> int:
             return self._after_load(settings, self._load(settings, room.capability), start, stop)[1]
 
+        def uncounted(room: Room) -> int:
+            """set_memory_fraction_use adds what touch_device has just reserved."""
+            workspace = self._load(settings, room.capability).workspace
+            large = round_up(workspace, PAGE) if self.expandable else segment_for(workspace)
+            return (SMALL_SEGMENT + large) * self._release.caps_each_load
+
         tower = self._tower_cost[0] if settings.vision else 0
         alone = self._release.caps_each_load or settings.loads_first
-        return TrialRule(len(self.blocks), reach, running, tower, self._release.margin, alone)
+        return TrialRule(len(self.blocks), reach, running, tower, self._release.margin, alone, uncounted)
 
     def flags(self, settings: Settings, split: str) -> list[str]:
         flags = ["--gpu_split", split, "--cache_size", str(settings.tokens_cached)]

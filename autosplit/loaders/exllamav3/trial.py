@@ -156,6 +156,7 @@ class TrialRule:
     beside: int  # a vision tower, loaded before on the first card used
     margin: int
     caps_each_load: bool
+    uncounted: Callable[[Room], int]  # what the loader reserves before a number starts to count
 
     def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
         def stop_of(card: int, start: int, bound: str) -> int:
@@ -195,13 +196,12 @@ class TrialRule:
             if start == stop:
                 numbers.append("0")
                 continue
-            already = self._already(start, room)
-            low = (self.reach(start, stop, room).most + already) / GIB
+            low = (self.reach(start, stop, room).most + self._already(start, room, hopeful=False)) / GIB
             if stop == self.blocks:
                 numbers.append(str(max(round(room.total / GIB), math.ceil(low))))
                 continue
             # Within the card's budget too, so that it is safe even if the loader should take more than foreseen.
-            following = self.reach(start, stop + 1, room)
+            following, already = self.reach(start, stop + 1, room), self._already(start, room, hopeful=True)
             high = min(following.least, self._safe_cap(start, stop, room))
             avoidable = (following.leaves_from + already) / GIB > low + _NARROWEST_INTERVAL
             if avoidable and self._leftover(start, stop, high, room).growth:
@@ -238,7 +238,7 @@ class TrialRule:
     def _cap(self, start: int, number: float, room: Room, margin: int = 0) -> int:
         """The most that a trial can take, by its number and by the card."""
         free = room.usable - margin - _LEAST_EXTENSION_BYTES - self.beside * (start == 0)
-        return min(int(number * GIB) - self._already(start, room), free)
+        return min(int(number * GIB) - self._already(start, room, hopeful=True), free)
 
     def _ceilings(self, landing: Landing, numbers: Sequence[float], rooms: Sequence[Room]) -> tuple[int, ...]:
         cards = zip(runs(landing.placement), numbers, rooms, landing.leftovers, strict=True)
@@ -249,8 +249,10 @@ class TrialRule:
             for (start, stop), number, room, leftover in cards
         )
 
-    def _already(self, start: int, room: Room) -> int:
-        return 0 if self.caps_each_load else room.held + self.beside * (start == 0)
+    def _already(self, start: int, room: Room, *, hopeful: bool) -> int:
+        """What a number has to cover beside the run. An earlier model may have filled what is uncounted."""
+        earlier = room.held + self.beside * (start == 0)
+        return (0 if self.caps_each_load else earlier) - self.uncounted(room) * (hopeful or not earlier)
 
     def _short(self, start: int, stop: int, number: float, room: Room, bound: str) -> float:
         """By how much the number or the card is too small for the loader to accept the run."""
@@ -258,4 +260,4 @@ class TrialRule:
         need: int = getattr(reach, bound)
         physical = max(need, (reach.least_live if hopeful else reach.live) + self.margin)
         physical += (_LEAST_EXTENSION_BYTES if hopeful else EXTENSION_BYTES) + self.beside * (start == 0)
-        return max(need + self._already(start, room) - number * GIB, physical - room.usable)
+        return max(need + self._already(start, room, hopeful=hopeful) - number * GIB, physical - room.usable)
