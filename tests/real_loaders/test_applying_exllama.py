@@ -42,7 +42,7 @@ starts = []
 @pytest.mark.parametrize("machine", sample([EQUAL, REVERSED], 1), ids=["2x24GB", "reversed"])
 @pytest.mark.parametrize(
     ("recipe", "loader"),
-    [(GUANACO, "exllama"), (GUANACO, "exllamav2"), ("llama-3.3-70b exl2 --bits 4.65", "exllamav2")],
+    sample([(GUANACO, "exllama"), (GUANACO, "exllamav2"), ("llama-3.3-70b exl2 --bits 4.65", "exllamav2")], 0, 2),
 )
 def test_load_and_the_snippet_run_at_full_context(recipe, loader, machine, folder):
     model, environment = folder(recipe), program_environment(**machine)

@@ -1,6 +1,7 @@
 """Loading, peer fixes and `verify` for ExLlamaV3 and the device-map loaders; drafts and towers."""
 
 import json
+from itertools import product
 
 import pytest
 
@@ -52,8 +53,7 @@ def plan_of(environment, model, *more):
     return json.loads(done.stdout) if "--json" in more else done.stdout
 
 
-@pytest.mark.parametrize("way", ["load", "snippet"])
-@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize(("loader", "way"), sample(product(LOADERS, ["load", "snippet"]), 0, 1, 2, 3, 4, 7))
 def test_load_and_the_snippet_run_at_full_context(loader, way, folder_with_tokenizer):
     recipe, cards, libraries = LOADERS[loader]
     model, environment = folder_with_tokenizer(recipe), program_environment(cards, libraries)
@@ -103,7 +103,7 @@ result = torch.equal(arrived[0], sent)
             ("gptqmodel", "gptqmodel"),
             ("exllamav3", "exllamav3-0.0.30"),
         ],
-        *(0, 1, 2),
+        *(0, 2),
     ),
 )
 def test_a_crossing_tensor_arrives_wrong_without_us_and_right_with_us(loader, libraries, folder_with_tokenizer):
@@ -154,7 +154,7 @@ result = loads, torch.cuda.memory_allocated(1)
 
 @pytest.mark.parametrize(
     ("loader", "form", "libraries"),
-    [("exllamav2", "exl2", None), ("exllamav3", "exl3", None), *sample([("exllamav3", "exl3", "exllamav3-0.0.30")])],
+    sample([("exllamav2", "exl2", None), ("exllamav3", "exl3", None), ("exllamav3", "exl3", "exllamav3-0.0.30")], 1),
 )
 def test_a_32b_with_a_draft_on_24_and_12_gb(loader, form, libraries, folder):
     """At the longest context, where the 32B has to share the slower card with the draft."""
@@ -189,7 +189,7 @@ READ_PICTURE = {
             ("exllamav2", "exl2", [3072, 2816]),
             ("transformers", "fp16", [5120, 4096]),
         ],
-        *(0, 1),
+        0,
     ),
 )
 def test_a_vision_tower_reads_a_picture_beside_a_full_context(loader, form, cards, folder):
@@ -208,6 +208,7 @@ def test_a_vision_tower_reads_a_picture_beside_a_full_context(loader, form, card
     )
 
 
+@pytest.mark.thorough
 def test_smollm2_from_the_hub_across_two_cards_that_cannot_hold_it_alone():
     """It has 257 MiB of weights, and each card has 250 MiB left beside its CUDA context."""
     source = """

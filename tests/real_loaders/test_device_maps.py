@@ -82,7 +82,7 @@ def test_with_the_plans_variables_a_shorter_prompt_runs_too(case, folder_with_to
     assert (report["status"], report["message"], report["expandable"]) == ("ok", None, True)
 
 
-@pytest.mark.parametrize("case", sample(TIGHT, 0, 9), ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT, 0), ids=str)
 def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer, request):
     """Each card in turn takes all that it can run, with the others made huge. What is left must sink the last."""
     model = folder_with_tokenizer(case.recipe)
@@ -130,7 +130,7 @@ def test_a_map_that_runs_longer_by_luck_fails_with_more_memory(folder_with_token
     assert LUCKY.run(plan, model, other_mib=no_room(plan))["status"] == "ok"
 
 
-@pytest.mark.parametrize(("context", "status"), [(2048, "oom"), (1024, "ok")])
+@pytest.mark.parametrize(("context", "status"), sample([(2048, "oom"), (1024, "ok")], 0))
 def test_guanaco_with_a_max_memory_of_24000mb_each(context, status, folder):
     model, cards = folder(GUANACO), [24576, 24576]
     options = machine_options(cards, loader="autogptq") | {"loader": "autogptq", "context": context}

@@ -91,7 +91,7 @@ TIGHT = [
 ]
 
 
-@pytest.mark.parametrize(("model", "card", "pinned", "choices"), sample(TIGHT, 1, 3), ids=str)
+@pytest.mark.parametrize(("model", "card", "pinned", "choices"), sample(TIGHT, 3), ids=str)
 def test_its_settings_run_with_no_room_to_spare(model, card, pinned, choices, tmp_path):
     result = advice(model, card, pinned, **choices)
     assert result.fits

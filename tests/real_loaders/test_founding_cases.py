@@ -6,13 +6,14 @@ import pytest
 
 import autosplit
 from tests.checkpoints import GUANACO, write_folder
+from tests.real_loaders.cases import sample
 from tests.rig.harness import PYTHON, card_environment, layers_placed, run_command, run_loader, run_plan
 
 pytestmark = pytest.mark.rig
 TWO_3090S = [24576, 24576]
 
 
-@pytest.mark.parametrize("python", [None, PYTHON], ids=["torch unknown", "torch detected"])
+@pytest.mark.parametrize("python", sample([None, PYTHON], 1), ids=["torch unknown", "torch detected"])
 def test_guanaco_verdicts(folder, python):
     model, options = folder(GUANACO), {"gpus": "2x3090", "loader": "exllama", "python": python}
     obvious, folk = (autosplit.check(model, split, **options) for split in ("24,24", "17.2,24"))
@@ -32,7 +33,7 @@ def test_guanaco_verdicts(folder, python):
     assert abs(really_free[0] - really_free[1]) <= one_layer
 
 
-@pytest.mark.parametrize("remedy", ["--context", "--cache"])
+@pytest.mark.parametrize("remedy", sample(["--context", "--cache"], 0))
 def test_yi_200k_on_an_a6000(folder, cli, remedy):
     model = folder("yi-34b-200k exl2 --bits 3.0 --unlabelled")
     command = ["plan", model, "--gpus", "A6000", "--context", "200000", "--flash-attn", "--platform", "linux"]

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from autosplit.adapters import peer_probe
+from tests.real_loaders.cases import sample
 from tests.rig.harness import PYTHON, program_environment, run_command, run_program
 
 pytestmark = pytest.mark.rig
@@ -33,7 +34,7 @@ result = torch.equal(arrived[0], sent)
 
 @pytest.mark.parametrize(
     ("loader", "fault"),
-    [("exllama", {}), ("exllama", {"peer_source": 0}), ("exllamav2", {"peer_min_kib": 512})],
+    sample([("exllama", {}), ("exllama", {"peer_source": 0}), ("exllamav2", {"peer_min_kib": 512})], 1, 2),
     ids=["v1", "v1, one direction", "V2, which misses large copies"],
 )
 def test_a_crossing_tensor_arrives_wrong_without_us_and_right_with_us(loader, fault, folder):

@@ -26,13 +26,17 @@ SEEDS = {
     "on one card, small tensors load in the file's order too": 270149,
     "a trial that may stop in three places": 100135,
 }
+MISSES_IN_CI = [list(SEEDS.values()).index(seed) for seed in (100114, 120041, 100135)]
 
 
 @pytest.mark.parametrize("seed", SEEDS.values(), ids=SEEDS)
-def test_the_plan_runs_and_a_miss_does_not(seed, tmp_path):
-    case, plan = draw_case(seed, tmp_path)
-    assert run_tightly(case, plan)[0]
-    assert a_miss_fails(case, plan, seed)
+def test_the_plan_runs(seed, tmp_path):
+    assert run_tightly(*draw_case(seed, tmp_path))[0]
+
+
+@pytest.mark.parametrize("seed", sample(SEEDS.values(), *MISSES_IN_CI), ids=SEEDS)
+def test_a_miss_does_not(seed, tmp_path):
+    assert a_miss_fails(*draw_case(seed, tmp_path), seed)
 
 
 UNQUANTIZED = [

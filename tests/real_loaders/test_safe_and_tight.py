@@ -63,7 +63,7 @@ def assert_runs_as_planned(case, plan, model, **rig):
     return report
 
 
-@pytest.mark.parametrize("case", [*sample(TIGHT, 0, 1, 3, 5, 7, 9, 11, 13), *sample(SAFE, 3, 10, 16)], ids=str)
+@pytest.mark.parametrize("case", [*sample(TIGHT, 0, 1, 3, 5, 7, 9, 11), *sample(SAFE, 3, 10, 16)], ids=str)
 def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))
@@ -75,7 +75,7 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     assert blocks == [f"cuda:{sum(stop <= block for stop in stops)}" for block in range(stops[-1])]
 
 
-@pytest.mark.parametrize("case", sample(TIGHT, 0, 4, 10), ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT, 0, 4), ids=str)
 def test_no_manual_split_runs_much_longer(case, folder):
     """Each card in turn takes all that it can run, with the others made huge. What is left must sink the last."""
     model, machine = folder(case.recipe), machine_options(case.cards)
@@ -102,7 +102,7 @@ def test_no_manual_split_runs_much_longer(case, folder):
     assert not runs_on(count - 1, start, end)
 
 
-@pytest.mark.parametrize("case", sample(TIGHT[4:], 0, 6), ids=str)
+@pytest.mark.parametrize("case", sample(TIGHT[4:], 0), ids=str)
 def test_the_loaders_own_autosplit_does_not_reach_further(case, folder):
     model = folder(case.recipe)
     plan = case.longest(model, **machine_options(case.cards))
@@ -148,7 +148,9 @@ def test_xformers(folder):
     assert_runs_as_planned(case, plan, model, xformers=True, other_mib=no_room(plan))
 
 
-@pytest.mark.parametrize(("gpus", "cards", "capability"), [("2xT4", 15360, "7.5"), ("2x5070", 12227, "12.0")])
+@pytest.mark.parametrize(
+    ("gpus", "cards", "capability"), sample([("2xT4", 15360, "7.5"), ("2x5070", 12227, "12.0")], 1)
+)
 def test_other_generations_of_cards(gpus, cards, capability, folder):
     case = Case("qwen3-32b exl2 --bits 4.65", [cards] * 2, {"cache": "fp16"})
     model = folder(case.recipe)
@@ -156,7 +158,7 @@ def test_other_generations_of_cards(gpus, cards, capability, folder):
     assert_runs_as_planned(case, plan, model, capability=capability, other_mib=no_room(plan))
 
 
-@pytest.mark.parametrize("strategy", ["balanced", "speed", "spread"])
+@pytest.mark.parametrize("strategy", sample(["balanced", "speed", "spread"], 1, 2))
 def test_strategies_and_skipped_cards(strategy, folder):
     case = Case("llama-13b exl2", [12288, 24564, 8192])
     model = folder(case.recipe)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoints import GUANACO, write_folder
+from tests.real_loaders.cases import sample
 from tests.rig.harness import MIB, PYTHON, program_environment, run_command
 
 pytestmark = pytest.mark.rig
@@ -42,7 +43,7 @@ def test_a_costly_context_fails_once_and_then_is_planned_for(folder):
         assert plan["gpus"][0]["overhead_bytes"] == mib * MIB
 
 
-@pytest.mark.parametrize("loader", ["exllama", "exllamav2"])
+@pytest.mark.parametrize("loader", sample(["exllama", "exllamav2"], 1))
 def test_predicted_is_close_to_measured_and_a_profile_records_it(loader, folder):
     environment = program_environment(TWO_3090S, peer="corrupt")
     options = ["--loader", loader, "--overhead", "300MB", "--python", PYTHON]
