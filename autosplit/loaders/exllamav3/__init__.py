@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from types import MappingProxyType
 
@@ -147,15 +147,17 @@ class ExLlamaV3(Loader):
         return self._sums[stop] - self._sums[start] + cache[stop] - cache[start] + working
 
     def rule(self, settings: Settings) -> TrialRule:
+        load_on = lru_cache(maxsize=None)(partial(self._load, settings))
+
         def reach(start: int, stop: int, room: Room) -> Reach:
-            return self._trials(self._load(settings, room.capability), start)[stop - start]
+            return self._trials(load_on(room.capability), start)[stop - start]
 
         def running(start: int, stop: int, room: Room) -> int:
-            return self._after_load(settings, self._load(settings, room.capability), start, stop)[1]
+            return self._after_load(settings, load_on(room.capability), start, stop)[1]
 
         def uncounted(room: Room) -> int:
             """set_memory_fraction_use adds what touch_device has just reserved."""
-            workspace = self._load(settings, room.capability).workspace
+            workspace = load_on(room.capability).workspace
             large = round_up(workspace, PAGE) if self.expandable else segment_for(workspace)
             return (SMALL_SEGMENT + large) * self._release.caps_each_load
 
