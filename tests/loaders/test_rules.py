@@ -68,7 +68,7 @@ def test_a_trial_can_always_land_where_it_was_asked_to(stops, pages):
     placement = (*sorted(stops), 81)
     rule, rooms = loader("exllamav3").rule(Settings(256 * pages)), [Room(24 * 2**30)] * len(placement)
     landings = rule.replay([float(number) for number in rule.encode(placement, rooms).split(",")], rooms)
-    assert landings[0].placement == placement and not any(landing.short for landing in landings)
+    assert landings[0]._replace(leftovers=()) == Landing(placement) and not any(landing.short for landing in landings)
 
 
 @pytest.mark.parametrize("name", LOADERS)
