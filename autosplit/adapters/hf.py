@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import reduce
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, ClassVar
 
 from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter, call_text
+from autosplit.adapters.recipe import map_lines
 from autosplit.adapters.through_host import copy_through_host
 from autosplit.errors import AutosplitError
 from autosplit.progress import Progress
@@ -128,23 +128,6 @@ class GPTQModelAdapter(MapAdapter):
         kernel = str(self.recipe.options["kernel"])
         chosen = {"backend": _BACKENDS.get(kernel, kernel), "attn_implementation": _ATTENTION[self.recipe.kernels[0]]}
         return super().load_kwargs() | chosen
-
-
-def map_lines(device_map: Mapping[str, int]) -> Iterator[str]:
-    """Python that builds the map, with a line for each run of layers. The order counts: the first card comes first."""
-
-    def run_of(entry: tuple[str, int]) -> tuple[str, bool, int]:
-        layer = re.fullmatch(r"([\w.]+\.)\d+", entry[0], re.ASCII)
-        return layer[1] if layer else entry[0], bool(layer), entry[1]
-
-    operator = "="
-    for (name, numbered, card), entries in groupby(device_map.items(), run_of):
-        if numbered:
-            numbers = [int(key[len(name) :]) for key, _ in entries]
-            yield f"device_map {operator} {{f'{name}{{i}}': {card} for i in range({numbers[0]}, {numbers[-1] + 1})}}"
-        else:
-            yield f"device_map {operator} {{{name!a}: {card}}}"
-        operator = "|="
 
 
 def _unwrapped(model: Any) -> Any:

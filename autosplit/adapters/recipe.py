@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -54,3 +56,20 @@ class Recipe:
     @property
     def path(self) -> Path:
         return Path(self.folder or "path/to/model")
+
+
+def map_lines(device_map: Mapping[str, int]) -> Iterator[str]:
+    """Python that builds the map, with a line for each run of layers. The order counts: the first card comes first."""
+
+    def run_of(entry: tuple[str, int]) -> tuple[str, bool, int]:
+        layer = re.fullmatch(r"([\w.]+\.)\d+", entry[0], re.ASCII)
+        return layer[1] if layer else entry[0], bool(layer), entry[1]
+
+    operator = "="
+    for (name, numbered, card), entries in groupby(device_map.items(), run_of):
+        if numbered:
+            numbers = [int(key[len(name) :]) for key, _ in entries]
+            yield f"device_map {operator} {{f'{name}{{i}}': {card} for i in range({numbers[0]}, {numbers[-1] + 1})}}"
+        else:
+            yield f"device_map {operator} {{{name!a}: {card}}}"
+        operator = "|="

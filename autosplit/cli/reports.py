@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
 
+from autosplit.adapters.recipe import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.cli.output import WIDTH, continued, note, wrap
 from autosplit.hardware.machine import Machine
@@ -68,8 +69,6 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     elif judged:
         yield f"  {_split_words(plan)} fits."
     elif plan.device_map:
-        from autosplit.adapters.hf import map_lines
-
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"
     elif not (host_options := loader_named(plan.loader).host_options):

@@ -89,17 +89,19 @@ class Allocator:
 
     def give(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
-        small, edges = size <= SMALL_LIMIT, self._edges
-        if after := edges.pop(start + size, 0):
-            self._free[small].remove(after)
-            size += after >> _SHIFT
+        free, edges, end = self._free[size <= SMALL_LIMIT], self._edges, start + size
+        if after := edges.pop(end, 0):
+            del free[bisect_left(free, after)]
+            end += after >> _SHIFT
         if before := edges.pop(~start, 0):
-            self._free[small].remove(before)
-            start, size = before & _ADDRESS, size + (before >> _SHIFT)
-        block = edges[start] = edges[~(start + size)] = size << _SHIFT | start
-        insort(self._free[small], block)
+            del free[bisect_left(free, before)]
+            start = before & _ADDRESS
+        if after or before:
+            block = (end - start) << _SHIFT | start
+        edges[start] = edges[~end] = block
+        insort(free, block)
         if block in self._segments:
-            self.idle += size
+            self.idle += end - start
 
     def keep(self, sizes: Iterable[int]) -> None:
         """Allocate for good. A negative size is a passing tensor, from which the next one is converted."""

@@ -53,6 +53,7 @@ class Settings:
     whole_windows: bool = False  # sliding layers keep the whole context
     shifts: bool = False  # cached keys get moved to other positions
     closely: bool = False  # costs are worked out in full, where that is too slow for a search
+    hastily: bool = False  # costs leave out a slow part that seldom decides, so they may be too low
 
     @property
     def tokens_cached(self) -> int:
@@ -218,6 +219,10 @@ class Loader(ABC):
 
     def can_cost_closely(self, settings: Settings) -> bool:
         """Whether `closely` may lower a cost."""
+        return False
+
+    def can_cost_hastily(self) -> bool:
+        """Whether `hastily` saves time."""
         return False
 
     def with_expandable_segments(self) -> Loader | None:

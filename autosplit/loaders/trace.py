@@ -126,11 +126,12 @@ class Descent:
 
     def __init__(self, trace: Trace, start: Allocator) -> None:
         self._steps, self._blocks = trace.steps, [0] * len(trace.steps)
+        self._following = [*trace.steps[1:], 0]
         self._states = [start.copied()]  # before every _STRIDE-th step
 
     def peak(self, capacity: int) -> int:
         """The most that is reserved. Above `capacity`, it ran out, and gave up early."""
-        steps, blocks, states = self._steps, self._blocks, self._states
+        steps, following, blocks, states = self._steps, self._following, self._blocks, self._states
         while len(states) > 1 and states[-1].peak > capacity:
             states.pop()
         for first in range(_STRIDE * (len(states) - 1), len(steps), _STRIDE):
@@ -138,10 +139,13 @@ class Descent:
             memory.peak, take, give = states[-1].peak, memory.take, memory.give
             states.append(memory)
             for position, step in enumerate(steps[first : first + _STRIDE], first):
-                if step > 0:
-                    blocks[position] = take(step)
+                if step < 0:
+                    if block := blocks[~step]:
+                        give(block)
+                elif following[position] == ~position and memory.has_room(step):  # it leaves no mark
+                    blocks[position] = 0
                 else:
-                    give(blocks[~step])
+                    blocks[position] = take(step)
             if memory.peak > capacity:
                 break
         return states[-1].peak

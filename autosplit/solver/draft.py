@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 from autosplit.loaders.base import Settings
@@ -19,12 +21,12 @@ class DraftPlanner(Planner):
         return replace(self, kernels=kernels, draft=self.draft.with_kernels(own))
 
     def plan(self, settings: Settings) -> Verdict:
-        draft = self._place_draft(settings)
-        return replace(self._beside(draft).plan(settings), draft=draft)
+        draft, main = self._after_draft(settings)
+        return replace(main.plan(settings), draft=draft)
 
     def judge(self, settings: Settings, split: str) -> Verdict:
-        draft = self._place_draft(settings)
-        return replace(self._beside(draft).judge(settings, split), draft=draft)
+        draft, main = self._after_draft(settings)
+        return replace(main.judge(settings, split), draft=draft)
 
     def judge_both(self, settings: Settings, split: str, draft_split: str) -> Verdict:
         draft = replace(self.draft, slots=self.slots).judge(self.draft_settings(settings), draft_split)
@@ -33,16 +35,22 @@ class DraftPlanner(Planner):
     def fits(self, settings: Settings) -> bool:
         if settings.context > self.context_limit(settings):
             return False
-        return (draft := self._place_draft(settings)).fits and self._beside(draft).fits(settings)
+        draft, main = self._after_draft(settings)
+        return draft.fits and main.fits(settings)
 
     def has_room(self, settings: Settings) -> bool:
-        return (draft := self._place_draft(settings)).fits and self._beside(draft).has_room(settings)
+        draft, main = self._after_draft(settings)
+        return draft.fits and main.has_room(settings)
 
     def context_limit(self, settings: Settings) -> int:
         return min(super().context_limit(settings), self.draft.context_limit(settings))
 
     def draft_settings(self, settings: Settings) -> Settings:
         return replace(settings, vision=False, **self.differences)
+
+    @cached_property
+    def _after_draft(self) -> Callable[[Settings], tuple[Verdict, Planner]]:
+        return cache(lambda settings: (draft := self._place_draft(settings), self._beside(draft)))
 
     def _place_draft(self, settings: Settings) -> Verdict:
         """Whole, on the slowest card that holds it. Only if none does is it split."""

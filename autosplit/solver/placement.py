@@ -18,9 +18,9 @@ Packing = Callable[["Packer", Sequence[int]], Placement | None]
 
 
 class Packer:
-    def __init__(self, blocks: int, need: Need, estimate: Need | None = None, floor: Need | None = None) -> None:
-        """`estimate` is near `need`, and `floor` never above it. Both change the time taken, never the result."""
-        self.blocks, self.need, self._floor = blocks, need, floor
+    def __init__(self, blocks: int, need: Need, estimate: Need | None = None, floors: Sequence[Need] = ()) -> None:
+        """`estimate` is near `need`, and no floor is above it. They change the time taken, never the result."""
+        self.blocks, self.need, self._bounds = blocks, need, (*floors, need)
         self._rough = Packer(blocks, estimate) if estimate else None
 
     def fill(self, budgets: Sequence[int]) -> Placement | None:
@@ -30,10 +30,8 @@ class Packer:
             stops.append(self._reach(card, stops[-1], budget))
         return (*stops[1:], self.blocks) if self._finishes(len(budgets) - 1, stops[-1], budgets[-1]) else None
 
-    def holds(self, placement: Placement, budgets: Sequence[int]) -> bool:
-        used = [(card, *run) for card, run in enumerate(runs(placement)) if run[0] < run[1]]
-        used.sort(key=lambda each: budgets[each[0]] - (self._rough or self).need(*each))  # the likeliest miss first
-        return all(self.need(*each) <= budgets[each[0]] for each in used)
+    def holds(self, card: int, start: int, stop: int, limit: int) -> bool:
+        return all(bound(card, start, stop) <= limit for bound in self._bounds)
 
     def balanced(self, budgets: Sequence[int]) -> Placement | None:
         """The fewest cards, and among those placements the one whose tightest card has the most room."""
@@ -77,16 +75,15 @@ class Packer:
         return self._even(budgets, Packer.fill, (0,) * largest + (self.blocks,) * (len(budgets) - largest))
 
     def _finishes(self, card: int, start: int, limit: int) -> bool:
-        bounds = filter(None, (self._floor, self.need))
-        return start == self.blocks or all(bound(card, start, self.blocks) <= limit for bound in bounds)
+        return start == self.blocks or self.holds(card, start, self.blocks, limit)
 
     def _reach(self, card: int, start: int, limit: int) -> int:
         guess = self._rough._reach(card, start, limit) if self._rough else None
-        return last_true(lambda stop: self.need(card, start, stop) <= limit, start, self.blocks, guess)
+        return last_true(lambda stop: self.holds(card, start, stop, limit), start, self.blocks, guess)
 
     def _reach_back(self, card: int, stop: int, limit: int) -> int:
         guess = stop - self._rough._reach_back(card, stop, limit) if self._rough else None
-        return stop - last_true(lambda length: self.need(card, stop - length, stop) <= limit, 0, stop, guess)
+        return stop - last_true(lambda length: self.holds(card, stop - length, stop, limit), 0, stop, guess)
 
     def _on_fewest_cards(self, limits: Sequence[int], most: int) -> Placement | None:
         """One more card a round. `farthest[n]` is the best start on the first n cards, with that many in use."""
@@ -99,9 +96,8 @@ class Packer:
                     farthest.append((*farthest[card], without))
                     continue
                 # A card that could not beat the others even by reaching one block further is left out.
-                worthwhile = (
-                    max(start, without) < self.blocks and self.need(card, start, max(start, without) + 1) <= limit
-                )
+                further = max(start, without) + 1
+                worthwhile = further <= self.blocks and self.holds(card, start, further, limit)
                 stop = self._reach(card, start, limit) if worthwhile or start > without else without
                 farthest.append((*before[card], stop) if stop > without else (*farthest[card], without))
             if farthest[-1][-1] == self.blocks:
@@ -168,6 +164,6 @@ class Packer:
                 moved = (*placement[:left], *[stop] * (right - left), *placement[right:])
                 allowed = stop >= least_stop(start) and placement[right] >= least_stop(stop)
                 room, gainer_first = self._room(budgets, placement, pair), pair[:: -1 if gap > 0 else 1]
-                if allowed and all(self._room(budgets, moved, [card]) > room for card in gainer_first):
+                if allowed and all(self.holds(x, *runs(moved)[x], budgets[x] - room - 1) for x in gainer_first):
                     placement, settled = moved, False
         return placement

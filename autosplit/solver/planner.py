@@ -5,21 +5,22 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 
 from autosplit.hardware.machine import Capability, Card
 from autosplit.loaders.base import Cost, Loader, Settings
 from autosplit.loaders.rule import Landing, Placement, Room, runs
-from autosplit.solver.placement import Packer
-from autosplit.solver.search import last_true
+from autosplit.solver.placement import Need, Packer, Packing
+from autosplit.solver.search import last_true, last_true_learning
 from autosplit.units import MOST_TOKENS, PAGE_TOKENS, round_up
 
 STRATEGIES = ("balanced", "speed", "spread")
 _FINEST_STEP, _COARSEST_STEP = 16, PAGE_TOKENS
 _NEVER = 2**50  # more than any card has
-_CORRECTED_GUESSES = 3  # at the longest context, each from estimates that the exact look before has corrected
 _STEPS_PER_DOUBLING = 64  # rounding costs at most a 64th of the context
+
+_Kind = tuple[str, bool, bool]  # of a run: its kernel, whether it is the first, and whether it is the last
 
 
 @dataclass(frozen=True)
@@ -102,8 +103,9 @@ class _Memo:
     """Shared by all planners of one loader, so that remedies reuse what the plan worked out."""
 
     costs: dict[tuple[Settings, int, int, Capability | None, int, bool], Cost] = field(default_factory=dict)
-    # The latest exact cost over its estimate: by kernel, whether a run is the first, and whether it is the last.
-    corrections: dict[tuple[str, bool, bool], float] = field(default_factory=dict)
+    # An exact cost over its estimate: for a run at a context, the latest for its kind, and the latest of all.
+    known: dict[tuple[_Kind, int, int, int], float] = field(default_factory=dict)
+    corrections: dict[_Kind, float] = field(default_factory=dict)
     latest: float = 1.0
 
 
@@ -134,21 +136,22 @@ class Planner:
 
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
-        fallback = self._safe(settings, Packer.fill)
+        fallback = self._fullest(settings)
         if fallback is None:
-            closest = self._packer(settings).closest([slot.budget for slot in self.slots])
+            closest = self._packer(settings).closest(self._budgets)
             verdict = self.placed(settings, closest)
             # A trial would push the whole shortfall onto the last card, which says little about the others.
             even = self.outcome(verdict.outcomes[0].settings, Landing(closest))
             return Verdict(verdict.split, (even,)) if self.loader.places_by_trial and not even.fits else verdict
-        return self._safe(settings, self._by_strategy) or fallback
+        chosen = self._by_strategy(self._packer(settings), self._budgets)
+        return self._safe(settings, self._by_strategy, chosen) or fallback
 
     def fits(self, settings: Settings) -> bool:
         if self.first_card_short or settings.context > self.context_limit(settings):
             return False
         if len(self.kernels) == 1 and not self.loader.places_by_trial:
             return self.has_room(settings)
-        return self._safe(settings, Packer.fill) is not None
+        return self._fullest(settings) is not None
 
     def has_room(self, settings: Settings) -> bool:
         """Whether some placement fits, be there a split for it or not."""
@@ -161,7 +164,12 @@ class Planner:
 
     @cached_property
     def _filled(self) -> Callable[[Settings], Placement | None]:
-        return cache(lambda settings: self._packer(settings).fill([slot.budget for slot in self.slots]))
+        """Kept, because packing can hide a placement from a second search that starts with other guesses."""
+        return cache(lambda settings: self._packer(settings).fill(self._budgets))
+
+    @cached_property
+    def _fullest(self) -> Callable[[Settings], Verdict | None]:
+        return cache(lambda settings: self._safe(settings, Packer.fill, self._filled(settings)))
 
     def judge(self, settings: Settings, split: str) -> Verdict:
         numbers = [float(number) for number in split.split(",")]
@@ -194,7 +202,6 @@ class Planner:
     def longest(self, settings_for: Callable[[int], Settings], limit: int) -> int:
         """The most tokens, on a grid of round numbers or `limit` itself, whose settings fit."""
         top = last_true(lambda step: _grid(step) < limit, 0, MOST_TOKENS) + 1
-        budgets, rough = [slot.budget for slot in self.slots], replace(self, rough=True)
 
         def tokens(step: int) -> int:
             return min(round_up(_grid(step), self.loader.context_step), limit)
@@ -203,20 +210,41 @@ class Planner:
             return settings_for(tokens(step))
 
         def seems_to_fit(step: int) -> bool:
-            if len(self.kernels) > 1:  # which holds the cards back
-                return rough._safe(at(step), Packer.fill) is not None
-            return rough._packer(at(step)).fill(budgets) is not None
+            return replace(self, rough=True)._fullest(at(step)) is not None  # anew, as the corrections change
 
-        low, high, guess = 0, top, last_true(seems_to_fit, 0, top)
-        for _ in range(_CORRECTED_GUESSES):
-            if high and not low:
-                probe = max(guess, 1)
-                low, high = (probe, high) if self.fits(at(probe)) else (low, probe - 1)
-                guess = last_true(seems_to_fit, low, high, probe)
-        if 0 < low < high and len(self.kernels) == 1 and (found := self._filled(at(low))):
-            # Following one placement spares a search at each step.
-            guess = last_true(lambda step: self._packer(at(step)).holds(found, budgets), low, high, guess)
-        return tokens(last_true(lambda step: self.fits(at(step)), low, high, guess))
+        if len(self.kernels) > 1:  # which holds the cards back, so that no one placement can be followed
+            return tokens(last_true_learning(lambda step: self.fits(at(step)), seems_to_fit, 0, top))
+        ceiling = self._ceiling(lambda step: self._hasty(at(step)), top)
+        return tokens(last_true(lambda step: self.fits(at(step)), 0, ceiling, ceiling))
+
+    def _ceiling(self, at: Callable[[int], Settings], top: int) -> int:
+        """After this step nothing has room. Following a placement as far as it holds spares a search at each step."""
+        rough = replace(self, rough=True)
+
+        def holds(planner: Planner, run: tuple[int, int, int], step: int) -> bool:
+            return planner._packer(at(step)).holds(*run, self._budgets[run[0]])
+
+        def follow(placement: Placement, low: int, near: int) -> int:
+            used = [(card, start, stop) for card, (start, stop) in enumerate(runs(placement)) if start < stop]
+            estimate = rough._packer(at(near)).need
+            tightest, *others = sorted(used, key=lambda run: self._budgets[run[0]] - estimate(*run))
+            step = last_true_learning(partial(holds, self, tightest), partial(holds, rough, tightest), low, top)
+            for run in others:
+                step = last_true(partial(holds, self, run), low, step, step)
+            return step
+
+        guess = last_true(lambda step: bool(rough._filled(at(step))), 0, top)
+        step = follow(likely, 0, guess) if guess and (likely := rough._filled(at(guess))) else 0
+        while step < top and (found := self._filled(at(step + 1))):
+            step = follow(found, step + 1, step + 1)
+        return step
+
+    def _hasty(self, settings: Settings) -> Settings:
+        return replace(settings, hastily=self.loader.can_cost_hastily())
+
+    @property
+    def _budgets(self) -> list[int]:
+        return [slot.budget for slot in self.slots]
 
     def _by_strategy(self, packer: Packer, budgets: Sequence[int]) -> Placement | None:
         if self.strategy == "speed":
@@ -226,10 +254,10 @@ class Planner:
             return packer.spread(budgets, lambda start: cached[bisect_left(cached, start)] + 1)
         return packer.balanced(budgets)
 
-    def _safe(self, settings: Settings, place: Callable[[Packer, Sequence[int]], Placement | None]) -> Verdict | None:
+    def _safe(self, settings: Settings, place: Packing, placement: Placement | None) -> Verdict | None:
         """Another kernel, or a trial, moves the boundaries of a split. Hold back on each card that could overfill."""
-        packer, budgets = self._packer(settings), [slot.budget for slot in self.slots]
-        while placement := place(packer, budgets):
+        packer, budgets = self._packer(settings), self._budgets
+        while placement:
             verdict = self.placed(settings, placement)
             if verdict.fits:
                 return verdict
@@ -238,8 +266,7 @@ class Planner:
                 short = -min(outcome.headroom[card] or 0 for outcome in verdict.outcomes)
                 if short > 0 and start < stop:
                     budgets[card] = packer.need(card, start, stop) - max(1, short // 2)
-            if budgets == before:
-                break
+            placement = place(packer, budgets) if budgets != before else None
         return None
 
     def outcome(self, settings: Settings, landing: Landing) -> Outcome:
@@ -270,7 +297,7 @@ class Planner:
         settings = replace(settings, attention=self.kernels[0])
         blocks, on_host = len(self.loader.blocks), self.loader.host_blocks(settings)
 
-        def need(card: int, start: int, stop: int) -> int:
+        def need(card: int, start: int, stop: int, settings: Settings = settings) -> int:
             if card and start < on_host:
                 return _NEVER
             slot, cost = self.slots[card], self._cost(settings, card, start, stop)
@@ -283,13 +310,17 @@ class Planner:
 
         if self.rough:
             return Packer(blocks, estimate)
-        return Packer(blocks, need, estimate, lambda card, start, stop: self._floor(settings, start, stop))
+        floors: list[Need] = [lambda card, start, stop: self._floor(settings, start, stop)]
+        if (hasty := self._hasty(settings)) != settings:
+            floors.append(partial(need, settings=hasty))
+        return Packer(blocks, need, estimate, floors)
 
     def _estimate(self, settings: Settings, start: int, stop: int) -> int:
-        correction = self._memo.corrections.get(self._kind_of_run(settings, start, stop), self._memo.latest)
+        memo, kind = self._memo, self._kind_of_run(settings, start, stop)
+        correction = memo.known.get((kind, settings.context, start, stop)) or memo.corrections.get(kind, memo.latest)
         return int(self.loader.estimate(settings, start, stop) * correction)
 
-    def _kind_of_run(self, settings: Settings, start: int, stop: int) -> tuple[str, bool, bool]:
+    def _kind_of_run(self, settings: Settings, start: int, stop: int) -> _Kind:
         return settings.attention, start == 0, stop == len(self.loader.blocks)
 
     def _floor(self, settings: Settings, start: int, stop: int) -> int:
@@ -305,8 +336,9 @@ class Planner:
             cost = self.loader.cost_on_first_card(*key[:-1]) if first else self.loader.cost(*key)
             self._memo.costs[(*key, first)] = cost
             if 2 * len(self.slots) * (stop - start) >= len(self.loader.blocks):  # short runs are not typical
-                self._memo.latest = cost.total / max(1, self.loader.estimate(settings, start, stop))
-                self._memo.corrections[self._kind_of_run(settings, start, stop)] = self._memo.latest
+                memo, kind = self._memo, self._kind_of_run(settings, start, stop)
+                memo.latest = cost.total / max(1, self.loader.estimate(settings, start, stop))
+                memo.corrections[kind] = memo.known[kind, settings.context, start, stop] = memo.latest
         return cost
 
     def _idle_cost(self, settings: Settings, card: int) -> Cost | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+_CORRECTED_GUESSES = 3
+
 
 def last_true(holds: Callable[[int], bool], low: int, high: int, guess: int | None = None) -> int:
     """The largest value up to `high` for which `holds` is true. It is taken to be true at `low`, and not asked."""
@@ -19,3 +21,14 @@ def last_true(holds: Callable[[int], bool], low: int, high: int, guess: int | No
         middle = (low + high + 1) // 2
         low, high = (middle, high) if holds(middle) else (low, middle - 1)
     return low
+
+
+def last_true_learning(holds: Callable[[int], bool], seems_to_hold: Callable[[int], bool], low: int, high: int) -> int:
+    """The same, guided by a cheap predicate that each answer of `holds` corrects."""
+    bottom, top, probe = low, high, None
+    for _ in range(_CORRECTED_GUESSES):
+        if low < high:
+            probe = max(last_true(seems_to_hold, low, high, probe), low + 1)
+            low, high = (probe, high) if holds(probe) else (low, probe - 1)
+    enclosed = bottom < low and high < top
+    return last_true(holds, low, high, None if enclosed else last_true(seems_to_hold, low, high, probe))

@@ -3,7 +3,7 @@
 import pytest
 
 import autosplit
-from autosplit.adapters.hf import map_lines
+from autosplit.adapters.recipe import map_lines
 from autosplit.api.job import Job
 from autosplit.loaders.split_text import parse_max_memory
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from autosplit.loaders.rule import runs
 from autosplit.solver.placement import Packer
-from autosplit.solver.search import last_true
+from autosplit.solver.search import last_true, last_true_learning
 
 
 class Problem:
@@ -17,7 +17,7 @@ class Problem:
         self.blocks, self.budgets, self.speeds = blocks, [card[0] for card in cards], [card[2] for card in cards]
         self.fixed = [card[1] for card in cards]
         misleading = skew and (lambda card, start, stop: (stop - start) * skew)
-        self.packer = Packer(len(blocks), self.need, misleading, skew and self.weights)
+        self.packer = Packer(len(blocks), self.need, misleading, [self.weights] if skew else [])
         stops = combinations_with_replacement(range(len(blocks) + 1), len(cards) - 1)
         self.placements = [(*each, len(blocks)) for each in stops]
         self.fitting = [placement for placement in self.placements if self.room(placement) >= 0]
@@ -78,9 +78,14 @@ def test_speed_puts_the_least_on_the_slowest(problem):
 def test_closest_misses_by_the_least(problem):
     problem.assert_best(problem.packer.closest(problem.budgets), problem.placements, problem.room)
     assert (problem.packer.fill(problem.budgets) is not None) == bool(problem.fitting)
-    assert [each for each in problem.placements if problem.packer.holds(each, problem.budgets)] == problem.fitting
 
 
 @given(st.integers(0, 200), st.integers(0, 200), st.none() | st.integers(-50, 250))
 def test_a_guess_never_changes_a_search(edge, high, guess):
     assert last_true(lambda value: value <= edge, 0, high, guess) == min(edge, high)
+
+
+@given(st.integers(0, 200), st.integers(0, 50), st.integers(0, 150), st.integers(-50, 250))
+def test_a_misleading_guide_never_changes_a_search(edge, low, span, seeming):
+    found = last_true_learning(lambda value: value <= edge, lambda value: value <= seeming, low, low + span)
+    assert found == min(max(edge, low), low + span)

@@ -70,6 +70,7 @@ class MapLoader(Loader):
         sizes = {part.nbytes for part in self._weights.parts[1 : len(self._shapes)]}
         self._layers_are_alike = len(set(self._shapes)) == len(sizes) == 1
         self._costs = lru_cache(maxsize=None)(self._cost)
+        self._needs = lru_cache(maxsize=64)(self._need_in_fixed_segments)
         self._loaded = lru_cache(maxsize=256)(self._weights.load)
         self._trace = lru_cache(maxsize=64)(self._generation)
         self._peak_live = lru_cache(maxsize=None)(self._one_layer)
@@ -161,18 +162,26 @@ class MapLoader(Loader):
         return self._costs(settings, start, stop, capability, total)
 
     def _cost(self, settings: Settings, start: int, stop: int, capability: Capability | None, total: int) -> Cost:
+        hastily, settings = settings.hastily, replace(settings, hastily=False)
         trace = self._trace(settings, self._run(start, stop), capability or USUAL_CAPABILITY)
         total *= self._sums[stop] - self._sums[start] > total - WARM_UP_SHORT  # it matters only then
-        load = partial(self._loaded, start, stop, total)
-        need = _need_expandable(load(True, None), trace) if self.expandable or self._asks_for_expansion else 0
+        load, need = partial(self._loaded, start, stop, total), 0
+        if self.expandable or (self._asks_for_expansion and not hastily):
+            need = _need_expandable(load(True, None), trace)
         if not self.expandable:
             # Another prompt, or an order that was not followed exactly, can strand one of the largest segments more.
             stranded = 2 if not self._is_exact(settings) else 0 if self._asks_for_expansion else 1
-            need = max(need, _need(partial(load, False), trace) + stranded * segment_for(trace.largest))
+            need = max(need, self._needs(trace, start, stop, total) + stranded * segment_for(trace.largest))
         if settings.vision and start == 0:  # the picture is read before the prompt, and its segments may be pinned
             need += Tower.of(self.checkpoint).reading().play(Allocator())
         weights, cache = self._sums[stop] - self._sums[start], self._cache(settings, start, stop)
         return Cost(weights, cache, need + load(self.expandable, None).small - weights - cache)
+
+    def _need_in_fixed_segments(self, trace: Trace, start: int, stop: int, total: int) -> int:
+        return _need(partial(self._loaded, start, stop, total, False), trace)
+
+    def can_cost_hastily(self) -> bool:
+        return self._asks_for_expansion and not self.expandable
 
     def estimate(self, settings: Settings, start: int, stop: int) -> int:
         scratch = self._weights.parts[1].scratch * (stop > 1 and start <= len(self._shapes))
