@@ -126,3 +126,8 @@ def test_a_card_with_only_the_head_does_not_run_the_norm(snapshot):
     loader = job.planner.loader
     assert loader.blocks[-1].modules == ("lm_head",)
     assert loader.cost(job.asked_settings, 5, 6, None).working < 16384 * 8192 * 2  # the hidden state alone
+
+
+def test_the_longest_context_is_one_that_fits_even_where_packing_hides_its_placement(snapshot):
+    plan = autosplit.plan(snapshot("qwen3-32b gptq"), loader="transformers", gpus="3x12GB", platform="linux")
+    assert plan.fits and plan.context >= 14_976
