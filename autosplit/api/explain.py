@@ -31,10 +31,12 @@ _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan], *, our_options: bool) -> str:
     outcome = verdict.shown
     settings, sentences = outcome.settings, []
+    unsure = any(other.fits for other in verdict.outcomes) and not outcome.fits
     if outcome.numbers_short:
         sentences.append(planner.loader.refusal(format_size(outcome.numbers_short)))
     if short := sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes):
-        misses = [f"GPU {gpu.index} ({gpu.name}) is short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
+        verb = "may be" if unsure else "is"
+        misses = [f"GPU {gpu.index} ({gpu.name}) {verb} short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
         gpu = short[0]
         knobs = listed(
             ["--cache-tokens" if settings.cache_tokens else "--context", *["--batch"] * (settings.batch > 1), "--cache"]
@@ -54,7 +56,7 @@ def problem(planner: Planner, verdict: Verdict, gpus: Sequence[GpuPlan], *, our_
         )
     if planner.first_card_short:
         sentences.append(f"{planner.loader.title} opens a CUDA context on GPU 0 even if it puts nothing there.")
-    if any(other.fits for other in verdict.outcomes) and not outcome.fits:
+    if unsure:
         case = (
             "at one end of where its trial may stop"
             if planner.loader.places_by_trial

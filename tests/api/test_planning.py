@@ -122,3 +122,13 @@ def test_a_misspelt_keyword(snapshot):
 def test_a_keyword_of_the_wrong_type_is_named(wrong, snapshot):
     with pytest.raises(TypeError, match=next(iter(wrong))):
         autosplit.plan(snapshot("tiny gptq"), gpus="3090", **wrong)
+
+
+def test_a_miss_that_depends_on_what_we_do_not_know_is_not_stated_as_a_fact(snapshot):
+    model, options = snapshot(LLAMA_70B), {"gpus": "2x3090", "platform": "linux"}
+    plan = autosplit.plan(model, flash_attn=True, **options)
+    unsure, sure = (
+        autosplit.check(model, plan.split, context=plan.context, flash_attn=known, **options) for known in (None, False)
+    )
+    assert not unsure.fits and "may be short by" in unsure.problem and "could not be ruled out" in unsure.problem
+    assert not sure.fits and "is short by" in sure.problem
