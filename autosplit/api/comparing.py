@@ -48,7 +48,7 @@ def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Job
             errors.append(error)
             plans.append(QuantPlan(*known, problem=str(error)))
             continue
-        verdict, longest = job.planner.plan(settings), job.usable_up_to(job.model_limit)
+        verdict, longest = job.plan(settings), job.usable_up_to(job.model_limit)
         jobs += [job] * (verdict.fits or not jobs)
         plans.append(
             QuantPlan(*known, verdict.fits, settings.context, longest, verdict.split if verdict.fits else None)

@@ -209,9 +209,10 @@ class Job:
 
     def best_context(self) -> int:
         own = min(self.model_limit or self.default_context, self.planner.context_limit(self.settings))
+        longest = self.usable_up_to(own)  # first, as in `plan`
         if self.planner.fits(replace(self.settings, context=own)):
             return own
-        return max(self.usable_up_to(own), min(own, LEAST_CHOSEN_CONTEXT))
+        return max(longest, min(own, LEAST_CHOSEN_CONTEXT))
 
     def settings_at(self, context: int) -> Settings:
         settings = replace(self.settings, context=context)
@@ -227,8 +228,13 @@ class Job:
         return settings
 
     def plan(self, settings: Settings) -> Verdict:
-        """The search's costs may keep spare room, so the split that came closest gets a closer look."""
+        """A miss gets a second chance with the longest context's split, and with a closer look at its own."""
+        longest = self.memory_limit  # first, so that what it finds does not depend on the context asked for
         verdict = self.planner.plan(settings)
+        if not verdict.fits and settings.context < longest:  # packing can hide a placement from the search
+            known = self.planner.plan(replace(settings, context=longest))
+            if (again := self.judge(settings, known.split, known.shown.placement)).fits:
+                return again
         if verdict.fits or not self.planner.loader.can_cost_closely(settings):
             return verdict
         closer = self.judge(settings, verdict.split)

@@ -13,6 +13,8 @@ from itertools import pairwise
 from autosplit.loaders.rule import Placement, runs
 from autosplit.solver.search import last_true
 
+NEVER = 2**50  # more than any card has
+
 Need = Callable[[int, int, int], int]  # bytes for a card, a first block and the block after the last
 Packing = Callable[["Packer", Sequence[int]], Placement | None]
 
@@ -22,6 +24,15 @@ class Packer:
         """`estimate` is near `need`, and no floor is above it. They change the time taken, never the result."""
         self.blocks, self.need, self._bounds = blocks, need, (*floors, need)
         self._rough = Packer(blocks, estimate) if estimate else None
+
+    def with_at_most(self, card: int, blocks: int) -> Packer:
+        def capped(need: Need) -> Need:
+            return lambda each, start, stop: (
+                NEVER if each == card and stop - start > blocks else need(each, start, stop)
+            )
+
+        estimate = capped(self._rough.need) if self._rough else None
+        return Packer(self.blocks, capped(self.need), estimate, self._bounds[:-1])
 
     def fill(self, budgets: Sequence[int]) -> Placement | None:
         """Each card as full as it gets. None if no placement fits at all."""

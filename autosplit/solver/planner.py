@@ -11,13 +11,12 @@ from itertools import accumulate
 from autosplit.hardware.machine import Capability, Card
 from autosplit.loaders.base import Cost, Loader, Settings
 from autosplit.loaders.rule import Landing, Placement, Room, runs
-from autosplit.solver.placement import Need, Packer, Packing
+from autosplit.solver.placement import NEVER, Need, Packer, Packing
 from autosplit.solver.search import last_true, last_true_learning
 from autosplit.units import MOST_TOKENS, PAGE_TOKENS, round_up
 
 STRATEGIES = ("balanced", "speed", "spread")
 _FINEST_STEP, _COARSEST_STEP = 16, PAGE_TOKENS
-_NEVER = 2**50  # more than any card has
 _STEPS_PER_DOUBLING = 64  # rounding costs at most a 64th of the context
 
 _Kind = tuple[str, bool, bool]  # of a run: its kernel, whether it is the first, and whether it is the last
@@ -261,12 +260,17 @@ class Planner:
             verdict = self.placed(settings, placement)
             if verdict.fits:
                 return verdict
-            before = list(budgets)
+            before = packer, list(budgets)
             for card, (start, stop) in enumerate(runs(placement)):
                 short = -min(outcome.headroom[card] or 0 for outcome in verdict.outcomes)
-                if short > 0 and start < stop:
-                    budgets[card] = packer.need(card, start, stop) - max(1, short // 2)
-            placement = place(packer, budgets) if budgets != before else None
+                if short <= 0 or start == stop:
+                    continue
+                need = packer.need(card, start, stop)
+                if self.loader.places_by_trial and packer.need(card, start, stop - 1) >= need:
+                    packer = packer.with_at_most(card, stop - start - 1)  # a byte less would cost two blocks
+                else:
+                    budgets[card] = need - max(1, short // 2)
+            placement = place(packer, budgets) if (packer, budgets) != before else None
         return None
 
     def outcome(self, settings: Settings, landing: Landing) -> Outcome:
@@ -299,13 +303,13 @@ class Planner:
 
         def need(card: int, start: int, stop: int, settings: Settings = settings) -> int:
             if card and start < on_host:
-                return _NEVER
+                return NEVER
             slot, cost = self.slots[card], self._cost(settings, card, start, stop)
             return (slot.with_guest(cost) or cost).total - slot.held + self._adjustment(start, stop)
 
         def estimate(card: int, start: int, stop: int) -> int:
             if card and start < on_host:
-                return _NEVER
+                return NEVER
             return self._estimate(settings, start, stop) + self._adjustment(start, stop)
 
         if self.rough:

@@ -128,6 +128,17 @@ def test_a_card_with_only_the_head_does_not_run_the_norm(snapshot):
     assert loader.cost(job.asked_settings, 5, 6, None).working < 16384 * 8192 * 2  # the hidden state alone
 
 
-def test_the_longest_context_is_one_that_fits_even_where_packing_hides_its_placement(snapshot):
-    plan = autosplit.plan(snapshot("qwen3-32b gptq"), loader="transformers", gpus="3x12GB", platform="linux")
-    assert plan.fits and plan.context >= 14_976
+@pytest.mark.parametrize(
+    ("recipe", "gpus", "least"),
+    [
+        ("qwen3-32b gptq", "3x12GB", 14_976),
+        ("gemma-2-27b gptq", "11GB,11GB,6GB", 3072),
+        ("gemma-2-27b gptq", "6GB,24GB,8GB", 5184),
+    ],
+)
+def test_the_longest_context_can_be_asked_for_even_where_packing_hides_its_placement(recipe, gpus, least, snapshot):
+    model, options = snapshot(recipe), {"loader": "transformers", "gpus": gpus, "platform": "linux"}
+    longest = autosplit.plan(model, **options).context
+    assert longest >= least
+    for context in (longest, longest - 8):
+        assert autosplit.plan(model, context=context, **options).memory_max_context == longest

@@ -103,3 +103,9 @@ def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs
     job = Job.prepare(model, options)
     planned = job.planner.placed(job.settings_at(8192), (undone.layers, 10, 17))
     assert first_card(planned.split).peak_bytes == undone.peak_bytes
+
+
+def test_a_card_is_held_back_by_one_layer_where_its_last_two_need_the_same(snapshot):
+    model, draft = (snapshot(f"{name} exl3 --bits 4.0") for name in ("llama-3.3-70b", "llama-3.1-8b"))
+    plan = autosplit.plan(model, draft=draft, gpus="12GB,12GB,8GB,24GB", platform="windows", context=8960)
+    assert plan.max_context >= 10_240
