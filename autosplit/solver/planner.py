@@ -266,7 +266,7 @@ class Planner:
                 if short <= 0 or start == stop:
                     continue
                 need = packer.need(card, start, stop)
-                if self.loader.places_by_trial and packer.need(card, start, stop - 1) >= need:
+                if self.loader.places_by_trial and stop - start > 1 and packer.need(card, start, stop - 1) >= need:
                     packer = packer.with_at_most(card, stop - start - 1)  # a byte less would cost two blocks
                 else:
                     budgets[card] = need - max(1, short // 2)
