@@ -227,7 +227,11 @@ class Planner:
             used = [(card, start, stop) for card, (start, stop) in enumerate(runs(placement)) if start < stop]
             estimate = rough._packer(at(near)).need
             tightest, *others = sorted(used, key=lambda run: self._budgets[run[0]] - estimate(*run))
-            step = last_true_learning(partial(holds, self, tightest), partial(holds, rough, tightest), low, top)
+            furthest = partial(last_true_learning, partial(holds, self, tightest), partial(holds, rough, tightest))
+            step = furthest(low, top)
+            # A prompt in one pass packs anew at each length, so a miss may stand alone.
+            while self.loader.takes_map and step + 2 <= top and holds(self, tightest, step + 2):
+                step = furthest(step + 2, top)
             for run in others:
                 step = last_true(partial(holds, self, run), low, step, step)
             return step

@@ -142,3 +142,9 @@ def test_the_longest_context_can_be_asked_for_even_where_packing_hides_its_place
     assert longest >= least
     for context in (longest, longest - 8):
         assert autosplit.plan(model, context=context, **options).memory_max_context == longest
+
+
+def test_one_length_that_packs_badly_does_not_end_the_search(snapshot):
+    model, options = snapshot("gemma-2-27b gptq"), {"loader": "transformers", "gpus": "24GB", "platform": "linux"}
+    assert not autosplit.check(model, "24", context=4160, **options).fits
+    assert autosplit.plan(model, **options).context >= 4608
