@@ -31,7 +31,6 @@ TIGHT = [
     Case("qwen3-30b-a3b@6 gptq", [2560, 2048, 2304, 2816], loader="gptqmodel"),
 ]
 LUCKY = TIGHT[4]
-UNEVEN = (TIGHT[12], TIGHT[15])
 # Every other family, kernel and card that changes what is allocated.
 SAFE = [
     Case("opt-6.7b@8 fp16", [3584, 3072], loader="transformers"),
@@ -83,7 +82,7 @@ def test_with_the_plans_variables_a_shorter_prompt_runs_too(case, folder_with_to
 
 
 @pytest.mark.parametrize("case", sample(TIGHT, 0), ids=str)
-def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer, request):
+def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
     """Each card in turn takes all that it can run, with the others made huge. What is left must sink the last."""
     model = folder_with_tokenizer(case.recipe)
     plan, job = longest(case, model), case.job(model, **case.machine())
@@ -91,9 +90,6 @@ def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer, request)
     settings, end = replace(job.settings, context=beyond.context), len(loader.blocks)
     if case is LUCKY:
         pytest.skip("see the next test")
-    if case in UNEVEN:
-        reason = "the search ends at the first miss, and a longer prompt packs better"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     if beyond.context > job.planner.context_limit(settings):
         pytest.skip("the loader's own limit comes first")
 
