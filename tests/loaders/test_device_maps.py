@@ -148,3 +148,8 @@ def test_one_length_that_packs_badly_does_not_end_the_search(snapshot):
     model, options = snapshot("gemma-2-27b gptq"), {"loader": "transformers", "gpus": "24GB", "platform": "linux"}
     assert not autosplit.check(model, "24", context=4160, **options).fits
     assert autosplit.plan(model, **options).context >= 4608
+
+
+def test_a_shorter_context_whose_placement_is_hidden_gets_that_of_the_longest(snapshot):
+    model, options = snapshot("gemma-2-27b gptq"), {"loader": "transformers", "gpus": "12GB,16GB", "platform": "linux"}
+    assert autosplit.plan(model, context=3875, **options).device_map == autosplit.plan(model, **options).device_map

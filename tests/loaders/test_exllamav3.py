@@ -109,3 +109,10 @@ def test_a_card_is_held_back_by_one_layer_where_its_last_two_need_the_same(snaps
     model, draft = (snapshot(f"{name} exl3 --bits 4.0") for name in ("llama-3.3-70b", "llama-3.1-8b"))
     plan = autosplit.plan(model, draft=draft, gpus="12GB,12GB,8GB,24GB", platform="windows", context=8960)
     assert plan.max_context >= 10_240
+
+
+def test_a_card_with_a_single_block_can_be_held_back(snapshot):
+    model = snapshot("mixtral-11bx2@18 exl3 --bits 2.96 --seed 12")
+    options = {"gpus": "2348MiB,2810MiB,2147MiB,2625MiB", "platform": "linux", "overhead": "300MiB", "chunk": 1024}
+    with pytest.raises(autosplit.DoesNotFit):
+        autosplit.plan(model, context=65536, **options)

@@ -79,6 +79,12 @@ def test_closest_misses_by_the_least(problem):
     problem.assert_best(problem.packer.closest(problem.budgets), problem.placements, problem.room)
     assert (problem.packer.fill(problem.budgets) is not None) == bool(problem.fitting)
 
+    def holds(placement):
+        spans = runs(placement)
+        return all(problem.packer.holds(card, *spans[card], problem.budgets[card]) for card in problem.needs(placement))
+
+    assert [each for each in problem.placements if holds(each)] == problem.fitting
+
 
 @given(st.integers(0, 200), st.integers(0, 200), st.none() | st.integers(-50, 250))
 def test_a_guess_never_changes_a_search(edge, high, guess):
