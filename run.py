@@ -4,7 +4,7 @@
 python run.py plan MODEL ...   any autosplit command
 python run.py test             the quick tests
 python run.py lint             ruff, mypy and the direction of imports
-python run.py test-rig         the real loaders on virtual cards (sets up .rig: Linux, gcc, micromamba, 8 GB)
+python run.py test-rig         the real loaders on virtual cards (needs Linux, gcc and micromamba; 8 GB in ~/.cache)
 python run.py test-rig-all     the same with every case, which takes an hour
 python run.py test-network     installing from a wheel and from git, and the Hugging Face Hub
 """
@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-RIG = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
+RIG = Path(os.environ.get("AUTOSPLIT_RIG", Path.home() / ".cache/autosplit/rig"))
 TESTS = {
     "test": ["-n", "auto", "--maxprocesses", "4"],
     "test-rig": ["-m", "rig and not thorough", "-n", "auto", "--dist", "worksteal"],
@@ -64,7 +64,7 @@ def main(command="--help", *args):
         # Tests start Python hundreds of times, and compiling torch anew would take most of that time.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         if command.startswith("test-rig"):
-            script, source = ROOT / "tests/rig/setup.sh", ROOT / "tests/rig/vgpu.c"
+            script, source = ROOT / "support/rig/setup.sh", ROOT / "support/rig/vgpu.c"
             environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}
             set_up_once(RIG / "installed", [script, source], RIG, lambda: call("sh", script, RIG, env=environment))
         call(PYTHON, "-m", "pytest", "-q", *TESTS[command], *args, cwd=ROOT)

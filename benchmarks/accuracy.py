@@ -7,6 +7,7 @@ It prints the tables of docs/accuracy.md, and fails if a plan ran out of memory.
 
 import argparse
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -16,8 +17,8 @@ from pathlib import Path
 
 from autosplit.loaders import LOADERS
 from autosplit.units import GIB
-from tests.rig.harness import require_rig
-from tests.rig.random_cases import LONGEST, a_miss_fails, draw_case, run_tightly
+from support.rig.harness import require_rig
+from support.rig.random_cases import LONGEST, a_miss_fails, draw_case, run_tightly
 
 STEP = 512  # tokens, to which a rival's longest context is sought
 OWN_CHOICE = dict.fromkeys(["exllamav2", "exllamav3", "llama.cpp"], "The loader's own autosplit, or `--fit`")
@@ -27,7 +28,8 @@ OWN_CHOICE |= dict.fromkeys(["transformers", "autogptq", "gptqmodel"], '`device_
 def plan_record(seed, case, plan):
     ran, measured = run_tightly(case, plan)
     peaks = [(gpu.peak_bytes, size) for gpu, size in zip(plan.gpus, measured, strict=False) if gpu.weights_bytes]
-    failed = None if case.loader == "llama.cpp" else a_miss_fails(case, plan, seed)
+    squeezed = random.Random(seed).choice([gpu.index for gpu in plan.gpus if gpu.contents])
+    failed = None if case.loader == "llama.cpp" else a_miss_fails(case, plan, squeezed)
     return {"ran": ran, "miss_failed": failed, "peaks": peaks}
 
 

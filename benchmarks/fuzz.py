@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.fuzz TARGET SECONDS
 
-TARGET is a function of tests/fuzzing.py: safetensors_header, gguf_header, config, size, split or log.
+TARGET is a function of support/fuzzing.py: safetensors_header, gguf_header, config, size, split or log.
 """
 
 import sys
@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["autosplit"], exclude=["autosplit.loaders.allocator", "autosplit.solver"]):
-    from tests import fuzzing
+    from support import fuzzing
 
 if __name__ == "__main__":
     target, corpus = getattr(fuzzing, sys.argv[1]), Path(tempfile.mkdtemp(prefix="fuzz-"))

@@ -16,9 +16,9 @@ import autosplit
 from autosplit.api.job import Job
 from autosplit.loaders.rule import runs
 from autosplit.units import MIB
-from tests.checkpoints.gguf_files import snapshot_of
-from tests.rig.harness import require_rig
-from tests.rig.llama_cpp import compute_buffers
+from support.checkpoints.gguf_files import snapshot_of
+from support.rig.harness import require_rig
+from support.rig.llama_cpp import compute_buffers
 
 OLD = {"platform": "linux", "flash_attn": False, "context": 8192}
 # The cards, then the logged weights, cache and compute buffer of each.

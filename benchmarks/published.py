@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autosplit.api.job import Job
 from autosplit.loaders.rule import runs
 from autosplit.units import GIB, MIB
-from tests.checkpoints import write_snapshot_of
+from support.checkpoints import write_snapshot_of
 
 
 class Row(NamedTuple):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import autosplit
 from autosplit.hardware import find_machine
-from tests.checkpoints import add_tokenizer, write_folder
+from support.checkpoints import add_tokenizer, write_folder
 
 MIB = 2**20
 EXL3 = "exl3 --bits 4 --stock-rates"

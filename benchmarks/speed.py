@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 from autosplit.profiler import read_checkpoint
-from tests.checkpoints import write_folder
-from tests.checkpoints.gguf_files import model_named, write_gguf
-from tests.rig.harness import PYTHON, require_rig
+from support.checkpoints import write_folder
+from support.checkpoints.gguf_files import model_named, write_gguf
+from support.rig.harness import PYTHON, require_rig
 
 RUNS = 9
 ACCELERATE = """

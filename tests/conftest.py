@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from autosplit.cli import main
-from tests.checkpoints import add_tokenizer, write_folder, write_snapshot_of
+from support.checkpoints import add_tokenizer, write_folder, write_snapshot_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -5,11 +5,11 @@ import shlex
 import shutil
 from pathlib import Path
 
-from tests.checkpoints import add_tokenizer, write_folder
-from tests.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints import add_tokenizer, write_folder
+from support.checkpoints.gguf_files import TINY, write_gguf
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("tests/*/README.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("support/*/README.md"))]
 SMALL_STAND_INS = {
     "llama-70b-exl2": "tiny exl2",
     "llama-70b-gptq": "tiny gptq",

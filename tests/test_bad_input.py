@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from tests import fuzzing
-from tests.checkpoints import write_folder
+from support import fuzzing
+from support.checkpoints import write_folder
 
 TARGETS = [fuzzing.safetensors_header, fuzzing.gguf_header, fuzzing.config, fuzzing.size, fuzzing.split, fuzzing.log]
 ODD_VALUES = [b"0", b"1", b"-1", b"3", b"1e999", b"4294967295", b"null", b"true", b"[]", b"{}", b'"7"', b"0.5"]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from autosplit import AutosplitError
-from tests.rig import harness, random_cases
+from support.rig import harness, random_cases
 
 
 @pytest.mark.parametrize("words", ["accuracy 1 1", "llama_cpp 1 1", "speed"])

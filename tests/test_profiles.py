@@ -13,7 +13,7 @@ import autosplit
 from autosplit import AutosplitError
 from autosplit.api.saving import Saved
 from autosplit.profiles import profile_names, remove_profile
-from tests.checkpoints import write_snapshot_of
+from support.checkpoints import write_snapshot_of
 
 MODEL = "qwen3-32b exl2 --bits 4.65"
 OPTIONS = {"context": "8k", "cache": "q8", "flash_attn": True, "reserve": "1GB,0", "assume": "exllamav2=0.3.2"}

@@ -5,7 +5,7 @@ import pytest
 
 import autosplit
 from autosplit.units import GIB, MIB
-from tests.checkpoints import GUANACO
+from support.checkpoints import GUANACO
 
 LLAMA_70B, SMALL = "llama-3.3-70b exl2 --bits 4.0", "llama-3.1-8b exl2 --bits 5"
 KNOWN = {"platform": "linux", "flash_attn": True}

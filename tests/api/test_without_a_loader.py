@@ -10,8 +10,8 @@ from autosplit.adapters.table import ADAPTERS
 from autosplit.api.job import Job
 from autosplit.api.verification import GpuMeasurement, Verification, _conclusion
 from autosplit.loaders import LOADERS
-from tests.checkpoints import GUANACO, write_folder
-from tests.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints import GUANACO, write_folder
+from support.checkpoints.gguf_files import TINY, write_gguf
 
 
 def test_every_loader_has_an_adapter():

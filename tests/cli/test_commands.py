@@ -13,7 +13,7 @@ from autosplit.api.options import Options
 from autosplit.cli import plan_command
 from autosplit.cli.commands import app
 from autosplit.cli.flags import SHARED
-from tests.checkpoints import GUANACO, write_folder
+from support.checkpoints import GUANACO, write_folder
 
 LLAMA_70B = "llama-3.3-70b exl2 --bits 4.0"
 KEYS = """schema_version fits loader context cache host_bytes split flags env draft_split max_context

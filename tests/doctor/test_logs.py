@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from autosplit.doctor.causes import diagnose
 from autosplit.doctor.evidence import Setting
 from autosplit.doctor.log_text import Log, decode
-from tests.checkpoints import GUANACO
-from tests.checkpoints.gguf_files import snapshot_of
+from support.checkpoints import GUANACO
+from support.checkpoints.gguf_files import snapshot_of
 
 FILES = {path.stem: path.read_text() for path in sorted((Path(__file__).parent / "logs").glob("*.log"))}
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate "

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.checkpoints import GUANACO, write_folder, write_snapshot_of
-from tests.checkpoints.gguf_files import snapshot_of
+from support.checkpoints import GUANACO, write_folder, write_snapshot_of
+from support.checkpoints.gguf_files import snapshot_of
 
 RECIPES = {
     "70b": "llama-3.3-70b exl2 --bits 4.5",

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 
 import autosplit
 from autosplit.hosts import launch
-from tests.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints.gguf_files import TINY, write_gguf
 from tests.hosts.driver import CARDS, SMALL, start
 
 MACHINE = {"gpus": "2x3090", "platform": "linux"}

@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import autosplit
-from tests.checkpoints import write_folder
+from support.checkpoints import write_folder
 from tests.hosts.driver import SMALL
 
 NAME = "Tiny+v1.5 (8B) [x]"

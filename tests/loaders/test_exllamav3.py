@@ -4,7 +4,7 @@ import pytest
 
 import autosplit
 from autosplit.api.job import Job
-from tests.checkpoints import write_snapshot_of
+from support.checkpoints import write_snapshot_of
 
 MIB = 2**20
 

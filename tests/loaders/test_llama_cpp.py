@@ -5,7 +5,7 @@ import json
 import pytest
 
 import autosplit
-from tests.checkpoints.gguf_files import snapshot_of
+from support.checkpoints.gguf_files import snapshot_of
 
 CARDS = ["--gpus", "2x3090", "--platform", "linux"]
 

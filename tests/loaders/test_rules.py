@@ -14,7 +14,7 @@ from autosplit.loaders.base import Settings
 from autosplit.loaders.rule import Landing, Room
 from autosplit.profiler import checkpoint_of
 from autosplit.profiler.structure import build_checkpoint
-from tests.checkpoints import gguf_files, headers_of
+from support.checkpoints import gguf_files, headers_of
 
 
 @cache

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from autosplit import AutosplitError
 from autosplit.profiler import read_checkpoint
 from autosplit.profiler.safetensors import read_header
-from tests.checkpoints import write_folder
+from support.checkpoints import write_folder
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 123\n"
 

@@ -10,7 +10,7 @@ import pytest
 from autosplit import AutosplitError
 from autosplit.profiler import read_checkpoint
 from autosplit.profiler.gguf import TYPES, read_header
-from tests.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints.gguf_files import TINY, write_gguf
 
 
 def header_of(data):

@@ -17,7 +17,7 @@ from huggingface_hub import constants, snapshot_download
 
 from autosplit import AutosplitError
 from autosplit.profiler import hub, read_checkpoint, source
-from tests.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints.gguf_files import TINY, write_gguf
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -11,7 +11,7 @@ from autosplit.profiler.checkpoint import Attention
 from autosplit.profiler.safetensors import Tensor
 from autosplit.profiler.snapshot import write_snapshot
 from autosplit.profiler.structure import build_checkpoint
-from tests.checkpoints import GUANACO, headers_of, write_folder, write_snapshot_of
+from support.checkpoints import GUANACO, headers_of, write_folder, write_snapshot_of
 
 KIB = 1024
 

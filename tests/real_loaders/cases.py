@@ -6,7 +6,7 @@ import pytest
 
 import autosplit
 from autosplit.api.job import Job
-from tests.rig.harness import hidden_mib, machine_options, run_plan
+from support.rig.harness import hidden_mib, machine_options, run_plan
 
 HUGE_MIB = 400_000
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rig.harness import require_rig
+from support.rig.harness import require_rig
 
 
 @pytest.fixture(autouse=True, scope="session")

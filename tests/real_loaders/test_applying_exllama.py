@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from tests.checkpoints import GUANACO, write_folder
+from support.checkpoints import GUANACO, write_folder
+from support.rig.harness import HOME, PYTHON, program_environment, run_command, run_program
 from tests.real_loaders.cases import sample
-from tests.rig.harness import HOME, PYTHON, program_environment, run_command, run_program
 
 pytestmark = pytest.mark.rig
 EQUAL = {"cards": [24576, 24576]}

@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
+from support.rig.harness import MIB, PYTHON, program_environment, run_command, run_program
 from tests.real_loaders.cases import sample
-from tests.rig.harness import MIB, PYTHON, program_environment, run_command, run_program
 
 pytestmark = pytest.mark.rig
 LOADERS = {

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import autosplit
-from tests.checkpoints import GUANACO
+from support.checkpoints import GUANACO
+from support.rig.harness import layers_placed, machine_options, no_room, run_loader
 from tests.real_loaders.cases import HUGE_MIB, Case, sample
-from tests.rig.harness import layers_placed, machine_options, no_room, run_loader
 
 pytestmark = pytest.mark.rig
 TIGHT = [

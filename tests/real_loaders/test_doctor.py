@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.checkpoints import GUANACO, write_folder
+from support.checkpoints import GUANACO, write_folder
+from support.rig.harness import PYTHON, card_environment, program_environment, run_command
 from tests.real_loaders.cases import sample
-from tests.rig.harness import PYTHON, card_environment, program_environment, run_command
 
 pytestmark = pytest.mark.rig
 V1 = """

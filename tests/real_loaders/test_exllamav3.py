@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import autosplit
+from support.rig.harness import blocks_placed, no_room
 from tests.real_loaders.cases import Case, sample
-from tests.rig.harness import blocks_placed, no_room
 
 pytestmark = pytest.mark.rig
 

@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from autosplit.offload import plan_offload
+from support.rig.harness import CONTEXT_MIB, MIB, PYTHON, program_environment
 from tests.real_loaders.cases import sample
-from tests.rig.harness import CONTEXT_MIB, MIB, PYTHON, program_environment
 
 pytestmark = pytest.mark.rig
 PROGRAM = """

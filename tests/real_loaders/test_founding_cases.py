@@ -5,9 +5,9 @@ import os
 import pytest
 
 import autosplit
-from tests.checkpoints import GUANACO, write_folder
+from support.checkpoints import GUANACO, write_folder
+from support.rig.harness import PYTHON, card_environment, layers_placed, run_command, run_loader, run_plan
 from tests.real_loaders.cases import sample
-from tests.rig.harness import PYTHON, card_environment, layers_placed, run_command, run_loader, run_plan
 
 pytestmark = pytest.mark.rig
 TWO_3090S = [24576, 24576]

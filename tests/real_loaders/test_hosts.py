@@ -3,9 +3,9 @@
 import pytest
 
 from autosplit.loaders.sampling import sampling_bytes
-from tests.checkpoints import add_tokenizer, write_folder
+from support.checkpoints import add_tokenizer, write_folder
+from support.rig.harness import CONTEXT_MIB, PYTHON, program_environment, run_program
 from tests.hosts.driver import start
-from tests.rig.harness import CONTEXT_MIB, PYTHON, program_environment, run_program
 
 pytestmark = pytest.mark.rig
 TIGHT = ["--fit-context", "--overhead", f"{CONTEXT_MIB}MB", "--peer-fix"]

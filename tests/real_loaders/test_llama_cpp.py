@@ -6,10 +6,10 @@ import sys
 import pytest
 
 import autosplit
-from tests.checkpoints.gguf_files import model_named, write_gguf
-from tests.rig import llama_cpp
-from tests.rig.harness import MIB, commas, machine_options, no_room
-from tests.rig.random_cases import draw_case, run_tightly
+from support.checkpoints.gguf_files import model_named, write_gguf
+from support.rig import llama_cpp
+from support.rig.harness import MIB, commas, machine_options, no_room
+from support.rig.random_cases import draw_case, run_tightly
 
 pytestmark = pytest.mark.rig
 CASES = [
@@ -88,5 +88,5 @@ def test_shifting_a_quantized_cache(tmp_path):
 
 @pytest.mark.parametrize(("seed", "title"), [(20093, "glm4 F16"), (80043, "gemma IQ3_XXS")])
 def test_products_in_fp32_and_the_partial_sums_of_wide_heads(seed, title, tmp_path):
-    case, plan = draw_case(seed, tmp_path)
+    case, plan = draw_case(seed, tmp_path, "llama.cpp")
     assert case.title == title and run_tightly(case, plan)[0]

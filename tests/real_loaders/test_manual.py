@@ -2,8 +2,8 @@
 
 import pytest
 
+from support.rig.harness import PYTHON, program_environment, run_command, run_program
 from tests.manual import PAGES, blocks, commands, furnish
-from tests.rig.harness import PYTHON, program_environment, run_command, run_program
 
 pytestmark = pytest.mark.rig
 CARDS = [8192, 8192]

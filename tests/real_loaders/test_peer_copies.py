@@ -6,8 +6,8 @@ import os
 import pytest
 
 from autosplit.adapters import peer_probe
+from support.rig.harness import PYTHON, program_environment, run_command, run_program
 from tests.real_loaders.cases import sample
-from tests.rig.harness import PYTHON, program_environment, run_command, run_program
 
 pytestmark = pytest.mark.rig
 CARDS = [8192, 8192]

@@ -10,9 +10,9 @@ import pytest
 import autosplit
 from autosplit.api.job import Job
 from autosplit.loaders.rule import Room
-from tests.checkpoints import GUANACO
+from support.checkpoints import GUANACO
+from support.rig.harness import PYTHON, layers_placed, machine_options, no_room, run_loader, run_plan
 from tests.real_loaders.cases import HUGE_MIB, Case, sample
-from tests.rig.harness import PYTHON, layers_placed, machine_options, no_room, run_loader, run_plan
 
 pytestmark = pytest.mark.rig
 

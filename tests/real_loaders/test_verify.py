@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.checkpoints import GUANACO, write_folder
+from support.checkpoints import GUANACO, write_folder
+from support.rig.harness import MIB, PYTHON, program_environment, run_command
 from tests.real_loaders.cases import sample
-from tests.rig.harness import MIB, PYTHON, program_environment, run_command
 
 pytestmark = pytest.mark.rig
 TWO_3090S = [24576, 24576]

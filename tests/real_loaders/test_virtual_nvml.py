@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.rig.harness import MIB, card_environment, run_command
+from support.rig.harness import MIB, card_environment, run_command
 
 pytestmark = pytest.mark.rig
 CARDS = {"name": ["NVIDIA GeForce RTX 3060", "NVIDIA GeForce RTX 3090"], "other_mib": [1000, 0], "cuda_order": [1, 0]}

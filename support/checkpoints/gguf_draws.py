@@ -1,6 +1,6 @@
 """Random GGUF models and settings for llama.cpp, in the range of real ones."""
 
-from tests.checkpoints.gguf_files import ARCHITECTURES, Model
+from support.checkpoints.gguf_files import ARCHITECTURES, Model
 
 _ALWAYS_EXPERTS = ("granitemoe", "qwen2moe", "qwen3moe", "glm4moe", "gpt-oss")
 _WINDOWS = {"gemma2": [4096], "gemma3": [512, 1024], "cohere2": [4096], "gpt-oss": [128], "olmo2": [0, 4096]}

@@ -11,10 +11,10 @@ import autosplit
 from autosplit.api.job import Job
 from autosplit.profiler import read_checkpoint
 from autosplit.units import PAGE_TOKENS, round_up
-from tests.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
-from tests.checkpoints.gguf_files import write_gguf
-from tests.rig import llama_cpp
-from tests.rig.harness import CONTEXT_MIB, MIB, blocks_placed, commas, machine_options, no_room, run_loader, run_plan
+from support.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
+from support.checkpoints.gguf_files import write_gguf
+from support.rig import llama_cpp
+from support.rig.harness import CONTEXT_MIB, MIB, blocks_placed, commas, machine_options, no_room, run_loader, run_plan
 
 # By the seed's last digit.
 LOADERS = ["exllama", *["exllamav2", "exllamav3", "llama.cpp"] * 2, "transformers", "autogptq", "gptqmodel"]
@@ -128,9 +128,9 @@ def _draw_model(draw, loader, folder):
     return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
 
 
-def draw_case(seed, scratch):
-    """And its plan, at the longest context that the memory allows."""
-    draw, loader = random.Random(seed), LOADERS[seed % len(LOADERS)]
+def draw_case(seed, scratch, loader=None):
+    """A case and its plan, at the longest context that the memory allows. By default the seed picks the loader."""
+    draw, loader = random.Random(seed), loader or LOADERS[seed % len(LOADERS)]
     count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
     refusals = 0
     while True:
@@ -165,9 +165,8 @@ def run_tightly(case, plan):
     return case.with_more_used(no_room(plan)).run(plan)
 
 
-def a_miss_fails(case, plan, seed):
-    """Whether the plan's split fails once a card is so much fuller that `check` has it miss by just over MISS_MIB."""
-    card = random.Random(seed).choice([gpu.index for gpu in plan.gpus if gpu.contents])
+def a_miss_fails(case, plan, card):
+    """Whether the plan's split fails once `card` is so much fuller that `check` has it miss by just over MISS_MIB."""
     while True:
         verdict = autosplit.check(case.model, plan.split, context=plan.context, **case.machine())
         short = -min(gpu.headroom_bytes for gpu in verdict.gpus) // MIB

@@ -6,7 +6,7 @@ from pathlib import Path
 from autosplit.profiler.checkpoint import Headers
 from autosplit.profiler.safetensors import Tensor
 from autosplit.profiler.snapshot import write_snapshot
-from tests.checkpoints import families, make_checkpoint
+from support.checkpoints import families, make_checkpoint
 
 GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-HOME = Path(os.environ.get("AUTOSPLIT_RIG", ROOT / ".rig"))
+HOME = Path(os.environ.get("AUTOSPLIT_RIG", Path.home() / ".cache/autosplit/rig"))
 PYTHON = HOME / "bin" / "python"
 MIB = 2**20
 CONTEXT_MIB = 300  # the rig's default

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from autosplit.api.job import Job
 from autosplit.loaders.rule import runs
-from tests.checkpoints.gguf_draws import draw_model, draw_options
-from tests.checkpoints.gguf_files import write_gguf
-from tests.rig import harness
+from support.checkpoints.gguf_draws import draw_model, draw_options
+from support.checkpoints.gguf_files import write_gguf
+from support.rig import harness
 
 HOME = harness.HOME / "vgpu" / "llama.cpp"
 SERVER = HOME / "bin" / "llama-server"

@@ -23,8 +23,8 @@ from autosplit.loaders.split_text import parse_max_memory, parse_split
 from autosplit.profiler import checkpoint_of, gguf, safetensors
 from autosplit.profiler.checkpoint import Headers
 from autosplit.units import parse_count, parse_size
-from tests.checkpoints import headers_of, write_folder
-from tests.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints import headers_of, write_folder
+from support.checkpoints.gguf_files import TINY, write_gguf
 
 SIZE = 2**40  # of the file that a header is said to start
 FORMATS = ("gptq", "exl2", "exl3", "fp16")
@@ -97,5 +97,5 @@ def samples():
         config: [json.dumps(_headers(position).config).encode() for position in range(len(FORMATS))],
         size: [b"1.5GB", b"500 MiB", b"32k", b"200,000"],
         split: [b"17.2,24", b"[17 GB; 24,5]", b"{0: '24000MB', 'cpu': '9GiB'}", b"3/1"],
-        log: [file.read_bytes() for file in sorted((Path(__file__).parent / "doctor/logs").glob("*.log"))],
+        log: [file.read_bytes() for file in sorted((Path(__file__).parent.parent / "tests/doctor/logs").glob("*.log"))],
     }

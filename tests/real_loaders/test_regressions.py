@@ -1,0 +1,50 @@
+"""Cases that once failed, run as benchmarks/accuracy.py runs its random ones."""
+
+import pytest
+
+import autosplit
+from support.rig.harness import MIB
+from support.rig.random_cases import Case, a_miss_fails, run_tightly
+from tests.real_loaders.cases import sample
+from tests.real_loaders.regressions import REGRESSIONS
+
+pytestmark = pytest.mark.rig
+MISSES_IN_CI = (8, 9, 15)
+
+
+@pytest.mark.parametrize("regression", REGRESSIONS, ids=str)
+def test_the_plan_runs(regression, tmp_path):
+    assert run_tightly(*regression.planned(tmp_path))[0]
+
+
+@pytest.mark.parametrize("regression", sample(REGRESSIONS, *MISSES_IN_CI), ids=str)
+def test_a_miss_does_not(regression, tmp_path):
+    assert a_miss_fails(*regression.planned(tmp_path), regression.squeezed)
+
+
+UNQUANTIZED = [
+    ("mistral-7b@16", 2, 512, 5000),
+    ("llama-3.3-70b@10", 2, 2048, 16000),
+    ("qwen2.5-72b@12", 3, 2048, 21000),
+    ("qwen3-32b@16", 2, 2048, 14500),
+    ("mistral-large-123b@8", 2, 2048, 13000),
+    ("gemma-2-27b@12", 2, 2048, 15000),
+    ("mixtral-11bx2@10", 2, 1024, 9000),
+]
+
+
+@pytest.mark.parametrize(("name", "cards", "chunk", "context"), sample(UNQUANTIZED, 0))
+def test_check_follows_every_chunk_where_a_plan_keeps_spare_room(name, cards, chunk, context, folder):
+    options = {"loader": "exllamav2", "flash_attn": False, "chunk": chunk, "strategy": "spread"}
+    case = Case(name, folder(f"{name} fp16"), options, [24576] * cards, [0] * cards)
+    plan = autosplit.plan(case.model, context=context, **case.machine())
+
+    def judged(case):
+        return autosplit.check(case.model, plan.split, context=context, **case.machine())
+
+    full = case.with_more_used([23000] * cards)
+    tight = full.with_more_used([gpu.headroom_bytes // MIB for gpu in judged(full).gpus])
+    verdict = judged(tight)
+    assert verdict.fits and sum(g.peak_bytes for g in verdict.gpus) < sum(g.peak_bytes for g in plan.gpus)
+    assert tight.run(verdict)[0]
+    assert a_miss_fails(tight, verdict, 1)
