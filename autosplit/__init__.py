@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from autosplit.api.result import DoesNotFit, DraftPlan, GpuPlan, Plan
     from autosplit.api.saving import load_profile, save_profile
     from autosplit.api.verification import GpuMeasurement, PeerCopy, Verification, verify
-    from autosplit.errors import AutosplitError
+    from autosplit.common.errors import AutosplitError
     from autosplit.profiles import Profile
     from autosplit.solver.remedies import Remedy
 
@@ -36,7 +36,15 @@ __all__ = [
     "verify",
 ]
 # The lightest first. A name is imported when it is first used, so that planning waits for nothing else.
-_HOMES = ("errors", "api.result", "api.planning", "api.saving", "api.resolving", "api.loading", "api.verification")
+_HOMES = (
+    "common.errors",
+    "api.result",
+    "api.planning",
+    "api.saving",
+    "api.resolving",
+    "api.loading",
+    "api.verification",
+)
 
 
 def __getattr__(name: str) -> Any:

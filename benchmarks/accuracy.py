@@ -15,8 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from autosplit.common.units import GIB
 from autosplit.loaders import LOADERS
-from autosplit.units import GIB
 from support.rig.harness import require_rig
 from support.rig.random_cases import LONGEST, a_miss_fails, draw_case, run_tightly
 

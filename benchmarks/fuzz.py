@@ -11,7 +11,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["autosplit"], exclude=["autosplit.loaders.allocator", "autosplit.solver"]):
+with atheris.instrument_imports(include=["autosplit"], exclude=["autosplit.memory.allocator", "autosplit.solver"]):
     from support import fuzzing
 
 if __name__ == "__main__":

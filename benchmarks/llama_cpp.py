@@ -14,8 +14,8 @@ from pathlib import Path
 
 import autosplit
 from autosplit.api.job import Job
+from autosplit.common.units import MIB
 from autosplit.loaders.rule import runs
-from autosplit.units import MIB
 from support.checkpoints.gguf_files import snapshot_of
 from support.rig.harness import require_rig
 from support.rig.llama_cpp import compute_buffers

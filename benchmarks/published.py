@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autosplit.api.job import Job
+from autosplit.common.units import GIB, MIB
 from autosplit.loaders.rule import runs
-from autosplit.units import GIB, MIB
 from support.checkpoints import write_snapshot_of
 
 

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from autosplit.profiler import read_checkpoint
+from autosplit.profiler import read_model
 from support.checkpoints import write_folder
 from support.checkpoints.gguf_files import model_named, write_gguf
 from support.rig.harness import PYTHON, require_rig
@@ -81,7 +81,7 @@ def more_tensors(scratch):
     commands = {}
     for layers in (1, 4, 13, 43, 130):
         model = write_folder(f"qwen3-30b-a3b@{layers} gptq", scratch / f"moe{layers}")
-        tensors = sum(map(len, read_checkpoint(model).headers.files.values()))
+        tensors = sum(map(len, read_model(model).headers.files.values()))
         commands[tensors] = plan(model, "--gpus", "2x48GB", "--loader", "exllamav2", "--flash-attn")
     for tensors, seconds, mib in measure(commands):
         row(f"{tensors:,}", seconds, mib, f"{seconds / tensors * 1e6:.0f}")

@@ -14,15 +14,16 @@ from autosplit import AutosplitError
 from autosplit.api.inspection import describe_checkpoint
 from autosplit.api.job import Job
 from autosplit.api.planning import plan_job
+from autosplit.common.files import parse_json
+from autosplit.common.units import parse_count, parse_size
 from autosplit.doctor.causes import diagnose
 from autosplit.doctor.evidence import Setting
 from autosplit.doctor.log_text import Log, decode
-from autosplit.files import parse_json
 from autosplit.loaders.llama_cpp.slots import parse_shares
 from autosplit.loaders.split_text import parse_max_memory, parse_split
-from autosplit.profiler import checkpoint_of, gguf, safetensors
-from autosplit.profiler.checkpoint import Headers
-from autosplit.units import parse_count, parse_size
+from autosplit.profiler.model import describe_model
+from autosplit.profiler.sources import gguf, safetensors
+from autosplit.profiler.sources.headers import Headers
 from support.checkpoints import headers_of, write_folder
 from support.checkpoints.gguf_files import TINY, write_gguf
 
@@ -31,7 +32,7 @@ FORMATS = ("gptq", "exl2", "exl3", "fp16")
 
 
 def _plan(headers):
-    checkpoint = checkpoint_of(headers)
+    checkpoint = describe_model(headers)
     json.dumps(describe_checkpoint(checkpoint), allow_nan=False)
     plan = plan_job(Job.prepare(checkpoint, {"gpus": "2x3090", "platform": "linux", "context": 256}))
     assert all(gpu.weights_bytes >= 0 and gpu.cache_bytes >= 0 for gpu in plan.gpus)

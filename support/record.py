@@ -51,7 +51,18 @@ _MODELS = {
     "autogptq": ["llama-13b gptq --zero-bias", "mistral-7b gptq", "mixtral-11bx2 gptq", "llama-7b gptq --bits 8"],
     "gptqmodel": ["qwen3-32b awq", "mistral-7b gptq --act-order", "mixtral-11bx2 gptq", "llama-13b gptq --bits 8"],
 }
-_MACHINES = ["2x3090", "4090,3060", "3060", "3090", "3x12GB", "8GB,16GB,6GB", "2xP40", "2080ti,5090", "4x8GB", "A100"]
+_MACHINES = [
+    "2x3090",
+    "4090,3060",
+    "3060",
+    "3090",
+    "3x12GB",
+    "8GB,16GB,6GB",
+    "2xP40",
+    "2080ti,5090",
+    "4x8GB",
+    "A100 40GB",
+]
 _SETTINGS = {
     "exllama": ["--chunk 1024", "--batch 2", "--assume torch=2.0", "--assume torch=2.4", "--flash-attn"],
     "exllamav2": [
@@ -138,7 +149,9 @@ def draw_case(loader, number):
         words.append("--vision")
         options["vision"] = True
 
-    split = ["--gpu-split", draw.choice(["24", "5,24", "17.2,24", "8,7"])]
+    numbers = draw.choice(["24", "5,24", "17.2,24", "8,7"])
+    has_one_card = not re.search("[x,]", options["gpus"])
+    split = ["--gpu-split", numbers.partition(",")[0] if has_one_card else numbers]
     others = [
         [["plan", *words], ["plan", *words, "--print", "flags"]],
         [["plan", *words, "--print", "python"]],

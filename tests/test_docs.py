@@ -10,8 +10,8 @@ import pytest
 
 from autosplit.hardware import find_machine, nvml
 from autosplit.hosts import launch
-from autosplit.profiler import hub
-from autosplit.profiler.folder import read_folder
+from autosplit.profiler.sources import hub
+from autosplit.profiler.sources.folder import read_folder
 from tests.hosts.driver import SMALL
 from tests.manual import PAGES, ROOT, blocks, commands, furnish
 

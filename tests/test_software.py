@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from autosplit import AutosplitError
-from autosplit.software import find_software
+from autosplit.loaders.software import find_software
 
 
 def test_releases_are_found_in_another_interpreter_without_importing_them(tmp_path, monkeypatch):

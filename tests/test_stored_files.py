@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import autosplit
+from autosplit.common.units import MIB
 from autosplit.hardware import find_machine
 from autosplit.hardware.machine import Card, Process
-from autosplit.profiler import read_checkpoint
-from autosplit.units import MIB
+from autosplit.profiler import read_model
 
 FROZEN, CONFIGS = Path(__file__).parent / "frozen", Path(__file__).parent.parent / "configs"
 
@@ -17,11 +17,11 @@ FROZEN, CONFIGS = Path(__file__).parent / "frozen", Path(__file__).parent.parent
 @pytest.mark.parametrize("model", sorted(CONFIGS.glob("models/*")), ids=lambda path: path.stem)
 def test_every_example_model_on_every_example_machine(model, machine):
     verdict = autosplit.check(model, "9,24", gpus=machine, context=2048)
-    assert sum(gpu.layers for gpu in verdict.gpus) == len(read_checkpoint(model).layers)
+    assert sum(gpu.layers for gpu in verdict.gpus) == len(read_model(model).layers)
 
 
 def test_snapshot_version_1():
-    checkpoint = read_checkpoint(FROZEN / "snapshot-v1.json")
+    checkpoint = read_model(FROZEN / "snapshot-v1.json")
     assert (checkpoint.name, checkpoint.format_label, len(checkpoint.layers)) == ("tiny", "GPTQ 4-bit", 4)
     assert checkpoint.nbytes == 2_311_680
 

@@ -1,7 +1,7 @@
 import pytest
 
 from autosplit import AutosplitError
-from autosplit.units import GIB, MIB, format_size, parse_count, parse_size
+from autosplit.common.units import GIB, MIB, format_size, parse_count, parse_size
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 from autosplit.adapters import cuda
 from autosplit.adapters.recipe import Recipe
-from autosplit.errors import AutosplitError
-from autosplit.progress import Progress
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress
 
 log = logging.getLogger("autosplit")
 

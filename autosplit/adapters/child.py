@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from autosplit.errors import AutosplitError
-from autosplit.software import is_exllama_checkout
+from autosplit.common.errors import AutosplitError
+from autosplit.loaders.software import is_exllama_checkout
 
 Event = dict[str, Any]
 _MARK = b"@autosplit "  # loaders and start-up hooks print to the same stream

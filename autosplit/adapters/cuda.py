@@ -11,7 +11,7 @@ import traceback
 from typing import Any
 
 from autosplit.adapters.recipe import Recipe
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 
 def torch() -> Any:

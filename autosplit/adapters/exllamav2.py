@@ -10,8 +10,8 @@ from typing import Any
 from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter, call_text
 from autosplit.adapters.recipe import Recipe
-from autosplit.errors import AutosplitError
-from autosplit.progress import Progress
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress
 
 _CACHE_SUFFIXES = {"fp16": "", "fp8": "_8bit", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
 _KERNEL_SWITCHES = {"flash": "has_flash_attn", "xformers": "has_xformers", "sdpa": "has_lower_right_sdpa"}

@@ -12,9 +12,9 @@ from typing import Any
 from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter, call_text, log, per_card
 from autosplit.adapters.recipe import Recipe
-from autosplit.errors import AutosplitError
-from autosplit.progress import Progress
-from autosplit.units import PAGE_TOKENS, round_up
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress
+from autosplit.common.units import PAGE_TOKENS, round_up
 
 _NO_DIRECT_COPIES = "EXLLAMA_NO_P2P_COPY"
 # Where its releases keep what they read from that variable when they were imported.

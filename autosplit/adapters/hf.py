@@ -12,8 +12,8 @@ from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter, call_text
 from autosplit.adapters.recipe import map_lines
 from autosplit.adapters.through_host import copy_through_host
-from autosplit.errors import AutosplitError
-from autosplit.progress import Progress
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress
 
 _ATTENTION = {"sdpa": "sdpa", "flash": "flash_attention_2", "unfused": "eager"}
 _BACKENDS = {"gptq_exllamav2": "gptq_exllama_v2"}

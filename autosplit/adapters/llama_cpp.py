@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from autosplit.adapters.base import Adapter
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 
 class LlamaCppAdapter(Adapter):

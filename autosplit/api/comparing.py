@@ -7,12 +7,12 @@ from typing import cast
 
 from autosplit.api.job import Job
 from autosplit.api.options import Options, count_of
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 from autosplit.hardware import find_machine
-from autosplit.profiler import checkpoint_of
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.profiler.quants import Quant
-from autosplit.profiler.source import in_parallel
+from autosplit.profiler.model import describe_model
+from autosplit.profiler.model.spec import ModelSpec
+from autosplit.profiler.sources.quants import Quant
+from autosplit.profiler.sources.source import in_parallel
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Job
     return plans, jobs[-1]
 
 
-def _read(quant: Quant) -> Checkpoint | AutosplitError:
+def _read(quant: Quant) -> ModelSpec | AutosplitError:
     try:
-        return checkpoint_of(quant.read(None))
+        return describe_model(quant.read(None))
     except AutosplitError as error:
         return error

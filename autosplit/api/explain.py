@@ -10,16 +10,16 @@ from autosplit.adapters.recipe import Recipe
 from autosplit.api.options import pinned_limit_from
 from autosplit.api.origin import known_peers
 from autosplit.api.result import GpuPlan
+from autosplit.common.text import listed
+from autosplit.common.units import format_size
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.loaders.base import Settings
 from autosplit.loaders.rule import Landing, runs
 from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN
+from autosplit.loaders.software import ALLOCATOR_VARIABLES
 from autosplit.loaders.vision import Tower, tower_modules
-from autosplit.software import ALLOCATOR_VARIABLES
 from autosplit.solver.planner import Planner, Verdict
-from autosplit.text import listed
-from autosplit.units import format_size
 
 if TYPE_CHECKING:
     from autosplit.api.job import Job

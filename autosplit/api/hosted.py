@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autosplit.loaders.base import Settings
-from autosplit.software import Software
+from autosplit.loaders.software import Software
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from autosplit.api.result import SCHEMA_VERSION
-from autosplit.profiler.checkpoint import Checkpoint
+from autosplit.profiler.model.spec import ModelSpec
 
 
-def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+def describe_checkpoint(checkpoint: ModelSpec) -> dict[str, Any]:
     dimensions = asdict(checkpoint.dimensions)
     rest = (checkpoint.norm, checkpoint.positions, *checkpoint.others)
     return {

@@ -23,7 +23,8 @@ from autosplit.api.options import (
 )
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
-from autosplit.errors import AutosplitError, OptionError, without_options
+from autosplit.common.errors import AutosplitError, OptionError, without_options
+from autosplit.common.progress import Progress
 from autosplit.hardware import find_machine
 from autosplit.hardware.host import available_ram
 from autosplit.hardware.machine import Card, Holding, Machine
@@ -32,11 +33,10 @@ from autosplit.loaders import choose_loader, loader_named
 from autosplit.loaders.base import Kernels, Loader, Settings, Target
 from autosplit.loaders.rule import Placement
 from autosplit.loaders.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
+from autosplit.loaders.software import Software, find_software
 from autosplit.loaders.vision import Tower, tower_modules
-from autosplit.profiler import read_checkpoint
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.progress import Progress
-from autosplit.software import Software, find_software
+from autosplit.profiler import read_model
+from autosplit.profiler.model.spec import ModelSpec
 from autosplit.solver.draft import DraftPlanner
 from autosplit.solver.planner import Planner, Verdict
 
@@ -58,7 +58,7 @@ class Job:
 
     @staticmethod
     def prepare(
-        model: PathLike | Checkpoint | None,
+        model: PathLike | ModelSpec | None,
         options: Options,
         *,
         machine: Machine | None = None,
@@ -81,7 +81,7 @@ class Job:
 
     @staticmethod
     def _read(
-        model: PathLike | Checkpoint | None,
+        model: PathLike | ModelSpec | None,
         options: Options,
         machine: Machine | None,
         saved: Saved | None,
@@ -107,9 +107,7 @@ class Job:
         ):
             check_early(options)
         software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
-        checkpoint = (
-            model if isinstance(model, Checkpoint) else read_checkpoint(model, options.get("revision"), progress)
-        )
+        checkpoint = model if isinstance(model, ModelSpec) else read_model(model, options.get("revision"), progress)
         if hosted and not tower_modules(checkpoint):  # the hosts go on without one
             options.pop("vision", None)
         if options.get("vision"):
@@ -262,7 +260,7 @@ class Job:
 def _with_draft(planner: Planner, draft: PathLike, options: Options, progress: Progress | None) -> DraftPlanner:
     main = planner.loader
     try:
-        loader, _ = choose_loader(read_checkpoint(draft, None, progress), main.name, main.target)
+        loader, _ = choose_loader(read_model(draft, None, progress), main.name, main.target)
     except AutosplitError as error:
         raise AutosplitError(f"--draft: {without_options(error)}") from None
     drafter = Planner(loader, planner.slots, loader.kernels(options.get("flash_attn")).choices)

@@ -13,12 +13,12 @@ from autosplit.api.options import Options, PathLike
 from autosplit.api.origin import log
 from autosplit.api.planning import plan_job
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress, progress_bar
+from autosplit.common.text import listed
 from autosplit.hardware import find_machine
 from autosplit.hardware.machine import Card, Holding, Machine
-from autosplit.progress import Progress, progress_bar
 from autosplit.solver.planner import Slot
-from autosplit.text import listed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -79,7 +79,7 @@ def with_weights(job: Job) -> Job:
     if absent and not (plan := plan_job(job)).fits:
         raise DoesNotFit(plan)
     for loader in absent:
-        from autosplit.profiler.hub import download
+        from autosplit.profiler.sources.hub import download
 
         headers = loader.checkpoint.headers
         loader.checkpoint = replace(loader.checkpoint, headers=replace(headers, path=download(headers)))

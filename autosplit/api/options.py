@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Literal, TypedDict
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress
+from autosplit.common.text import close_match, listed
+from autosplit.common.units import MIB, parse_count, parse_size
 from autosplit.hardware.machine import Machine
 from autosplit.loaders.base import Loader, Settings
-from autosplit.progress import Progress
 from autosplit.solver.planner import STRATEGIES, Slot
-from autosplit.text import close_match, listed
-from autosplit.units import MIB, parse_count, parse_size
 
 Size = str | int | float
 PathLike = str | os.PathLike[str]

@@ -13,8 +13,8 @@ from autosplit.api.options import Options, peer_fix_from
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements, PeerResult
 from autosplit.loaders.rule import Placement
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.software import Software
+from autosplit.loaders.software import Software
+from autosplit.profiler.model.spec import ModelSpec
 
 if TYPE_CHECKING:
     from logging import Logger
@@ -40,12 +40,12 @@ def adapter_for(recipe: Recipe) -> Adapter:
 @dataclass(frozen=True)
 class Origin:
     options: Options
-    checkpoint: Checkpoint
+    checkpoint: ModelSpec
     machine: Machine
     software: Software
     recipe: Recipe  # with the peer fix as planning knew it, without a probe
     placement: Placement
-    draft: Checkpoint | None = None
+    draft: ModelSpec | None = None
 
     @cached_property
     def adapter(self) -> Adapter:

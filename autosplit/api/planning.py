@@ -9,9 +9,9 @@ from autosplit.api import explain
 from autosplit.api.job import Job
 from autosplit.api.options import Options, PathLike, count_of
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
 from autosplit.loaders.split_text import Given, parse_split
-from autosplit.text import listed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

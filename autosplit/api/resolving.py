@@ -9,10 +9,10 @@ from autosplit.api.options import Options, PathLike, check_keywords
 from autosplit.api.origin import log
 from autosplit.api.planning import check, miss_without_map, plan_job
 from autosplit.api.result import DoesNotFit
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.split_words import is_blank, profile_in, word_in
 from autosplit.loaders import loader_named
 from autosplit.loaders.split_text import Given, parse_split
-from autosplit.split_words import is_blank, profile_in, word_in
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

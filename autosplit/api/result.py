@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from autosplit.adapters.recipe import Recipe
 from autosplit.api.origin import Origin, adapter_for, log
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 from autosplit.solver.remedies import Remedy
 
 if TYPE_CHECKING:

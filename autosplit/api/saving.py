@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 from autosplit.api.options import Options, PathLike, count_of, peer_fix_from, size_words
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
 from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import card_of_size
 from autosplit.hardware.host import parse_platform
 from autosplit.hardware.machine import Card, Machine
 from autosplit.loaders import loader_named
 from autosplit.loaders.rule import Placement, runs
+from autosplit.loaders.software import find_interpreter
 from autosplit.loaders.split_text import parse_split
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.software import find_interpreter
-from autosplit.text import listed
+from autosplit.profiler.model.spec import ModelSpec
 
 if TYPE_CHECKING:
     from autosplit.api.job import Job
@@ -57,7 +57,7 @@ def profile_of(plan: Plan) -> Profile:
     origin = plan._origin
     options, peer_fix = origin.options, peer_fix_from(origin.options)
 
-    def saved(checkpoint: Checkpoint) -> SavedModel:
+    def saved(checkpoint: ModelSpec) -> SavedModel:
         headers = checkpoint.headers
         return SavedModel(
             name=headers.name, source=headers.source, revision=headers.revision, fingerprint=checkpoint.fingerprint

@@ -15,12 +15,12 @@ from autosplit.api.loading import with_weights
 from autosplit.api.options import Options, PathLike
 from autosplit.api.planning import plan_job
 from autosplit.api.result import SCHEMA_VERSION, DoesNotFit, Plan
-from autosplit.errors import AutosplitError, OptionError
+from autosplit.common.errors import AutosplitError, OptionError
+from autosplit.common.text import listed
+from autosplit.common.units import format_size
 from autosplit.hardware import find_machine
 from autosplit.hardware.measurements import Measurements
-from autosplit.software import find_interpreter
-from autosplit.text import listed
-from autosplit.units import format_size
+from autosplit.loaders.software import find_interpreter
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

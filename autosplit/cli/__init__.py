@@ -8,7 +8,7 @@ import sys
 from itertools import takewhile
 
 from autosplit.cli.output import discard_output, note
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 BAD_INPUT, INTERRUPTED = 2, 130
 _SYSTEM_FIX = "Check the permissions and the free space there."

@@ -17,12 +17,12 @@ from autosplit.cli.flags import SHARED
 from autosplit.cli.options import Json, Model, OptionalModel, Save, with_options
 from autosplit.cli.output import note, show, show_json
 from autosplit.cli.plan_command import PRINTABLE, READING, answer, save_if_it_fits, show_notes, show_plan
-from autosplit.files import user_path
+from autosplit.common.files import user_path
+from autosplit.common.progress import progress_bar
+from autosplit.common.text import listed
 from autosplit.hardware import find_machine
-from autosplit.profiler import read_checkpoint
-from autosplit.profiler.snapshot import write_snapshot
-from autosplit.progress import progress_bar
-from autosplit.text import listed
+from autosplit.profiler import read_model
+from autosplit.profiler.sources.snapshot import write_snapshot
 
 app = typer.Typer(
     help="Find the GPU split that loads a model the first time and runs it at full context.",
@@ -141,7 +141,7 @@ def inspect(
 ) -> None:
     """Show a model's per-layer sizes."""
     with progress_bar(READING) as progress:
-        checkpoint = read_checkpoint(model, options.get("revision"), progress)
+        checkpoint = read_model(model, options.get("revision"), progress)
     if save is not None:
         write_snapshot(checkpoint.headers, user_path(save))
     description = describe_checkpoint(checkpoint)

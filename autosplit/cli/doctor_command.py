@@ -14,8 +14,8 @@ from autosplit.api.result import SCHEMA_VERSION
 from autosplit.cli.options import Json, with_options
 from autosplit.cli.output import note, show, show_json, wrap
 from autosplit.cli.reports import notes, plan_report
-from autosplit.errors import AutosplitError
-from autosplit.files import unreadable, user_path
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import unreadable, user_path
 
 if TYPE_CHECKING:
     from autosplit.doctor.finding import Finding
@@ -64,7 +64,7 @@ def doctor(
 def _examine(options: Options, probe: bool, as_json: bool) -> Sequence[Finding]:
     from autosplit.doctor.machine import check_machine
     from autosplit.doctor.probes import run_probes
-    from autosplit.software import find_interpreter, find_software
+    from autosplit.loaders.software import find_interpreter, find_software
 
     python = options.get("python")
     checkup = check_machine(find_software(python, options.get("assume")))

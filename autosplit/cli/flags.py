@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from autosplit.common.text import listed
 from autosplit.loaders import LOADERS
-from autosplit.text import listed
 
 
 class Flag(NamedTuple):

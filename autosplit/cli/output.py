@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from autosplit.text import printable
+from autosplit.common.text import printable
 
 WIDTH, BROKEN_PIPE = 80, 141
 _PLAIN = str.maketrans("·█▓▒░", ".#=+-")

@@ -13,10 +13,10 @@ from autosplit.api.result import DoesNotFit, Plan
 from autosplit.cli import reports
 from autosplit.cli.flags import SHARED
 from autosplit.cli.output import note, show, show_json
-from autosplit.errors import AutosplitError
-from autosplit.profiler.quants import SeveralQuants
-from autosplit.progress import progress_bar
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import progress_bar
+from autosplit.common.text import listed
+from autosplit.profiler.sources.quants import SeveralQuants
 
 PRINTABLE = ("split", "flags", "python")
 READING = "Reading headers"

@@ -11,8 +11,8 @@ from autosplit.api.result import SCHEMA_VERSION
 from autosplit.cli.options import Json
 from autosplit.cli.output import note, show, show_json, wrap
 from autosplit.cli.reports import clip, split_words, table, title
-from autosplit.errors import AutosplitError
-from autosplit.files import user_path
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import user_path
 
 app = typer.Typer(
     help="List, show, apply and remove saved plans. `plan --save NAME` writes one.",

@@ -11,7 +11,7 @@ from autosplit.api.options import Options, count_of
 from autosplit.api.planning import plan_job
 from autosplit.cli.output import show, show_json, wrap
 from autosplit.cli.reports import clip, gib, notes, table, title
-from autosplit.profiler.quants import SeveralQuants
+from autosplit.profiler.sources.quants import SeveralQuants
 
 
 def show_quants(several: SeveralQuants, options: Options, as_json: bool) -> NoReturn:

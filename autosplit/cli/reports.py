@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from autosplit.adapters.recipe import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.cli.output import WIDTH, continued, note, wrap
+from autosplit.common.text import listed
+from autosplit.common.units import GIB, MIB, format_size
 from autosplit.hardware.machine import Machine
 from autosplit.loaders import loader_named
 from autosplit.solver.remedies import Remedy
-from autosplit.text import listed
-from autosplit.units import GIB, MIB, format_size
 
 if TYPE_CHECKING:
     from autosplit.api.verification import Verification

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from autosplit.common.units import GIB, MIB, format_size
 from autosplit.doctor.evidence import SIZE, Figures, Setting, Traceback, size_of
 from autosplit.doctor.finding import Finding
 from autosplit.doctor.fixes import FIXES
 from autosplit.doctor.log_text import Log
 from autosplit.doctor.signatures import SIGNATURES
-from autosplit.units import GIB, MIB, format_size
 
 SURE, LIKELY, PLAIN, POSSIBLE = 4, 3, 2, 1
 _MOST_ERRORS = 50  # of one kind; a server that retries repeats them

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from autosplit.common.units import GIB, KIB, MIB
 from autosplit.doctor.log_text import Log
-from autosplit.units import GIB, KIB, MIB
 
 SIZE = r"(\d{1,15}(?:[.,]\d{1,6})?(?:bytes|[kmg]i?b))"
 _UNITS = {"b": 1, "k": KIB, "m": MIB, "g": GIB}

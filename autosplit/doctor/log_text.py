@@ -12,7 +12,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 LARGEST_LOG = 8 * 2**20
 _LONGEST_QUOTE = 300

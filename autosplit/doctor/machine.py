@@ -6,17 +6,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.common.units import GIB, format_size
 from autosplit.doctor.finding import Finding
-from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
 from autosplit.hardware.host import host_memory, iommu_mode, this_platform
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.loaders import LOADERS
-from autosplit.software import Software
-from autosplit.text import listed
-from autosplit.units import GIB, format_size
+from autosplit.loaders.software import Software
 
 _FALLBACK_FROM, _FALLBACK_SWITCH_FROM = (536, 40), (546, 1)  # Windows drivers
 _LITTLE_RAM = 4 * GIB

@@ -9,14 +9,14 @@ from typing import Any, cast
 from autosplit.adapters.child import ChildStopped, run_task
 from autosplit.adapters.peer_probe import START_SECONDS, probe
 from autosplit.api.explain import card_order
+from autosplit.common.text import listed
+from autosplit.common.units import GIB, format_size
 from autosplit.doctor.finding import Finding
 from autosplit.doctor.machine import Checkup, peer_findings, pinned_finding
 from autosplit.hardware import find_machine
 from autosplit.hardware.host import host_memory
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements, PeerResult
-from autosplit.text import listed
-from autosplit.units import GIB, format_size
 
 _MOST_PINNED = 16 * GIB  # more than any engine that is planned for needs
 

@@ -10,17 +10,17 @@ from autosplit.api.job import Job
 from autosplit.api.options import Options
 from autosplit.api.planning import plan_job
 from autosplit.api.result import Plan
+from autosplit.common.errors import AutosplitError
+from autosplit.common.units import GIB, MIB
 from autosplit.doctor.causes import TORCH_MESSAGE
 from autosplit.doctor.evidence import Figures, Setting
 from autosplit.doctor.finding import Finding
 from autosplit.doctor.log_text import Log
-from autosplit.errors import AutosplitError
 from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import hidden_bytes
 from autosplit.hosts.hook.llama_arguments import llama_load, settings_in
 from autosplit.hosts.hook.session import Unplanned
-from autosplit.profiler import read_checkpoint
-from autosplit.units import GIB, MIB
+from autosplit.profiler import read_model
 
 _ABOUT_FIT = ("split", "context", "vram", "unknown")
 
@@ -30,11 +30,11 @@ def with_plan(
 ) -> tuple[list[Finding], Plan | None]:
     if findings and findings[0].cause == "bad-download":
         try:
-            read_checkpoint(model, given.get("revision"))
+            read_model(model, given.get("revision"))
         except AutosplitError as error:
             return [replace(findings[0], fix=str(error)), *findings[1:]], None
     logged: dict[str, Any] = {"context": setting.context, "cache": setting.cache, "loader": setting.loader}
-    checkpoint = read_checkpoint(model, given.get("revision"))
+    checkpoint = read_model(model, given.get("revision"))
     if checkpoint.format == "gguf":
         logged |= _llama_options(log)
     logged = {name: value for name, value in logged.items() if value and name not in given}

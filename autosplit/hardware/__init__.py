@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autosplit.errors import OptionError
-from autosplit.files import user_path
+from autosplit.common.errors import OptionError
+from autosplit.common.files import user_path
 from autosplit.hardware.catalogue import describe_cards
 from autosplit.hardware.host import parse_platform, this_platform
 from autosplit.hardware.machine import Machine

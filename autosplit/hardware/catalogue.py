@@ -6,10 +6,10 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.common.units import GIB, MIB, parse_size
 from autosplit.hardware.machine import MOST_CARDS, Capability, Card
-from autosplit.text import listed
-from autosplit.units import GIB, MIB, parse_size
 
 
 class Product(NamedTuple):

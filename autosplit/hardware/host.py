@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 from autosplit.hardware.machine import Machine, Platform
 
 _SPELLINGS: dict[str, Platform] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from autosplit.units import MIB
+from autosplit.common.units import MIB
 
 Platform = Literal["linux", "windows", "wsl2"]
 Capability = tuple[int, int]

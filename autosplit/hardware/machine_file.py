@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from autosplit.documents import Document, validate
-from autosplit.errors import AutosplitError
-from autosplit.files import check_version, read_json
+from autosplit.common.documents import Document, validate
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import check_version, read_json
+from autosplit.common.units import GIB, parse_size
 from autosplit.hardware.catalogue import card_of_size, describe_card
 from autosplit.hardware.host import available_ram, parse_platform, this_platform
 from autosplit.hardware.machine import MOST_CARDS, Card, Machine, Process
-from autosplit.units import GIB, parse_size
 
 VERSION = 1
 _FIX = "`autosplit gpus --json` prints a valid machine file."

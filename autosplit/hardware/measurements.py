@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from autosplit.errors import AutosplitError
-from autosplit.files import check_version, read_json, unreadable, write_atomically
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import check_version, read_json, unreadable, write_atomically
+from autosplit.common.home import home
+from autosplit.common.units import MIB
 from autosplit.hardware.machine import Card, Machine
-from autosplit.home import home
-from autosplit.units import MIB
 
 PeerResult = Literal["ok", "corrupt", "hung", "not tested"]
 _WORST_FIRST: tuple[PeerResult, ...] = ("corrupt", "hung", "ok")

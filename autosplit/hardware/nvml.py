@@ -10,7 +10,7 @@ from typing import Any
 
 import pynvml
 
-from autosplit.errors import AutosplitError, OptionError
+from autosplit.common.errors import AutosplitError, OptionError
 from autosplit.hardware import cuda_order
 from autosplit.hardware.catalogue import card_of_size, hidden_bytes, short_name
 from autosplit.hardware.host import process_name, this_platform

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.common.units import format_size
 from autosplit.hardware.host import host_memory
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements
-from autosplit.units import format_size
 
 # The sources of these figures are in docs/troubleshooting.md.
 LOWEST_REPORTED_CAP = 500 * 10**6  # WSL2 on Windows 10

@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from autosplit.api.options import Options, reserve_last_from, size_words, strategy_from
-from autosplit.errors import AutosplitError
-from autosplit.files import user_path
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import user_path
+from autosplit.common.split_words import word_in
+from autosplit.common.units import parse_size
 from autosplit.hardware import find_machine
 from autosplit.hosts.environment import STARTUP, with_hook
 from autosplit.hosts.hook.session import Refused
 from autosplit.hosts.llama_server import planned_command, server_position
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in
-from autosplit.software import software_on
-from autosplit.split_words import word_in
-from autosplit.units import parse_size
+from autosplit.loaders.software import software_on
 
 _CLEARS_PATH = re.compile(rb'^([ \t@]*set[ \t]+)"?PYTHONPATH="?(?=[ \t]*\r?$)', re.IGNORECASE | re.MULTILINE)
 _DEAF_PYTHON = re.compile(r"-[bBdOqsuv]*[IES][A-Za-z]*")

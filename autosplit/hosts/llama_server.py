@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from autosplit.api.saving import Saved
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.split_words import AUTO, profile_in, word_in
+from autosplit.common.text import close_match
 from autosplit.hosts.hook.llama_arguments import SPELLINGS, llama_load, settings_in, with_plan, without_split
 from autosplit.hosts.hook.session import Load, Session, Unplanned
-from autosplit.split_words import AUTO, profile_in, word_in
-from autosplit.text import close_match
 
 _SET_BY = {"cache": {"CACHE_TYPE_K"}, "chunk": {"UBATCH", "BATCH"}, "batch": {"N_PARALLEL", "CTX_SIZE"}}
 
@@ -76,7 +76,7 @@ def _leave_to_profile(load: Load, given: dict[str, str]) -> None:
 
 def _follow_download(load: Load, given: dict[str, str]) -> None:
     """With -hf the server takes Q4_K_M if there is one, and a vision projector without being asked."""
-    from autosplit.profiler.hub import Repository
+    from autosplit.profiler.sources.hub import Repository
 
     try:
         names = Repository(given["HF_REPO"].partition(":")[0], None).sizes

@@ -17,16 +17,16 @@ from autosplit.api.options import Options, count_of
 from autosplit.api.planning import plan_job
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
-from autosplit.errors import AutosplitError, without_options
+from autosplit.common.errors import AutosplitError, without_options
+from autosplit.common.split_words import AUTO, profile_in, word_in
+from autosplit.common.text import close_match, listed
+from autosplit.common.units import format_size
 from autosplit.hardware.machine import Holding
 from autosplit.hardware.measurements import Measurements
 from autosplit.hosts.hook.webui_llama import CONTEXT_WITH_LAYERS
 from autosplit.loaders import loader_named
-from autosplit.software import software_on
+from autosplit.loaders.software import software_on
 from autosplit.solver.remedies import shortened
-from autosplit.split_words import AUTO, profile_in, word_in
-from autosplit.text import close_match, listed
-from autosplit.units import format_size
 
 Request = Mapping[str, Any]
 

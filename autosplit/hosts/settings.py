@@ -15,7 +15,8 @@ from autosplit.api.job import Job
 from autosplit.api.options import PathLike
 from autosplit.api.result import Plan
 from autosplit.api.saving import Saved
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
 from autosplit.hosts.hook.webui_llama import planned_arguments
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in, source_of
 from autosplit.hosts.yaml_file import YamlFile
@@ -23,7 +24,6 @@ from autosplit.loaders import loader_named
 from autosplit.loaders.exllamav3.layers import cache_bits
 from autosplit.loaders.split_text import parse_split
 from autosplit.loaders.vision import tower_modules
-from autosplit.text import listed
 
 _WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
 _WEBUI_LOADERS["llama.cpp"] = "llama_cpp_server"

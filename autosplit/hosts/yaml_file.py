@@ -17,8 +17,8 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from autosplit.errors import AutosplitError
-from autosplit.files import unreadable, write_atomically
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import unreadable, write_atomically
 
 _BOM = "\ufeff"
 _COMMENT = re.compile(r"(?:^|[ \t]+)#.*", re.MULTILINE)

@@ -6,10 +6,10 @@ import re
 from importlib import import_module
 from typing import NamedTuple, cast
 
-from autosplit.errors import AutosplitError, OptionError
+from autosplit.common.errors import AutosplitError, OptionError
+from autosplit.common.text import close_match, listed
 from autosplit.loaders.base import Loader, Target, Unsupported
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.text import close_match, listed
+from autosplit.profiler.model.spec import ModelSpec
 
 
 class Row(NamedTuple):
@@ -52,7 +52,7 @@ def loader_named(name: str) -> type[Loader]:
     raise AutosplitError(f"autosplit does not plan for {name!r}.{hint} --loader takes {listed(LOADERS, last='or')}.")
 
 
-def choose_loader(checkpoint: Checkpoint, name: str | None, target: Target, *needs: str) -> tuple[Loader, str | None]:
+def choose_loader(checkpoint: ModelSpec, name: str | None, target: Target, *needs: str) -> tuple[Loader, str | None]:
     """The loader, and a sentence on why, if the choice was ours. `needs` are "draft" and "vision"."""
     wanted, software = loader_named(name) if name else None, target.software
 
@@ -83,7 +83,7 @@ def choose_loader(checkpoint: Checkpoint, name: str | None, target: Target, *nee
     )
 
 
-def _build(row: Row, checkpoint: Checkpoint, target: Target, needs: tuple[str, ...]) -> Loader:
+def _build(row: Row, checkpoint: ModelSpec, target: Target, needs: tuple[str, ...]) -> Loader:
     loader = row.loader
     if checkpoint.format not in row.formats:
         formats = (name if name == "unquantized" else name.upper() for name in row.formats)

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from autosplit.common.units import KIB, MIB, round_up
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import SHARED_SEGMENT, SMALL_SEGMENT, segment_for
 from autosplit.loaders.base import Settings
-from autosplit.loaders.trace import NOTHING, Trace
-from autosplit.profiler.checkpoint import Dimensions
-from autosplit.units import KIB, MIB, round_up
+from autosplit.memory.allocator import SHARED_SEGMENT, SMALL_SEGMENT, segment_for
+from autosplit.memory.trace import NOTHING, Trace
+from autosplit.profiler.model.spec import Dimensions
 
 USUAL_CAPABILITY = (8, 6)  # for cards described by size
 # Of the largest card of each generation, from NVIDIA's data sheets: A100, 3090 Ti, RTX 6000 Ada and H100.
@@ -152,8 +152,8 @@ def build_mask(trace: Trace, sizes: Sizes, *, copied: bool = False) -> int:
     """Both loaders fill in the causal triangle from a temporary, on the first card."""
     if sizes.chunk.length == 1:
         return NOTHING
-    mask = trace.take(sizes.mask)
-    trace.give(trace.take(0 if copied else 2 * (sizes.chunk.length - 1) ** 2))
+    mask = trace.allocate(sizes.mask)
+    trace.free(trace.allocate(0 if copied else 2 * (sizes.chunk.length - 1) ** 2))
     return mask
 
 
@@ -161,14 +161,14 @@ def flash_attention(trace: Trace, sizes: Sizes, capability: Capability) -> int:
     """mha_fwd in FlashAttention 2, which PyTorch also carries. Returns the output."""
     head_dim = sizes.dimensions.head_dim
     padded_queries, padded_keys = (n // head_dim * round_up(head_dim, 8) for n in (sizes.queries, sizes.all_keys))
-    padding = [trace.take(size) for size in (padded_queries, padded_keys, padded_keys)] if head_dim % 8 else []
-    output = trace.take(padded_queries)
-    log_sums = trace.take(2 * sizes.queries // head_dim)
+    padding = [trace.allocate(size) for size in (padded_queries, padded_keys, padded_keys)] if head_dim % 8 else []
+    output = trace.allocate(padded_queries)
+    log_sums = trace.allocate(2 * sizes.queries // head_dim)
     # num_splits_heuristic: too few tiles to fill the card are split along the keys, into at most four waves.
     wave = 2 * multiprocessors(capability)
     tiles = sizes.settings.batch * sizes.dimensions.heads * math.ceil(sizes.chunk.length / _FLASH_TILE)
     splits = min(4 * wave // tiles, sum(sizes.chunk) // _FLASH_TILE) if tiles < 0.8 * wave else 0
-    trace.give(trace.take(splits * 2 * padded_queries), log_sums, *padding)
+    trace.free(trace.allocate(splits * 2 * padded_queries), log_sums, *padding)
     return trace.replace(output, sizes.queries) if padding else output
 
 
@@ -179,28 +179,28 @@ def sdpa(trace: Trace, sizes: Sizes, capability: Capability, *, masked: bool) ->
     if sizes.dimensions.head_dim % 8:
         return _float32_math(trace, sizes)
     # The memory-efficient kernel copies the mask to align its rows.
-    aligned = trace.take(2 * sizes.rows * round_up(sum(sizes.chunk), 8) if masked else 0)
+    aligned = trace.allocate(2 * sizes.rows * round_up(sum(sizes.chunk), 8) if masked else 0)
     return trace.replace(aligned, sizes.queries)
 
 
 def unfused_sdpa(trace: Trace, sizes: Sizes) -> int:
     """_scaled_dot_product_attention_math in torch 2.0, whose fused kernels take no mask. Returns the output."""
-    queries, keys = trace.take(sizes.queries), trace.take(sizes.all_keys)  # each is scaled into a copy
+    queries, keys = trace.allocate(sizes.queries), trace.allocate(sizes.all_keys)  # each is scaled into a copy
     scores = trace.replace(trace.replace(keys, sizes.scores), sizes.scores)  # the product, then its softmax
     output = trace.replace(scores, sizes.queries)
-    trace.give(queries)
+    trace.free(queries)
     return trace.replace(output, sizes.queries)  # the caller's reshape
 
 
 def _float32_math(trace: Trace, sizes: Sizes) -> int:
     """The same function from torch 2.5 on, where it works in FP32. Only odd head sizes end up here."""
-    copies = [trace.take(2 * size) for size in (sizes.queries, sizes.all_keys, sizes.all_keys, sizes.queries)]
-    product = trace.replace(trace.take(2 * sizes.all_keys), 2 * sizes.scores)
-    softmax = trace.take(2 * sizes.scores)
-    trace.give(trace.take(sizes.scores // 2), product)  # _safe_softmax looks for fully masked rows
-    weights = trace.take(sizes.scores)
-    output = trace.replace(trace.take(2 * sizes.queries), sizes.queries)
-    trace.give(softmax, weights, *copies)
+    copies = [trace.allocate(2 * size) for size in (sizes.queries, sizes.all_keys, sizes.all_keys, sizes.queries)]
+    product = trace.replace(trace.allocate(2 * sizes.all_keys), 2 * sizes.scores)
+    softmax = trace.allocate(2 * sizes.scores)
+    trace.free(trace.allocate(sizes.scores // 2), product)  # _safe_softmax looks for fully masked rows
+    weights = trace.allocate(sizes.scores)
+    output = trace.replace(trace.allocate(2 * sizes.queries), sizes.queries)
+    trace.free(softmax, weights, *copies)
     return trace.replace(output, sizes.queries)
 
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple
 
-from autosplit.errors import AutosplitError, OptionError
+from autosplit.common.errors import AutosplitError, OptionError
+from autosplit.common.text import listed
 from autosplit.hardware.machine import Capability, Card, Platform
 from autosplit.loaders.rule import Leftover, Rule
+from autosplit.loaders.software import Software
 from autosplit.loaders.split_text import Given, Split, parse_max_memory, parse_split
-from autosplit.profiler.checkpoint import Attention, Checkpoint
-from autosplit.software import Software
-from autosplit.text import listed
+from autosplit.profiler.model.spec import Attention, ModelSpec
 
 _CACHE_SPELLINGS = {"f16": "fp16", "16": "fp16", "half": "fp16", "float16": "fp16", "8bit": "fp8", "4bit": "q4"}
 
@@ -135,7 +135,7 @@ class Loader(ABC):
     blocks: Sequence[Block]
     expandable = False  # whether the costs are for PyTorch's expandable segments
 
-    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+    def __init__(self, checkpoint: ModelSpec, target: Target | None = None) -> None:
         self.checkpoint, self.target = checkpoint, target or Target()
 
     @classmethod

@@ -6,18 +6,18 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from autosplit.common.text import listed
+from autosplit.common.units import round_up
 from autosplit.hardware.machine import Capability
 from autosplit.loaders import attention
-from autosplit.loaders.allocator import GRANULE, MIN_BLOCK, SMALL_LIMIT, SMALL_SEGMENT, Allocator
 from autosplit.loaders.attention import Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.rule import GreedyRule, Item
-from autosplit.loaders.trace import Trace
-from autosplit.loaders.weights import Stream, Tensors
-from autosplit.profiler.checkpoint import Checkpoint, Dimensions
-from autosplit.profiler.modules import Module
-from autosplit.text import listed
-from autosplit.units import round_up
+from autosplit.memory.allocator import GRANULE, MIN_BLOCK, SMALL_LIMIT, SMALL_SEGMENT, Allocator
+from autosplit.memory.streams import Stream, Tensors
+from autosplit.memory.trace import Trace
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import Dimensions, ModelSpec
 
 _MATRICES = {f"self_attn.{x}_proj" for x in "qkvo"} | {f"mlp.{x}_proj" for x in ("gate", "up", "down")}
 _NORMS = {"input_layernorm", "post_attention_layernorm"}
@@ -39,7 +39,7 @@ class ExLlama(Loader):
     peer_fix_flags = ("--gpu_peer_fix",)
     separate_cache = False  # `fused` takes the cache's length from the config
 
-    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+    def __init__(self, checkpoint: ModelSpec, target: Target | None = None) -> None:
         super().__init__(checkpoint, target)
         norm, head = _check(checkpoint)
         layers = [list(layer.modules.values()) for layer in checkpoint.layers]
@@ -99,17 +99,17 @@ class ExLlama(Loader):
             positions, half, whole = attention.rotary_tables(settings.context, self.checkpoint.dimensions.head_dim)
             # Small tables are made among temporaries, so each can pin a segment. The small buffers fit beside them.
             small += SMALL_SEGMENT * (2 if half <= SMALL_LIMIT else 1)
-            passing = [allocator.take(size) for size in _large([positions, half, whole]) if size]
+            passing = [allocator.allocate(size) for size in _large([positions, half, whole]) if size]
             allocator.keep(_large([-whole, half, -whole, half]))
             loading = allocator.reserved + self._reorder_copy
             last = start + layers == len(self.checkpoint.layers)  # its temporaries stay in the constructor's locals
             for block_taken in passing * (not last):
-                allocator.give(block_taken)
+                allocator.free(block_taken)
             allocator.keep(_large(self._buffers(settings)))
             loading = max(loading, allocator.needed)
             allocator.empty_cache()
             for block_taken in passing * last:
-                allocator.give(block_taken)
+                allocator.free(block_taken)
             allocator.keep([self._cache(settings) // 2] * 2 * layers * settings.cache_copies)  # `ExLlamaCache`
         workload = _workload(
             self.checkpoint.dimensions,
@@ -180,7 +180,7 @@ def _large(sizes: Sequence[int]) -> list[int]:
     return [size * (abs(size) > SMALL_LIMIT) for size in sizes]
 
 
-def _check(checkpoint: Checkpoint) -> tuple[Module, Module]:
+def _check(checkpoint: ModelSpec) -> tuple[Module, Module]:
     dimensions, norm, head = checkpoint.dimensions, checkpoint.norm, checkpoint.head
     for layer in checkpoint.layers:
         names = {name for name in layer.modules if not name.endswith("rotary_emb")}
@@ -251,35 +251,35 @@ def forward_trace(
         sizes = Sizes(dimensions, settings, chunk)
         masked = chunk.past > 0 or settings.batch > 1
         mask = attention.build_mask(trace, sizes)
-        hidden = trace.take(sizes.hidden)
+        hidden = trace.allocate(sizes.hidden)
         for _ in range(_LAYERS_FOLLOWED * layers):
-            norm, queries = trace.take(sizes.hidden), trace.take(sizes.queries)
-            trace.take(workspace)
+            norm, queries = trace.allocate(sizes.hidden), trace.allocate(sizes.queries)
+            trace.allocate(workspace)
             workspace = 0
-            trace.give(trace.take(sizes.new_keys), trace.take(sizes.new_keys))
-            keys, values = trace.take(sizes.repeated_keys), trace.take(sizes.repeated_keys)
+            trace.free(trace.allocate(sizes.new_keys), trace.allocate(sizes.new_keys))
+            keys, values = trace.allocate(sizes.repeated_keys), trace.allocate(sizes.repeated_keys)
             if chunk.length < _SDPA_ROWS:
-                output = trace.replace(trace.replace(trace.take(sizes.scores), sizes.scores), sizes.queries)
+                output = trace.replace(trace.replace(trace.allocate(sizes.scores), sizes.scores), sizes.queries)
             elif settings.attention == "unfused" and (masked or dimensions.head_dim % 8):
                 output = attention.unfused_sdpa(trace, sizes)
             else:
                 output = attention.sdpa(trace, sizes, capability, masked=masked)
             projected = trace.replace(output, sizes.hidden)
-            trace.give(queries, keys, values, norm)
+            trace.free(queries, keys, values, norm)
             residual = trace.replace(projected, sizes.hidden)
 
             wide = 2 * sizes.rows * intermediate  # `ExLlamaMLP.forward`
-            norm = trace.take(sizes.hidden)
-            activated = trace.replace(trace.take(wide), wide)
-            trace.give(trace.take(wide))
+            norm = trace.allocate(sizes.hidden)
+            activated = trace.replace(trace.allocate(wide), wide)
+            trace.free(trace.allocate(wide))
             down = trace.replace(activated, sizes.hidden)
-            trace.give(norm)
+            trace.free(norm)
             output = trace.replace(down, sizes.hidden)
-            trace.give(residual, hidden)
+            trace.free(residual, hidden)
             hidden = output
-        trace.give(hidden, mask)
+        trace.free(hidden, mask)
     if head:  # one row of logits for each sequence, in FP16 and again in FP32
-        trace.take(workspace)
+        trace.allocate(workspace)
         logits = 2 * settings.batch * dimensions.vocabulary
-        trace.replace(trace.take(logits), 2 * logits)
+        trace.replace(trace.allocate(logits), 2 * logits)
     return trace

@@ -6,7 +6,7 @@ from autosplit.loaders.base import Settings, Target, Unsupported
 from autosplit.loaders.hf import MapLoader
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.max_memory import DealingRule
-from autosplit.profiler.checkpoint import Checkpoint
+from autosplit.profiler.model.spec import ModelSpec
 
 _MARLIN_GROUPS = (32, 64, 128)
 
@@ -30,7 +30,7 @@ class GPTQModel(MapLoader):
         return []  # it has no command line, and no host hands it a split
 
 
-def quantized_kernel(checkpoint: Checkpoint, target: Target) -> Kernel:
+def quantized_kernel(checkpoint: ModelSpec, target: Target) -> Kernel:
     """The first that takes the checkpoint and every card, in GPTQModel's own order (SUPPORTS_* in qlinear/)."""
     matrices = [matrix for matrix in checkpoint.matrices() if matrix.quantized]
     bits, groups = matrices[0].packed_bits, matrices[0].parts["scales"].shape[0]

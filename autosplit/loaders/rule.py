@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from autosplit.common.units import GIB
 from autosplit.hardware.machine import Capability
-from autosplit.units import GIB
 
 Placement = tuple[int, ...]  # for each card, the block after its last; a card with no blocks repeats its predecessor
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from autosplit.loaders.allocator import Allocator
-from autosplit.units import MIB
+from autosplit.common.units import MIB
+from autosplit.memory.allocator import Allocator
 
 # TabbyAPI's default allocator does not run on the virtual cards, so this is a margin and not a measurement.
 ASYNC_ALLOCATOR_MARGIN = 256 * MIB

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from autosplit.loaders.base import Unsupported
-from autosplit.profiler.checkpoint import Attention, Layer
-from autosplit.profiler.modules import Module
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import Attention, Layer
 
 
 class Matrix(NamedTuple):

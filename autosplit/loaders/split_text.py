@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from autosplit.errors import AutosplitError
-from autosplit.units import GIB, MIB, parse_size
+from autosplit.common.errors import AutosplitError
+from autosplit.common.units import GIB, MIB, parse_size
 
 _SUSPICIOUS_GIB = 1000
 _DECIMAL_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?)\s*([KMGkmg])([Bb])", re.ASCII)

@@ -6,16 +6,16 @@ import re
 from dataclasses import dataclass
 
 from autosplit.loaders.base import Unsupported
-from autosplit.loaders.trace import Trace
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.profiler.config import number
-from autosplit.profiler.modules import Module
+from autosplit.memory.trace import Trace
+from autosplit.profiler.model.config import number
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import ModelSpec
 
 _TOWER = re.compile(r"vision|visual|multi_modal_projector")
 _OPEN_SIZE = 1024  # pixels a side, where a tower takes pictures of any size
 
 
-def tower_modules(checkpoint: Checkpoint) -> list[Module]:
+def tower_modules(checkpoint: ModelSpec) -> list[Module]:
     return [module for module in checkpoint.others if _TOWER.search(module.name)]
 
 
@@ -28,7 +28,7 @@ class Tower:
     width: int
 
     @staticmethod
-    def of(checkpoint: Checkpoint) -> Tower:
+    def of(checkpoint: ModelSpec) -> Tower:
         modules, config = tower_modules(checkpoint), checkpoint.headers.config.get("vision_config")
         if not modules or not isinstance(config, dict):
             raise Unsupported(f"{checkpoint.name} has no vision tower. Leave --vision out.")
@@ -47,7 +47,7 @@ class Tower:
     def reading(self) -> Trace:
         """One encoder layer with fused attention, at its largest in any of the loaders: a gated MLP in FP32."""
         trace, state, wide = Trace(), 4 * self.patches * self.hidden, 4 * self.patches * self.width
-        held = [trace.take(6 * self.side**2), trace.take(state), trace.take(state), trace.take(state)]
-        trace.give(*[trace.take(state) for _ in "qkvo"])
-        trace.give(*[trace.take(size) for size in (wide // 2, wide // 2, wide // 2, state)], *held)
+        held = [trace.allocate(6 * self.side**2), trace.allocate(state), trace.allocate(state), trace.allocate(state)]
+        trace.free(*[trace.allocate(state) for _ in "qkvo"])
+        trace.free(*[trace.allocate(size) for size in (wide // 2, wide // 2, wide // 2, state)], *held)
         return trace

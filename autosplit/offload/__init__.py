@@ -9,7 +9,9 @@ from typing import Any
 
 from autosplit.api.options import Options, pinned_limit_from, slots_from
 from autosplit.api.result import SCHEMA_VERSION
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import close_match, listed
+from autosplit.common.units import format_size
 from autosplit.hardware import find_machine
 from autosplit.hardware.host import available_ram
 from autosplit.hardware.measurements import Measurements
@@ -20,8 +22,6 @@ from autosplit.offload.mixtral import MixtralOffloading
 from autosplit.offload.mlc import Mlc
 from autosplit.solver.planner import Slot
 from autosplit.solver.remedies import Remedy
-from autosplit.text import close_match, listed
-from autosplit.units import format_size
 
 ENGINES: dict[str, type[Engine]] = {"flexgen": FlexGen, "mixtral-offloading": MixtralOffloading, "mlc": Mlc}
 _ALIASES = {"flexllmgen": "flexgen", "mixtral": "mixtral-offloading", "mlc-llm": "mlc"}

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.common.units import GIB, round_up
 from autosplit.hardware.machine import Card
-from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator, pinned_block, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace
-from autosplit.loaders.trace import Trace
+from autosplit.memory.allocator import SMALL_SEGMENT, Allocator, pinned_block, segment_for
+from autosplit.memory.trace import Trace
 from autosplit.offload.base import Candidate, Choices, Engine
-from autosplit.profiler import read_checkpoint
-from autosplit.text import listed
-from autosplit.units import GIB, round_up
+from autosplit.profiler import read_model
 
 # Layers, hidden size and heads (opt_config.py). It goes by the name, and never reads a config.
 _SHAPES = {
@@ -156,30 +156,30 @@ class FlexGen(Engine):
             handles = []
             for rows, columns in shapes if policy.compress_weight else ():
                 size = 2 * round_up(rows, _GROUP) * columns
-                handles.append(trace.take(size))
-                trace.give(trace.take(size // 4))
+                handles.append(trace.allocate(size))
+                trace.free(trace.allocate(size // 4))
             return handles
 
-        trace.take(blas_workspace(card.capability or USUAL_CAPABILITY))
-        held = [*unpacked((self._vocabulary, h), (_POSITIONS + 2, h)), trace.take(state), trace.take(state)]
-        hidden = trace.take(state)
-        trace.give(*held)
+        trace.allocate(blas_workspace(card.capability or USUAL_CAPABILITY))
+        held = [*unpacked((self._vocabulary, h), (_POSITIONS + 2, h)), trace.allocate(state), trace.allocate(state)]
+        hidden = trace.allocate(state)
+        trace.free(*held)
         for _ in range(2):
-            held = [*unpacked(*[(h, h)] * 4), trace.take(state)]
-            queries = trace.replace(trace.take(state), state)
-            projected = [queries, trace.take(state), trace.take(state)]
+            held = [*unpacked(*[(h, h)] * 4), trace.allocate(state)]
+            queries = trace.replace(trace.allocate(state), state)
+            projected = [queries, trace.allocate(state), trace.allocate(state)]
             queries, *cached = (trace.replace(each, state) for each in projected)
-            weights = trace.take(scores)
-            held += [queries, trace.take(policy.batch * policy.prompt**2)]
+            weights = trace.allocate(scores)
+            held += [queries, trace.allocate(policy.batch * policy.prompt**2)]
             held.append(trace.replace(trace.replace(weights, scores), scores))
-            attended = trace.replace(trace.replace(trace.take(state), state), state)
-            trace.give(*[trace.take(size) for size in (state, state, state) * policy.compress_cache], hidden, *held)
+            attended = trace.replace(trace.replace(trace.allocate(state), state), state)
+            trace.free(*[trace.allocate(size) for size in (state, state, state) * policy.compress_cache], hidden, *held)
             held = unpacked((4 * h, h), (h, 4 * h))
-            hidden = trace.replace(trace.replace(trace.take(state), 4 * state), state)
-            trace.give(attended, *held, *cached)
+            hidden = trace.replace(trace.replace(trace.allocate(state), 4 * state), state)
+            trace.free(attended, *held, *cached)
         unpacked((self._vocabulary, h))
         trace.replace(hidden, state)
-        trace.take(2 * policy.batch * policy.prompt * self._vocabulary)
+        trace.allocate(2 * policy.batch * policy.prompt * self._vocabulary)
         return trace
 
     def _settings(self, policy: _Policy) -> tuple[dict[str, object], list[str]]:
@@ -202,7 +202,7 @@ def _known_name(model: str, revision: str | None) -> str:
     if re.sub("-iml(-max)?", "", name) in _SHAPES:
         return name
     if Path(model).exists():
-        checkpoint = read_checkpoint(model, revision)
+        checkpoint = read_model(model, revision)
         shape = (len(checkpoint.layers), checkpoint.dimensions.hidden, checkpoint.dimensions.heads)
         if checkpoint.architecture.startswith("OPT") and shape in _SHAPES.values():
             return next(name for name, known in _SHAPES.items() if known == shape)
@@ -244,7 +244,7 @@ def _in_turn(groups: list[list[int]]) -> int:
     trace = Trace()
     before: list[int] = []
     for sizes in groups:
-        now = [trace.take(size) for size in sizes]
-        trace.give(*before)
+        now = [trace.allocate(size) for size in sizes]
+        trace.free(*before)
         before = now
     return trace.play(Allocator())

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from autosplit.errors import AutosplitError
-from autosplit.files import read_json, user_path
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import read_json, user_path
 from autosplit.hardware.machine import Card
-from autosplit.loaders.allocator import pinned_block, segment_for
+from autosplit.memory.allocator import pinned_block, segment_for
 from autosplit.offload.base import Candidate, Choices, Engine
-from autosplit.profiler import read_checkpoint
-from autosplit.profiler.folder import tensors_in
+from autosplit.profiler import read_model
+from autosplit.profiler.sources.folder import tensors_in
 
 _LAYERS, _EXPERTS, _HIDDEN, _WIDTH, _KV_WIDTH, _VOCABULARY = 32, 8, 4096, 14336, 1024, 32000
 _BUFFERS = 4  # buffer_size
@@ -96,6 +96,6 @@ def _expert_in(folder: Path) -> int | None:
 def _is_mixtral(model: str, revision: str | None) -> bool:
     if not user_path(model).exists() and re.search(r"mixtral.?8x7b", model, re.IGNORECASE):
         return True
-    checkpoint = read_checkpoint(model, revision)
+    checkpoint = read_model(model, revision)
     found = checkpoint.dimensions
     return (len(checkpoint.layers), found.experts, found.hidden) == (_LAYERS, _EXPERTS, _HIDDEN)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.common.units import MIB, round_up
 from autosplit.hardware.catalogue import hidden_bytes
 from autosplit.hardware.machine import Card
 from autosplit.offload.base import Candidate, Choices, Engine
-from autosplit.profiler import read_checkpoint
-from autosplit.text import listed
-from autosplit.units import MIB, round_up
+from autosplit.profiler import read_model
 
 
 class _Quantization(NamedTuple):
@@ -40,7 +40,7 @@ class Mlc(Engine):
     options = ("context", "chunk", "quantization")
 
     def __init__(self, model: str, revision: str | None) -> None:
-        self._checkpoint = checkpoint = read_checkpoint(model, revision)
+        self._checkpoint = checkpoint = read_model(model, revision)
         self.name = checkpoint.name
         if checkpoint.unsized_attention or any(not matrix.format for matrix in checkpoint.matrices()):
             raise AutosplitError(f"autosplit cannot size {checkpoint.architecture} for MLC LLM: only plain attention.")

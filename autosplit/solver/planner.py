@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import accumulate
 
+from autosplit.common.units import MOST_TOKENS, PAGE_TOKENS, round_up
 from autosplit.hardware.machine import Capability, Card
 from autosplit.loaders.base import Cost, Loader, Settings
 from autosplit.loaders.rule import Landing, Placement, Room, runs
 from autosplit.solver.placement import NEVER, Need, Packer, Packing
 from autosplit.solver.search import last_true, last_true_learning
-from autosplit.units import MOST_TOKENS, PAGE_TOKENS, round_up
 
 STRATEGIES = ("balanced", "speed", "spread")
 _FINEST_STEP, _COARSEST_STEP = 16, PAGE_TOKENS

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from autosplit.common.text import listed
+from autosplit.common.units import format_size
 from autosplit.loaders.base import Settings
-from autosplit.software import ALLOCATOR_VARIABLES, EXPANDABLE
+from autosplit.loaders.software import ALLOCATOR_VARIABLES, EXPANDABLE
 from autosplit.solver.planner import Planner
 from autosplit.solver.search import last_true
-from autosplit.text import listed
-from autosplit.units import format_size
 
 SHORTEST_USEFUL_CONTEXT = 256
 _SMALLER_CHUNKS = (1024, 512, 256)

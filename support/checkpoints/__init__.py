@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.safetensors import Tensor
-from autosplit.profiler.snapshot import write_snapshot
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.safetensors import Tensor
+from autosplit.profiler.sources.snapshot import write_snapshot
 from support.checkpoints import families, make_checkpoint
 
 GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 import gguf
 import numpy
 
-from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.safetensors import Tensor
-from autosplit.profiler.snapshot import write_snapshot
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.safetensors import Tensor
+from autosplit.profiler.sources.snapshot import write_snapshot
 
 QK_NORMS, POST_NORMS = "attn_q_norm attn_k_norm", "post_attention_norm post_ffw_norm"
 # What each architecture has, or with "-" lacks, beside Llama's tensors.

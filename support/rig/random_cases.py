@@ -9,8 +9,8 @@ from pathlib import Path
 
 import autosplit
 from autosplit.api.job import Job
-from autosplit.profiler import read_checkpoint
-from autosplit.units import PAGE_TOKENS, round_up
+from autosplit.common.units import PAGE_TOKENS, round_up
+from autosplit.profiler import read_model
 from support.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
 from support.checkpoints.gguf_files import write_gguf
 from support.rig import llama_cpp
@@ -128,9 +128,9 @@ def _draw_model(draw, loader, folder):
     return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
 
 
-def draw_case(seed, scratch, loader=None):
-    """A case and its plan, at the longest context that the memory allows. By default the seed picks the loader."""
-    draw, loader = random.Random(seed), loader or LOADERS[seed % len(LOADERS)]
+def draw_case(seed, scratch):
+    """A case and its plan, at the longest context that the memory allows."""
+    draw, loader = random.Random(seed), LOADERS[seed % len(LOADERS)]
     count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
     refusals = 0
     while True:
@@ -155,7 +155,7 @@ def draw_case(seed, scratch, loader=None):
                     raise
                 break
             # For these, llama.cpp sorts tokens by expert on the host, from values that virtual cards do not compute.
-            routed = any(kind in title for kind in ("IQ1_M", "F16")) and read_checkpoint(model).dimensions.experts
+            routed = any(kind in title for kind in ("IQ1_M", "F16")) and read_model(model).dimensions.experts
             if 2048 <= longest <= most and not routed:
                 return case, autosplit.plan(model, context=longest, **case.machine())
 

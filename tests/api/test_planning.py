@@ -4,7 +4,7 @@ import re
 import pytest
 
 import autosplit
-from autosplit.units import GIB, MIB
+from autosplit.common.units import GIB, MIB
 from support.checkpoints import GUANACO
 
 LLAMA_70B, SMALL = "llama-3.3-70b exl2 --bits 4.0", "llama-3.1-8b exl2 --bits 5"

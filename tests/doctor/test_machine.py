@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 import autosplit
+from autosplit.common.errors import AutosplitError
+from autosplit.common.units import GIB
 from autosplit.doctor import machine as checks
-from autosplit.errors import AutosplitError
 from autosplit.hardware.host import HostMemory, host_memory
 from autosplit.hardware.machine import Card, Machine, Process
-from autosplit.software import Software
-from autosplit.units import GIB
+from autosplit.loaders.software import Software
 
 CARD = Card("RTX 3090", 24 * GIB, 23 * GIB, "GPU-a", smi_index=0)
 PAIR = (CARD, replace(CARD, uuid="GPU-b", smi_index=1))

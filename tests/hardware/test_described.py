@@ -5,9 +5,9 @@ import json
 import pytest
 
 from autosplit import AutosplitError
+from autosplit.common.units import GIB, MIB
 from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import PRODUCTS
-from autosplit.units import GIB, MIB
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from autosplit.common.units import GIB, MIB
 from autosplit.hardware.machine import Card, Machine
 from autosplit.hardware.measurements import Measurements
-from autosplit.units import GIB, MIB
 
 CARDS = tuple(Card("RTX 3090", 24 * GIB, 23 * GIB, f"GPU-0{n}000000-0000-4000-8000-000000000000") for n in (1, 2))
 MACHINE = Machine(CARDS, "linux", "580.65.06", live=True)

@@ -8,8 +8,8 @@ import pynvml
 import pytest
 
 from autosplit import AutosplitError
+from autosplit.common.units import MIB
 from autosplit.hardware import cuda_order, find_machine, host, nvml
-from autosplit.units import MIB
 
 UUIDS = ["GPU-8932f937", "GPU-89aa0000", "GPU-17000000"]
 

@@ -12,8 +12,8 @@ import autosplit
 from autosplit.loaders import LOADERS, loader_named
 from autosplit.loaders.base import Settings
 from autosplit.loaders.rule import Landing, Room
-from autosplit.profiler import checkpoint_of
-from autosplit.profiler.structure import build_checkpoint
+from autosplit.profiler.model import describe_model
+from autosplit.profiler.model.from_safetensors import build_model
 from support.checkpoints import gguf_files, headers_of
 
 
@@ -21,10 +21,10 @@ from support.checkpoints import gguf_files, headers_of
 def loader(name, recipe=None):
     if name == "llama.cpp":
         return loader_named(name)(
-            checkpoint_of(gguf_files.headers_of(gguf_files.model_named("llama-3-70b", kv_heads=64)))
+            describe_model(gguf_files.headers_of(gguf_files.model_named("llama-3-70b", kv_heads=64)))
         )
     usual = "llama-65b exl3" if name == "exllamav3" else "llama-65b gptq --act-order"
-    return loader_named(name)(build_checkpoint(headers_of(recipe or usual)))
+    return loader_named(name)(build_model(headers_of(recipe or usual)))
 
 
 @pytest.mark.parametrize(("first", "layers"), [(17.2, 43), (13.31, 33), (13.32, 34), (18.8, 47), (18.81, 48)])
@@ -118,4 +118,4 @@ def test_a_llama_needs_its_head_and_its_gates(lost, words):
     headers = headers_of("tiny exl2", tie_word_embeddings=None)
     kept = {name: tensor for name, tensor in headers.files["model.safetensors"].items() if lost not in name}
     with pytest.raises(autosplit.AutosplitError, match=words):
-        loader_named("exllamav2")(build_checkpoint(replace(headers, files={"model.safetensors": kept})))
+        loader_named("exllamav2")(build_model(replace(headers, files={"model.safetensors": kept})))

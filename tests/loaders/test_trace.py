@@ -5,20 +5,20 @@ import random
 import pytest
 
 from autosplit.api.job import Job
+from autosplit.common.units import MIB
 from autosplit.loaders import exllamav2
-from autosplit.loaders.allocator import Allocator
 from autosplit.loaders.hf import forward
-from autosplit.loaders.trace import Descent, Trace
-from autosplit.units import MIB
+from autosplit.memory.allocator import Allocator
+from autosplit.memory.trace import Descent, Trace
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_descent_agrees_with_a_fresh_replay(seed):
     draw, trace, live = random.Random(seed), Trace(), []
     for _ in range(700):
-        live.append(trace.take(draw.randint(1, draw.choice([MIB, 30 * MIB, 300 * MIB]))))
+        live.append(trace.allocate(draw.randint(1, draw.choice([MIB, 30 * MIB, 300 * MIB]))))
         if len(live) > 8 and draw.random() < 0.95:
-            trace.give(live.pop(draw.randrange(-8, 0)))
+            trace.free(live.pop(draw.randrange(-8, 0)))
     descent, capacity = Descent(trace, Allocator()), 2**50
     while (peak := descent.peak(capacity)) <= capacity:
         assert peak == trace.replay(capacity)

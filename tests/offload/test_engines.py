@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from autosplit.common.units import GIB
 from autosplit.offload.flexgen import _on_gpu
-from autosplit.units import GIB
 
 MIXTRAL = ["mixtral-offloading", "mistralai/Mixtral-8x7B-Instruct-v0.1"]
 

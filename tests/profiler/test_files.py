@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from autosplit import AutosplitError
-from autosplit.profiler import read_checkpoint
-from autosplit.profiler.safetensors import read_header
+from autosplit.profiler import read_model
+from autosplit.profiler.sources.safetensors import read_header
 from support.checkpoints import write_folder
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 123\n"
@@ -24,7 +24,7 @@ def shards(tmp_path):
 
 def message(model):
     with pytest.raises(AutosplitError) as error:
-        read_checkpoint(model)
+        read_model(model)
     return str(error.value)
 
 
@@ -54,13 +54,13 @@ def test_a_missing_shard_with_a_free_form_name(shards):
     renamed = [shard.rename(shard.with_name(f"part{i}.safetensors")) for i, shard in enumerate(shards)]
     index = {"weight_map": {str(i): shard.name for i, shard in enumerate(renamed)}}
     (shards[0].parent / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert len(read_checkpoint(shards[0].parent).layers) == 4
+    assert len(read_model(shards[0].parent).layers) == 4
     renamed[1].unlink()
     assert "is missing part1.safetensors" in message(shards[0].parent)
 
 
 def test_one_shard_stands_for_its_set(shards):
-    assert list(read_checkpoint(shards[1]).headers.files) == [shard.name for shard in shards]
+    assert list(read_model(shards[1]).headers.files) == [shard.name for shard in shards]
 
 
 def test_two_quants_in_one_folder(tmp_path, cli):
@@ -70,16 +70,16 @@ def test_two_quants_in_one_folder(tmp_path, cli):
     text = message(model)
     assert "model.safetensors and tiny-4bit-32g.no-act.order.safetensors" in text and "Move all but one" in text
 
-    assert read_checkpoint(chosen).nbytes == read_checkpoint(other).nbytes
+    assert read_model(chosen).nbytes == read_model(other).nbytes
     warnings = cli("plan", chosen, "--gpus", "3090", "--loader", "exllamav2", "--json").json["warnings"]
     assert any("Move model.safetensors out" in warning for warning in warnings)
 
 
 def test_bystanders_are_ignored(shards):
-    size = read_checkpoint(shards[0].parent).nbytes
+    size = read_model(shards[0].parent).nbytes
     for name in ("consolidated.safetensors", "adapter_model.safetensors", "._" + shards[0].name, "pytorch_model.bin"):
         (shards[0].parent / name).write_bytes(b"junk")
-    assert read_checkpoint(shards[0].parent).nbytes == size
+    assert read_model(shards[0].parent).nbytes == size
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_near_misses_point_to_the_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert "Did you mean tiny-gptq?" in message("models/tiny-gtpq")
     assert os.path.join("models", "tiny-gptq") in message("models")  # noqa: PTH118
-    assert read_checkpoint('"models/tiny-gptq/"').name == "tiny-gptq"
+    assert read_model('"models/tiny-gptq/"').name == "tiny-gptq"
 
 
 JSON = st.recursive(

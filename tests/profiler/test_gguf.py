@@ -8,8 +8,8 @@ import numpy
 import pytest
 
 from autosplit import AutosplitError
-from autosplit.profiler import read_checkpoint
-from autosplit.profiler.gguf import TYPES, read_header
+from autosplit.profiler import read_model
+from autosplit.profiler.sources.gguf import TYPES, read_header
 from support.checkpoints.gguf_files import TINY, write_gguf
 
 
@@ -19,7 +19,7 @@ def header_of(data):
 
 def message(path):
     with pytest.raises(AutosplitError) as error:
-        read_checkpoint(path)
+        read_model(path)
     return str(error.value)
 
 
@@ -47,10 +47,10 @@ def test_tensors_and_every_kind_of_setting(tmp_path):
 
 
 def test_split_files_are_one_model(tmp_path):
-    whole = read_checkpoint(write_gguf(TINY, tmp_path / "one" / "m.gguf"))
+    whole = read_model(write_gguf(TINY, tmp_path / "one" / "m.gguf"))
     first = write_gguf(TINY, tmp_path / "three" / "m.gguf", parts=3)
     last = first.with_name("m-00003-of-00003.gguf")
-    assert [read_checkpoint(path).nbytes for path in (first, last, first.parent)] == [whole.nbytes] * 3
+    assert [read_model(path).nbytes for path in (first, last, first.parent)] == [whole.nbytes] * 3
     last.unlink()
     assert f"is missing {last.name}" in message(first)
     assert "is one of 3 parts" in message(first.rename(tmp_path / "renamed.gguf"))
@@ -83,9 +83,7 @@ def test_other_files(start, words, tmp_path):
 
 
 def test_names_that_real_files_have(tmp_path):
-    size = read_checkpoint(write_gguf(TINY, tmp_path / "m-IQ4_XS-imatrix.gguf")).nbytes
+    size = read_model(write_gguf(TINY, tmp_path / "m-IQ4_XS-imatrix.gguf")).nbytes
     for bystander in ("imatrix_unsloth.gguf", "mmproj-F16.gguf"):
         (tmp_path / bystander).write_bytes(b"junk")
-    assert (
-        read_checkpoint(tmp_path).nbytes == read_checkpoint(write_gguf(TINY, tmp_path / "sha256-0a1b")).nbytes == size
-    )
+    assert read_model(tmp_path).nbytes == read_model(write_gguf(TINY, tmp_path / "sha256-0a1b")).nbytes == size

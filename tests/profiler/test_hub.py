@@ -16,7 +16,8 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from autosplit import AutosplitError
-from autosplit.profiler import hub, read_checkpoint, source
+from autosplit.profiler import read_model
+from autosplit.profiler.sources import hub, source
 from support.checkpoints.gguf_files import TINY, write_gguf
 
 
@@ -99,15 +100,15 @@ def server(folder, tmp_path, monkeypatch):
 
 def message(*args):
     with pytest.raises(AutosplitError) as error:
-        read_checkpoint(*args)
+        read_model(*args)
     return str(error.value)
 
 
 def test_headers_are_read_in_parallel_and_nothing_more(server):
-    local, steps = read_checkpoint(server.branches["4.0bpw"]), []
+    local, steps = read_model(server.branches["4.0bpw"]), []
     count = len(local.headers.files)
     server.meeting = threading.Barrier(count)
-    remote = read_checkpoint("some/model", "4.0bpw", lambda *step: steps.append(step))
+    remote = read_model("some/model", "4.0bpw", lambda *step: steps.append(step))
     assert remote.headers.files == local.headers.files and count > 2
     files = [server.branches["4.0bpw"] / name for name in local.headers.files]
     headers = sum(int.from_bytes(file.read_bytes()[:8], "little") for file in files)
@@ -116,18 +117,18 @@ def test_headers_are_read_in_parallel_and_nothing_more(server):
 
 
 def test_the_token_goes_to_the_hub_alone(server):
-    read_checkpoint("some/model", "4.0bpw")
+    read_model("some/model", "4.0bpw")
     assert (server.tokens["resolve"], server.tokens["cdn"]) == ({"Bearer hf_test"}, {None})
 
 
 @pytest.mark.parametrize("model", ["some/model:4.0bpw", "https://huggingface.co/some/model/tree/4.0bpw"])
 def test_a_branch_in_the_name(server, model):
-    assert read_checkpoint(model).name == "model (4.0bpw)"
+    assert read_model(model).name == "model (4.0bpw)"
 
 
 def test_ignored_ranges_and_passing_failures(server):
     server.ranges, server.failures = False, [429, 503]
-    assert read_checkpoint("some/model", "4.0bpw").nbytes == read_checkpoint(server.branches["4.0bpw"]).nbytes
+    assert read_model("some/model", "4.0bpw").nbytes == read_model(server.branches["4.0bpw"]).nbytes
 
 
 @pytest.mark.parametrize(
@@ -194,7 +195,7 @@ def test_each_quant_is_listed_with_whether_it_fits(server, quants, cli):
     "name", ["some/model:F32", "https://huggingface.co/some/model/blob/main/F32/tiny-F32-00002-of-00002.gguf"]
 )
 def test_a_split_quant_in_a_folder(quants, name):
-    assert read_checkpoint(name).nbytes == read_checkpoint(quants / "F32").nbytes
+    assert read_model(name).nbytes == read_model(quants / "F32").nbytes
     assert "It has tiny-Q2_K, tiny-Q4_K_M and tiny-F32" in message("some/model:Q6_K")
 
 

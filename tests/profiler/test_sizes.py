@@ -6,18 +6,18 @@ from dataclasses import replace
 import pytest
 
 from autosplit import AutosplitError
-from autosplit.profiler import read_checkpoint
-from autosplit.profiler.checkpoint import Attention
-from autosplit.profiler.safetensors import Tensor
-from autosplit.profiler.snapshot import write_snapshot
-from autosplit.profiler.structure import build_checkpoint
+from autosplit.profiler import read_model
+from autosplit.profiler.model.from_safetensors import build_model
+from autosplit.profiler.model.spec import Attention
+from autosplit.profiler.sources.safetensors import Tensor
+from autosplit.profiler.sources.snapshot import write_snapshot
 from support.checkpoints import GUANACO, headers_of, write_folder, write_snapshot_of
 
 KIB = 1024
 
 
 def profile(recipe, **config):
-    return build_checkpoint(headers_of(recipe, **config))
+    return build_model(headers_of(recipe, **config))
 
 
 def edited(recipe, *, drop=(), add=None, **config):
@@ -40,7 +40,7 @@ def edited(recipe, *, drop=(), add=None, **config):
     ],
 )
 def test_a_folder_is_accounted_for_to_the_byte(recipe, label, folder):
-    checkpoint = read_checkpoint(folder(recipe))
+    checkpoint = read_model(folder(recipe))
     stored = 0
     for file in folder(recipe).glob("*.safetensors"):
         data = file.read_bytes()
@@ -98,7 +98,7 @@ def test_an_unknown_packing_takes_its_name_from_the_nested_config():
     headers = edited("tiny fp16", text_config={"quantization_config": {"quant_method": "fp8"}})
     tensors = headers.files["model.safetensors"]
     tensors |= {k: Tensor("F8_E4M3", t.shape, t.nbytes // 2) for k, t in tensors.items() if "_proj" in k}
-    checkpoint = build_checkpoint(headers)
+    checkpoint = build_model(headers)
     assert (checkpoint.format, checkpoint.bits_per_weight) == ("fp8", None)
 
 
@@ -146,7 +146,7 @@ def test_other_attention_is_inspected_but_refused_by_name(name, tmp_path, cli):
 )
 def test_missing_tensors_are_named(drop, named):
     with pytest.raises(AutosplitError, match="incomplete") as error:
-        build_checkpoint(edited("tiny gptq", drop=drop))
+        build_model(edited("tiny gptq", drop=drop))
     assert named in str(error.value)
 
 
@@ -161,7 +161,7 @@ def test_a_config_saved_on_windows(encoding, tmp_path):
     config = write_folder("tiny gptq", tmp_path / "m", author="Zoë") / "config.json"
     text = json.dumps(json.loads(config.read_text()), indent=2, ensure_ascii=False)
     config.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert read_checkpoint(config.parent).config["author"] == "Zoë"
+    assert read_model(config.parent).config["author"] == "Zoë"
 
 
 def test_a_snapshot_equals_its_folder_without_the_authors_path(tmp_path, cli):
@@ -190,7 +190,7 @@ def test_a_bad_snapshot(change, message, tmp_path):
     path = write_snapshot_of("tiny fp16", tmp_path / "s.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(AutosplitError, match=message):
-        read_checkpoint(path)
+        read_model(path)
 
 
 def test_a_config_without_heads():

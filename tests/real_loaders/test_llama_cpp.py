@@ -6,10 +6,10 @@ import sys
 import pytest
 
 import autosplit
-from support.checkpoints.gguf_files import model_named, write_gguf
+from support.checkpoints.gguf_files import Model, model_named, write_gguf
 from support.rig import llama_cpp
 from support.rig.harness import MIB, commas, machine_options, no_room
-from support.rig.random_cases import draw_case, run_tightly
+from support.rig.random_cases import Case, run_tightly
 
 pytestmark = pytest.mark.rig
 CASES = [
@@ -86,7 +86,15 @@ def test_shifting_a_quantized_cache(tmp_path):
     assert report.ok and "applying K-shift" in report.log
 
 
-@pytest.mark.parametrize(("seed", "title"), [(20093, "glm4 F16"), (80043, "gemma IQ3_XXS")])
-def test_products_in_fp32_and_the_partial_sums_of_wide_heads(seed, title, tmp_path):
-    case, plan = draw_case(seed, tmp_path, "llama.cpp")
-    assert case.title == title and run_tightly(case, plan)[0]
+def test_products_in_fp32(tmp_path):
+    model = write_gguf(Model("glm4", 40, 2048, 8960, 16, 16, 32000, quant="F16"), tmp_path / "m.gguf", words=True)
+    case = Case("glm4", model, {"loader": "llama.cpp"}, [4513, 3908, 2549, 3597], [1104, 0, 0, 1109])
+    assert run_tightly(case, autosplit.plan(model, context=9216, **case.machine()))[0]
+
+
+def test_the_partial_sums_of_wide_heads(tmp_path):
+    gemma = Model("gemma", 63, 1536, 6400, 6, 2, 49152, head_dim=256, tied=True, quant="IQ3_XXS")
+    model = write_gguf(gemma, tmp_path / "m.gguf", words=True)
+    cards, used = [1134, 2122, 1155, 1249, 1336, 1410, 1241, 2645], [0, 776, 0, 0, 0, 160, 0, 1407]
+    case = Case("gemma", model, {"loader": "llama.cpp", "chunk": 256, "cache": "q8_0"}, cards, used)
+    assert run_tightly(case, autosplit.plan(model, context=34048, **case.machine()))[0]

@@ -15,8 +15,8 @@ from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter
 from autosplit.adapters.recipe import Recipe
 from autosplit.adapters.table import ADAPTERS, adapter_for
-from autosplit.errors import AutosplitError
-from autosplit.text import printable
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import printable
 
 Patches = dict[str, Callable[[ModuleType], None]]
 

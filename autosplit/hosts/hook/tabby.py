@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from autosplit.common.split_words import AUTO, is_blank, word_in
+from autosplit.common.units import PAGE_TOKENS
 from autosplit.hosts.hook.session import Load, Patches, Refused, Session, Unplanned
-from autosplit.split_words import AUTO, is_blank, word_in
-from autosplit.units import PAGE_TOKENS
 
 SPELLINGS = {
     "--context": "max_seq_len",

@@ -10,11 +10,11 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from autosplit.adapters import cuda
+from autosplit.common.split_words import AUTO, is_blank, word_in
 from autosplit.hosts.hook.session import Answer, Patches, Refused, Session, Unplanned, release_memory
 from autosplit.hosts.hook.webui_apply import applied, replaced
 from autosplit.hosts.hook.webui_llama import planned_arguments
 from autosplit.hosts.hook.webui_loads import context_name, is_llama, is_planned, load_of
-from autosplit.split_words import AUTO, is_blank, word_in
 
 _PAGE, _API = "load_model_wrapper", "_load_model"  # the functions that unload in order to load
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
+from autosplit.common.text import listed
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import SMALL_SEGMENT, Allocator
 from autosplit.loaders.attention import STRANDED, USUAL_CAPABILITY, Chunk, Sizes
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target
 from autosplit.loaders.exllamav2.architectures import architecture_for, is_recognised
@@ -15,10 +15,10 @@ from autosplit.loaders.exllamav2.forward import FULL_CHUNK_KERNELS, Model, Run, 
 from autosplit.loaders.exllamav2.modules import BUFFER_PADDING, Part, Shape, build_parts
 from autosplit.loaders.rule import GreedyRule, Item
 from autosplit.loaders.vision import Tower
-from autosplit.loaders.weights import Stream, Tensors
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.profiler.config import number
-from autosplit.text import listed
+from autosplit.memory.allocator import SMALL_SEGMENT, Allocator
+from autosplit.memory.streams import Stream, Tensors
+from autosplit.profiler.model.config import number
+from autosplit.profiler.model.spec import ModelSpec
 
 # cache.py: sixteenths of a byte for each element of the keys, the values and, where there are any, their scales.
 _CACHE_TENSORS = {"fp16": (32, 32), "q8": (16, 16, 1, 1), "fp8": (16, 16), "q6": (16, 8, 1, 1), "q4": (8, 8, 1, 1)}
@@ -36,7 +36,7 @@ class ExLlamaV2(Loader):
     takes_draft = takes_vision = True
     opens_first_card = True  # stloader.py synchronizes the current device after every tensor
 
-    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+    def __init__(self, checkpoint: ModelSpec, target: Target | None = None) -> None:
         super().__init__(checkpoint, target)
         architecture = architecture_for(checkpoint)
         window = (number(checkpoint.config, "window") or 0) * architecture.alternating_window
@@ -208,7 +208,7 @@ class ExLlamaV2(Loader):
             notes.append(f"The split holds only with config.max_batch_size = {settings.batch}, which has no flag.")
         if not is_recognised(self.checkpoint):
             notes.append(f"ExLlamaV2 does not know {self.checkpoint.architecture}, and will load it as a Llama.")
-        if rivals := self.checkpoint.headers.rivals:
+        if rivals := self.checkpoint.headers.other_weights:
             notes.append(f"ExLlamaV2 reads every weights file in the folder. Move {listed(rivals)} out of it first.")
         return notes
 

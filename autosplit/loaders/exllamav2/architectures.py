@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autosplit.loaders.base import Unsupported
-from autosplit.profiler.checkpoint import Checkpoint
-from autosplit.profiler.modules import Module
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ _LLAMA_MODULES = {
 }
 
 
-def is_recognised(checkpoint: Checkpoint) -> bool:
+def is_recognised(checkpoint: ModelSpec) -> bool:
     return checkpoint.architecture in _ARCHITECTURES
 
 
-def architecture_for(checkpoint: Checkpoint) -> Architecture:
+def architecture_for(checkpoint: ModelSpec) -> Architecture:
     """Raises Unsupported for a checkpoint that ExLlamaV2 would fail on, or load as something it is not."""
     architecture = _ARCHITECTURES.get(checkpoint.architecture, _LLAMA)
     dimensions = checkpoint.dimensions

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
 from autosplit.loaders import attention
-from autosplit.loaders.allocator import Allocator
 from autosplit.loaders.attention import Chunk, Sizes
 from autosplit.loaders.base import Settings
 from autosplit.loaders.exllamav2.architectures import Architecture
 from autosplit.loaders.exllamav2.modules import Shape
-from autosplit.loaders.trace import NOTHING, Trace
-from autosplit.profiler.checkpoint import Dimensions
+from autosplit.memory.allocator import Allocator
+from autosplit.memory.trace import NOTHING, Trace
+from autosplit.profiler.model.spec import Dimensions
 
 FULL_CHUNK_KERNELS = ("flash", "xformers")  # with the others, model.forward shortens chunks as the past grows
 
@@ -65,20 +65,20 @@ class ForwardPass:
         reading = [shape for shape in body if not shape.after_cache]
         for chunk, modules in [*((chunk, reading) for chunk in chunks[:-1] if reading), (chunks[-1], body)]:
             sizes = Sizes(self.model.dimensions, self.settings, chunk)
-            hidden = trace.take(self._state(sizes))
+            hidden = trace.allocate(self._state(sizes))
             for shape in modules:
                 # ExLlamaV2ParallelDecoder works on two normed copies of the state.
-                copies = [trace.take(sizes.hidden) for _ in range(2 * self.model.architecture.parallel)]
+                copies = [trace.allocate(sizes.hidden) for _ in range(2 * self.model.architecture.parallel)]
                 step = {"attention": self._attention, "mlp": self._mlp, "moe": self._moe}[shape.kind]
                 if (output := step(shape, sizes)) != NOTHING:
-                    trace.give(hidden)
+                    trace.free(hidden)
                     hidden = output
-                trace.give(*copies)
-            trace.give(hidden, self._mask)
+                trace.free(*copies)
+            trace.free(hidden, self._mask)
             self._mask = NOTHING
         if shapes[-1].kind == "head":
             self._first_matmul()
-            trace.take(2 * self.settings.batch * shapes[-1].width)
+            trace.allocate(2 * self.settings.batch * shapes[-1].width)
             self._prepare_if_new()
         return trace
 
@@ -86,7 +86,7 @@ class ForwardPass:
         return sizes.hidden * (2 if self.model.architecture.fp32_residual else 1)
 
     def _first_matmul(self) -> None:
-        self.trace.take(self._workspace)
+        self.trace.allocate(self._workspace)
         self._workspace = 0
 
     def _prepare_if_new(self) -> None:
@@ -98,26 +98,26 @@ class ForwardPass:
         """Like the other steps, returns the new hidden state, or NOTHING where it is updated in place."""
         trace = self.trace
         if shape.quantized:  # a lone sequence's keys go straight into the cache
-            queries = trace.take(sizes.queries)
-            new = [trace.take(sizes.new_keys * (self.settings.batch > 1)) for _ in "kv"]
+            queries = trace.allocate(sizes.queries)
+            new = [trace.allocate(sizes.new_keys * (self.settings.batch > 1)) for _ in "kv"]
             self._first_matmul()
-            trace.give(*new)
-            trace.give(self._attend(shape, sizes), queries)
+            trace.free(*new)
+            trace.free(self._attend(shape, sizes), queries)
             return NOTHING
-        held = [trace.take(sizes.hidden), trace.take(sizes.queries)]  # forward_torch
+        held = [trace.allocate(sizes.hidden), trace.allocate(sizes.queries)]  # forward_torch
         self._first_matmul()
-        keys, values = trace.take(sizes.new_keys), trace.take(sizes.new_keys)
+        keys, values = trace.allocate(sizes.new_keys), trace.allocate(sizes.new_keys)
         self._prepare_if_new()
-        trace.give(keys, values)
+        trace.free(keys, values)
         held.append(self._attend(shape, sizes))
         return self._add_residual(sizes, held)
 
     def _add_residual(self, sizes: Sizes, held: list[int]) -> int:
-        projected = self.trace.take(sizes.hidden)
+        projected = self.trace.allocate(sizes.hidden)
         if self.model.architecture.fp32_residual:  # through the post-norm
             projected = self.trace.replace(projected, self._state(sizes))
-        output = self.trace.take(self._state(sizes))
-        self.trace.give(*held, projected)
+        output = self.trace.allocate(self._state(sizes))
+        self.trace.free(*held, projected)
         return output
 
     def _attend(self, shape: Shape, sizes: Sizes) -> int:
@@ -126,12 +126,12 @@ class ForwardPass:
             return attention.flash_attention(trace, sizes, self.capability)
         if kernel == "unfused":
             return self._matmul_attention(shape, sizes)
-        keys, values = trace.take(sizes.repeated_keys), trace.take(sizes.repeated_keys)
+        keys, values = trace.allocate(sizes.repeated_keys), trace.allocate(sizes.repeated_keys)
         if kernel == "xformers":
-            output = trace.take(sizes.queries)
+            output = trace.allocate(sizes.queries)
         else:
             output = attention.sdpa(trace, sizes, self.capability, masked=False)
-        trace.give(keys, values)
+        trace.free(keys, values)
         return output
 
     def _matmul_attention(self, shape: Shape, sizes: Sizes) -> int:
@@ -140,48 +140,48 @@ class ForwardPass:
         # Either repeat_kv or matmul copies the keys, unless it is one sequence with a key head for each query head.
         dimensions = self.model.dimensions
         copy = sizes.all_keys * (self.settings.batch > 1 or dimensions.kv_heads < dimensions.heads)
-        keys = trace.take(copy)
-        scores = trace.replace(trace.take(sizes.queries * (self.settings.batch > 1)), sizes.scores)
+        keys = trace.allocate(copy)
+        scores = trace.replace(trace.allocate(sizes.queries * (self.settings.batch > 1)), sizes.scores)
         if self._mask == NOTHING:
             self._mask = attention.build_mask(trace, sizes, copied=not self.run.builds_mask)
         if self._mask != NOTHING:
             scores = trace.replace(scores, sizes.scores)
         if shape.windowed and 0 < self.model.window < sum(sizes.chunk):
             visible = sizes.scores * self.model.window // sum(sizes.chunk)
-            weights = trace.take(visible)
-            trace.give(trace.take(visible), scores)  # softmax makes the slice contiguous
+            weights = trace.allocate(visible)
+            trace.free(trace.allocate(visible), scores)  # softmax makes the slice contiguous
             copy = copy * self.model.window // sum(sizes.chunk)
         else:
             weights = trace.replace(scores, sizes.scores)
-        values = trace.take(copy)
-        output = trace.replace(trace.take(sizes.queries), sizes.queries)
-        trace.give(keys, values, weights)
+        values = trace.allocate(copy)
+        output = trace.replace(trace.allocate(sizes.queries), sizes.queries)
+        trace.free(keys, values, weights)
         return output
 
     def _mlp(self, shape: Shape, sizes: Sizes) -> int:
         if shape.quantized:
             self._first_matmul()
             return NOTHING
-        held = [self.trace.take(sizes.hidden), self.trace.take(2 * sizes.rows * shape.width)]  # forward_torch
+        held = [self.trace.allocate(sizes.hidden), self.trace.allocate(2 * sizes.rows * shape.width)]  # forward_torch
         self._first_matmul()
-        held += [self.trace.take(2 * sizes.rows * shape.width) for _ in range(1 + shape.gated)]
+        held += [self.trace.allocate(2 * sizes.rows * shape.width) for _ in range(1 + shape.gated)]
         return self._add_residual(sizes, held)
 
     def _moe(self, shape: Shape, sizes: Sizes) -> int:
         """forward_torch in moe_mlp.py, at its worst: every token picks the same experts."""
         trace, dimensions = self.trace, self.model.dimensions
         choices, wide = sizes.rows * dimensions.experts, 2 * sizes.rows * shape.width
-        held = [trace.take(sizes.hidden), trace.take(2 * choices)]
+        held = [trace.allocate(sizes.hidden), trace.allocate(2 * choices)]
         self._first_matmul()
-        held.append(trace.replace(trace.take(4 * choices), 12 * sizes.rows * dimensions.active_experts))  # top-k
-        output = trace.take(sizes.hidden)
-        held.append(trace.take(8 * choices * dimensions.active_experts))  # one_hot
+        held.append(trace.replace(trace.allocate(4 * choices), 12 * sizes.rows * dimensions.active_experts))  # top-k
+        output = trace.allocate(sizes.hidden)
+        held.append(trace.allocate(8 * choices * dimensions.active_experts))  # one_hot
         state = gate = up = result = NOTHING  # each lives until the next expert's is made
         for _ in range(min(3, max(2, dimensions.active_experts))):
             state = trace.replace(state, sizes.hidden)
             gate, up = trace.replace(gate, wide), trace.replace(up, wide)
             result = trace.replace(trace.replace(result, wide), sizes.hidden)
-        trace.give(*held, state, gate, up, result)
+        trace.free(*held, state, gate, up, result)
         return output
 
 
@@ -189,11 +189,11 @@ def prepare_device(memory: Allocator | Trace, model: Model, context: int, scratc
     """DeviceContext.prepare in device.py. Later tensors move into what its temporaries leave, so the order counts."""
     positions, half, whole = attention.rotary_tables(context, model.dimensions.head_dim)
     for _ in range(model.architecture.rotary_tables):
-        *passing, sine, cosine = (memory.take(size) for size in (positions, half, whole, whole, whole))
+        *passing, sine, cosine = (memory.allocate(size) for size in (positions, half, whole, whole, whole))
         for table in (sine, cosine):
-            memory.take(half)
-            memory.give(table)
+            memory.allocate(half)
+            memory.free(table)
         for tensor in passing:
-            memory.give(tensor)
+            memory.free(tensor)
     if scratch:
-        memory.take(scratch)
+        memory.allocate(scratch)

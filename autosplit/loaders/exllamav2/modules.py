@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from autosplit.loaders.allocator import GRANULE
+from autosplit.common.units import round_up
 from autosplit.loaders.exllamav2.architectures import Architecture
-from autosplit.loaders.weights import Tensors
-from autosplit.profiler.checkpoint import Checkpoint, Layer
-from autosplit.profiler.modules import Module
-from autosplit.profiler.safetensors import Tensor
-from autosplit.units import round_up
+from autosplit.memory.allocator import GRANULE
+from autosplit.memory.streams import Tensors
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import Layer, ModelSpec
+from autosplit.profiler.sources.safetensors import Tensor
 
 MAX_DQ_ELEMENTS = 512 * 2**20  # config.max_dq_size
 BUFFER_PADDING = 128  # added to most sizes in attn.py, mlp.py and linear.py
@@ -44,7 +44,7 @@ class Part:
     quantized_weights: int = 0
 
 
-def build_parts(checkpoint: Checkpoint, architecture: Architecture) -> list[Part]:
+def build_parts(checkpoint: ModelSpec, architecture: Architecture) -> list[Part]:
     parts = [part for layer in checkpoint.layers for part in _layer_parts(layer, checkpoint, architecture)]
     assert checkpoint.norm is not None
     _load_norm(parts[-1], checkpoint.norm)
@@ -59,7 +59,7 @@ def build_parts(checkpoint: Checkpoint, architecture: Architecture) -> list[Part
     return [*parts, head]
 
 
-def _layer_parts(layer: Layer, checkpoint: Checkpoint, architecture: Architecture) -> list[Part]:
+def _layer_parts(layer: Layer, checkpoint: ModelSpec, architecture: Architecture) -> list[Part]:
     dimensions = checkpoint.dimensions
     roles: dict[str | None, list[Module]] = {}
     for matrix in _taken_apart(layer, checkpoint):
@@ -100,7 +100,7 @@ def _expert_order(matrix: Module) -> tuple[int, str]:
     return len(matrix.name), matrix.name
 
 
-def _taken_apart(layer: Layer, checkpoint: Checkpoint) -> Iterator[Module]:
+def _taken_apart(layer: Layer, checkpoint: ModelSpec) -> Iterator[Module]:
     """load_weight_fused cuts unquantized fused matrices up on the host. A piece has no name."""
     dimensions = checkpoint.dimensions
     for matrix in layer.modules.values():

@@ -9,9 +9,10 @@ from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from types import MappingProxyType
 
-from autosplit.errors import AutosplitError, OptionError
+from autosplit.common.errors import AutosplitError, OptionError
+from autosplit.common.text import listed
+from autosplit.common.units import MIB, PAGE_TOKENS, format_size, round_up
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap, pinned_block, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace, multiprocessors
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Settings, Target
 from autosplit.loaders.exllamav3.architectures import Release, architecture_for
@@ -22,9 +23,8 @@ from autosplit.loaders.exllamav3.weights import Original, Slabs, layer_weights, 
 from autosplit.loaders.rule import Room
 from autosplit.loaders.shapes import LayerShape, Matrix, shape_of
 from autosplit.loaders.vision import Tower
-from autosplit.profiler.checkpoint import Attention, Checkpoint
-from autosplit.text import listed
-from autosplit.units import MIB, PAGE_TOKENS, format_size, round_up
+from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, ExpandableAllocator, pinned_block, segment_for
+from autosplit.profiler.model.spec import Attention, ModelSpec
 
 _CACHE = re.compile(r"[qk]?([2-8])(?:bits?)?(?:[,_/ -]*[qv]?([2-8]))?")
 
@@ -41,7 +41,7 @@ class ExLlamaV3(Loader):
     peer_fix_env = MappingProxyType({"EXLLAMA_NO_P2P_COPY": "1"})
     host_options = ("--ctx-size", "--cache-type")
 
-    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+    def __init__(self, checkpoint: ModelSpec, target: Target | None = None) -> None:
         super().__init__(checkpoint, target)
         self._release = Release(self.version)
         self._model = Model.of(checkpoint, architecture_for(checkpoint, self._release), self._release)
@@ -186,7 +186,7 @@ class ExLlamaV3(Loader):
                 f"Give the loader's cache max_batch_size={settings.batch}. Each further sequence takes "
                 f"{format_size(each)} of state, and the default is 16 in Cache and 4 in TabbyAPI."
             )
-        if rivals := self.checkpoint.headers.rivals:
+        if rivals := self.checkpoint.headers.other_weights:
             notes.append(f"ExLlamaV3 reads every weights file in the folder. Move {listed(rivals)} out of it first.")
         return notes
 
@@ -207,12 +207,12 @@ class ExLlamaV3(Loader):
     @cached_property
     def _tower_cost(self) -> tuple[int, int]:
         """What it keeps, and what it needs on top to load or to read a picture."""
-        tower, memory = Tower.of(self.checkpoint), Heap() if self.expandable else Allocator()
+        tower, memory = Tower.of(self.checkpoint), ExpandableAllocator() if self.expandable else Allocator()
         weights = plain_weights(tower.modules)
         packed = Slabs([weights], self._release.slab_limit)[0]
         for size in packed.large:
-            memory.take(size * (not isinstance(size, Original)))
-        reading = tower.reading().play(Heap() if self.expandable else Allocator())
+            memory.allocate(size * (not isinstance(size, Original)))
+        reading = tower.reading().play(ExpandableAllocator() if self.expandable else Allocator())
         return memory.held + packed.small_reserved + PAGE, max([reading, *weights.staged])
 
     def _after_load(self, settings: Settings, load: Load, start: int, stop: int) -> tuple[int, int]:
@@ -255,15 +255,15 @@ def _running(model: Model, kinds: tuple[LayerShape | Matrix, ...], load: Load, c
     step = Pass(model, load.chunk, context, staged)
     layers = [shape for shape in kinds if isinstance(shape, LayerShape)]
     for step.rows in (load.chunk, min(load.chunk - 1, 1023)) if layers else ():
-        state = step.trace.take(4 * step.rows * model.dimensions.hidden)
+        state = step.trace.allocate(4 * step.rows * model.dimensions.hidden)
         for shape in layers * 2:
             step.layer(shape)
-        step.trace.give(state)
+        step.trace.free(state)
     if isinstance(kinds[-1], Matrix):
         step.rows = logits
         step.head(kinds[-1], logits)
     if load.expandable:  # one page more, for the ends of the gaps that it uses
-        return step.trace.play(Heap()) + PAGE
+        return step.trace.play(ExpandableAllocator()) + PAGE
     # PyTorch keeps idle segments to itself, and the extension takes its buffers only at the first step of generation.
     varying = staged or any(shape.expert for shape in layers)  # from chunk to chunk, which can strand a segment
     return step.trace.play(Allocator()) + (segment_for(step.trace.largest) if varying else PAGE) + SMALL_SEGMENT

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.common.units import MIB
 from autosplit.loaders.base import Unsupported
-from autosplit.profiler.checkpoint import Attention, Checkpoint
-from autosplit.units import MIB
+from autosplit.profiler.model.spec import Attention, ModelSpec
 
 _MOST_STAGED_TOKENS = 65536  # _qc_staging_pages in triton_paged.py
 Version = tuple[int, ...]
@@ -107,7 +107,7 @@ _UNSIZED = {
 }
 
 
-def architecture_for(checkpoint: Checkpoint, release: Release) -> Architecture:
+def architecture_for(checkpoint: ModelSpec, release: Release) -> Architecture:
     name = checkpoint.architecture
     if scheme := next((scheme for scheme, starts in _UNSIZED.items() if name.startswith(starts)), None):
         raise Unsupported(f"autosplit cannot size {scheme} ({name})")

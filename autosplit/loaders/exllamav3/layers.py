@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.common.units import PAGE_TOKENS, round_up
 from autosplit.loaders.base import Unsupported
 from autosplit.loaders.exllamav3.architectures import Architecture, Release
 from autosplit.loaders.shapes import Feed, LayerShape
-from autosplit.profiler.checkpoint import Attention, Checkpoint, Dimensions
-from autosplit.profiler.config import number
-from autosplit.units import PAGE_TOKENS, round_up
+from autosplit.profiler.model.config import number
+from autosplit.profiler.model.spec import Attention, Dimensions, ModelSpec
 
 DECODE_ROWS = 8  # MAX_BSZN: up to here, a step runs in buffers that were made at the load
 _RING_SURPLUS = 2 * PAGE_TOKENS  # sliding_window_overp
@@ -56,7 +56,7 @@ class Model:
     delta: Delta
 
     @staticmethod
-    def of(checkpoint: Checkpoint, architecture: Architecture, release: Release) -> Model:
+    def of(checkpoint: ModelSpec, architecture: Architecture, release: Release) -> Model:
         def setting(key: str, default: int = 0) -> int:
             return number(checkpoint.config, key) or default
 

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from autosplit.loaders.allocator import PAGE, SMALL_SEGMENT, Allocator, Heap
+from autosplit.common.units import GIB, MIB, round_up
 from autosplit.loaders.exllamav3.forward import Pass
 from autosplit.loaders.exllamav3.layers import Model
 from autosplit.loaders.exllamav3.weights import CACHE_HERE, SLAB, Original, Slabs
 from autosplit.loaders.rule import Landing, Leftover, Placement, Room, runs, shortest_decimal
 from autosplit.loaders.shapes import LayerShape, Matrix
-from autosplit.loaders.trace import Trace
-from autosplit.units import GIB, MIB, round_up
+from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, ExpandableAllocator
+from autosplit.memory.trace import Trace
 
 TRIAL_LOGITS = 32  # max_output_size
 EXTENSION_BYTES = 38 * MIB  # outside PyTorch: 4 MiB of locks and a little, and two workspaces (exl3_devctx.cu)
@@ -73,9 +73,9 @@ def trial_pass(model: Model, shape: LayerShape | Matrix, chunk: int, quantized_t
     step.layer(shape)
     if quantized_tokens and model.is_paged(shape) and release.bounds_staging:
         sizes = [2 * release.trial_staged_tokens * shape.kv_width] * 2 + [step.partial_results(shape)]
-        step.trace.give(*[step.trace.take(size) for size in sizes])
+        step.trace.free(*[step.trace.allocate(size) for size in sizes])
     if shape.expert and shape.expert.up.quantized and release.margin:
-        step.trace.give(step.trace.take(sum(step.expert_bound(shape.expert))))
+        step.trace.free(step.trace.allocate(sum(step.expert_bound(shape.expert))))
     return step.trace
 
 
@@ -93,8 +93,8 @@ class CardTrial:
 
 
 def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix], slabs: Slabs) -> Iterator[Reach]:
-    memory = Heap() if load.expandable else Allocator()
-    memory.take(load.workspace)  # touch_device
+    memory = ExpandableAllocator() if load.expandable else Allocator()
+    memory.allocate(load.workspace)  # touch_device
     kept, shared, seen = load.workspace, 0, set()
     state = 4 * load.chunk * model.dimensions.hidden
     quantized_tokens = load.tokens * (load.cache != "fp16")
@@ -104,7 +104,7 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
         cache = model.cache(layer, load.cache, load.tokens, load.slots, load.history) if layer else []
         originals = []
         for size in (each for step in packed.large for each in (cache if step == CACHE_HERE else [step])):
-            block = memory.take(size)
+            block = memory.allocate(size)
             if isinstance(size, Original):
                 originals.append(block)
             else:
@@ -113,12 +113,12 @@ def _try_modules(model: Model, load: Load, shapes: Sequence[LayerShape | Matrix]
             if key not in seen:
                 seen.add(key)
                 shared += size
-                memory.take(size)
+                memory.allocate(size)
         for block in originals:
-            memory.give(block)
+            memory.free(block)
         if not position:
             state = state if layer else 0  # the head is handed only the rows that it is tried with
-            memory.take(state)
+            memory.allocate(state)
         worst, best = (trial_pass(model, shape, load.chunk, quantized_tokens, each) for each in (True, False))
         worst.play(memory)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autosplit.loaders.allocator import MIN_BLOCK, SMALL_LIMIT, SmallPool
+from autosplit.common.units import KIB, MIB, round_up
 from autosplit.loaders.base import Unsupported
 from autosplit.loaders.shapes import is_expert
-from autosplit.profiler.modules import Module
-from autosplit.units import KIB, MIB, round_up
+from autosplit.memory.allocator import MIN_BLOCK, SMALL_LIMIT, SmallPool
+from autosplit.profiler.model.modules import Module
 
 PADDING = 128  # of both sides of a matrix
 CACHE_HERE = 0  # marks where, among a layer's tensors, its cache is made

@@ -10,7 +10,6 @@ from itertools import accumulate
 from typing import ClassVar
 
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.allocator import PAGE, Allocator, Heap, segment_for
 from autosplit.loaders.attention import USUAL_CAPABILITY
 from autosplit.loaders.base import Cost, Kernels, Loader, Settings, Target, Unsupported
 from autosplit.loaders.hf.forward import Generation, Run
@@ -19,10 +18,11 @@ from autosplit.loaders.hf.max_memory import MaxMemoryRule
 from autosplit.loaders.hf.model import Version, blocks_of, contents, is_sliding, model_for, stated_dtype
 from autosplit.loaders.hf.weights import WARM_UP_SHORT, Loaded, Weights
 from autosplit.loaders.shapes import shape_of
-from autosplit.loaders.trace import Descent, Trace
+from autosplit.loaders.software import ALLOCATOR_VARIABLES, EXPANDABLE
 from autosplit.loaders.vision import Tower, tower_modules
-from autosplit.profiler.checkpoint import Attention, Checkpoint
-from autosplit.software import ALLOCATOR_VARIABLES, EXPANDABLE
+from autosplit.memory.allocator import PAGE, Allocator, ExpandableAllocator, segment_for
+from autosplit.memory.trace import Descent, Trace
+from autosplit.profiler.model.spec import Attention, ModelSpec
 
 _ANSWER_TOKENS = 2  # after the prompt: the second is the first that extends the cache
 _PLENTY = 2**55
@@ -39,7 +39,7 @@ class MapLoader(Loader):
     always_biased: ClassVar[bool] = False  # it gives every quantized matrix a bias
     usual_transformers: ClassVar[str]
 
-    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+    def __init__(self, checkpoint: ModelSpec, target: Target | None = None) -> None:
         super().__init__(checkpoint, target)
         self._kernel = self._choose_kernel()
         self._model = model_for(checkpoint, self._transformers, item=self._item, round_trip=self.round_trip)
@@ -278,5 +278,5 @@ def _need(load: Callable[..., Loaded], trace: Trace) -> int:
 
 def _need_expandable(loaded: Loaded, trace: Trace) -> int:
     """With a page at either end of the tensor that did not fit, which may go elsewhere than it would with room."""
-    assert isinstance(loaded.memory, Heap)
+    assert isinstance(loaded.memory, ExpandableAllocator)
     return max(loaded.peak, trace.pages_in_use(loaded.memory.copied())) + 2 * PAGE

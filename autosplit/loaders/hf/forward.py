@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from autosplit.common.units import KIB, MOST_TOKENS, round_up
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.attention import blas_workspace, multiprocessors
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.model import Model
 from autosplit.loaders.shapes import Feed, LayerShape, Matrix
-from autosplit.loaders.trace import NOTHING, Trace
-from autosplit.units import KIB, MOST_TOKENS, round_up
+from autosplit.memory.trace import NOTHING, Trace
 
 _TRIFLE = 128 * KIB  # passing tensors below this fit into the small segment that loading leaves
 _EXPERTS_FOLLOWED = 3  # later ones reuse the same places
@@ -59,7 +59,7 @@ class Generation:
         logits: list[int] = []
         for self.tokens, self.keys in ((prompt, prompt), (1, prompt + 1)):
             before, logits = logits, self._pass()
-            self.trace.give(*before)
+            self.trace.free(*before)
         return self.trace
 
     @property
@@ -74,17 +74,17 @@ class Generation:
         trace, model, run = self.trace, self.model, self.run
         state, held = self._wide(model.dimensions.hidden), []
         if run.first:  # the embeddings live until the end
-            held.append(trace.take(state))
+            held.append(trace.allocate(state))
             if model.is_gemma:
                 held[0] = trace.replace(held[0], state)
             held += [
-                *(trace.take(state) for _ in range(2 * (not model.rotary))),
+                *(trace.allocate(state) for _ in range(2 * (not model.rotary))),
                 *self._masks(),
                 *self._rotary_tables(),
             ]
         hidden = self._layers()
         if run.has_norm:
-            hidden = trace.take(state) if hidden == NOTHING else hidden
+            hidden = trace.allocate(state) if hidden == NOTHING else hidden
             hidden = self._replaced_by(hidden, self._norm(model.dimensions.hidden))
         elif model.round_trip and run.first:  # every return counts: the last decides which segment stays pinned
             for index, shape in enumerate(run.elsewhere, len(run.layers)):
@@ -94,7 +94,7 @@ class Generation:
             hidden = trace.replace(hidden, state)
         if not (run.first if model.round_trip else run.has_norm):
             hidden = self._replaced_by(hidden, NOTHING)
-        trace.give(*held)
+        trace.free(*held)
         return self._logits(hidden)
 
     def _layers(self) -> int:
@@ -111,10 +111,10 @@ class Generation:
                 continue
             before, copies = len(trace.steps), []
             if not run.first:  # accelerate's hook brings every argument anew for each layer
-                hidden = trace.take(self._wide(self.model.dimensions.hidden)) if hidden == NOTHING else hidden
-                copies = [trace.take(size) for size in (self._mask_bytes(shape), *self._table_bytes())]
+                hidden = trace.allocate(self._wide(self.model.dimensions.hidden)) if hidden == NOTHING else hidden
+                copies = [trace.allocate(size) for size in (self._mask_bytes(shape), *self._table_bytes())]
             hidden = self._layer(index, shape, hidden)
-            trace.give(*copies)
+            trace.free(*copies)
             if self.model.round_trip and not run.first:
                 hidden = self._replaced_by(hidden, NOTHING)
             count = len(trace.steps) - before
@@ -125,23 +125,23 @@ class Generation:
         rows = self._rows if model.keeps_all_logits else self.batch
         size, logits = model.item * rows * model.dimensions.vocabulary, NOTHING
         if run.first if model.tied else run.last:
-            hidden = trace.take(model.item * rows * model.dimensions.hidden) if hidden == NOTHING else hidden
-            logits = trace.take(size)
+            hidden = trace.allocate(model.item * rows * model.dimensions.hidden) if hidden == NOTHING else hidden
+            logits = trace.allocate(size)
             self._first_matmul()
             for _ in range(3 * model.softcap):
                 logits = trace.replace(logits, size)
         elif run.first:
-            logits = trace.take(size)
+            logits = trace.allocate(size)
         if run.first or (run.last and not model.round_trip and model.keeps_all_logits):
             logits = trace.replace(logits, 4 * rows * model.dimensions.vocabulary)
-        trace.give(hidden)
+        trace.free(hidden)
         if run.first:
             return [logits]
-        trace.give(logits)
+        trace.free(logits)
         return []
 
     def _replaced_by(self, old: int, new: int) -> int:
-        self.trace.give(old)
+        self.trace.free(old)
         return new
 
     def _square(self) -> int:
@@ -165,23 +165,23 @@ class Generation:
         """On the first card, one for each kind of layer (masking_utils.py)."""
         trace, pairs, masks = self.trace, self._rows * self.keys, []
         if self.model.has_square_mask and self.attention != "flash":
-            masks.append(trace.take(self._square()))
+            masks.append(trace.allocate(self._square()))
             visible = self._square() // (self.model.dimensions.max_context or self.keys) * self.keys // 2
             visible //= 1 if self.keys <= (self.model.dimensions.max_context or self.keys) else 2
-            padding = trace.replace(trace.take(visible), visible)
-            trace.give(trace.take(2 * visible), padding)
+            padding = trace.replace(trace.allocate(visible), visible)
+            trace.free(trace.allocate(2 * visible), padding)
             return masks
         kinds = {self.model.is_windowed(x, self.keys): x for x in (*self.run.layers, *self.run.elsewhere)}
         if self.attention == "unfused":  # which gets a sliding layer's mask even for a prompt within the window
             kinds = {self.model.is_windowed(x, MOST_TOKENS): x for x in (*self.run.layers, *self.run.elsewhere)}
         for windowed, shape in sorted(kinds.items()):
             if size := self._mask_bytes(shape):
-                mask = trace.take(pairs)
+                mask = trace.allocate(pairs)
                 if windowed or self.batch > 1:
                     mask = trace.replace(mask, pairs)
-                    other = trace.take(pairs)
+                    other = trace.allocate(pairs)
                     mask = trace.replace(mask, pairs)
-                    trace.give(other)
+                    trace.free(other)
                 masks.append(trace.replace(mask, size) if size != pairs else mask)
         return masks
 
@@ -197,12 +197,13 @@ class Generation:
         trace, table = self.trace, self._wide(self.model.dimensions.head_dim)
         passing = []
         if not in_layer or self.model.family in ("llama", "gemma"):  # the others look them up
-            passing = [trace.take(table), trace.take(2 * table)]
+            passing = [trace.allocate(table), trace.allocate(2 * table)]
             passing += [
-                trace.take(2 * table) if in_layer else trace.replace(trace.take(2 * table), 2 * table) for _ in "cs"
+                trace.allocate(2 * table) if in_layer else trace.replace(trace.allocate(2 * table), 2 * table)
+                for _ in "cs"
             ]
-        tables = [trace.take(table), trace.take(table)]
-        trace.give(*passing)
+        tables = [trace.allocate(table), trace.allocate(table)]
+        trace.free(*passing)
         return tables
 
     def _regrow_tables(self, index: int) -> None:
@@ -215,14 +216,14 @@ class Generation:
         ):
             return
         table = model.item * self.keys * model.dimensions.head_dim
-        passing, tables = [trace.take(table), trace.take(2 * table)], []
+        passing, tables = [trace.allocate(table), trace.allocate(2 * table)], []
         for old in self._tables.get(index, (NOTHING, NOTHING)):
-            tables.append(self._replaced_by(old, trace.replace(trace.take(2 * table), table)))
+            tables.append(self._replaced_by(old, trace.replace(trace.allocate(2 * table), table)))
         self._tables[index] = tables
-        trace.give(*passing)
+        trace.free(*passing)
 
     def _first_matmul(self) -> None:
-        self.trace.take(self._workspace)
+        self.trace.allocate(self._workspace)
         self._workspace = 0
 
     def _linear(self, matrix: Matrix, rows: int = 0) -> int:
@@ -230,7 +231,7 @@ class Generation:
         if matrix.quantized:
             output = self.kernel.multiply(self.trace, matrix, rows, multiprocessors(self.capability))
         else:
-            output = self.trace.take(self.model.item * rows * matrix.outputs)
+            output = self.trace.allocate(self.model.item * rows * matrix.outputs)
         if self._workspace and not (matrix.quantized and self.kernel.name == "marlin"):
             self._first_matmul()
         return output
@@ -239,16 +240,16 @@ class Generation:
         """RMSNorm works on copies in FP32."""
         trace, size, floats = self.trace, self._wide(width), 4 * self._rows * width
         if self.model.layer_norm:
-            return trace.take(size)
-        upcast, squares = trace.take(floats), trace.take(floats)
+            return trace.allocate(size)
+        upcast, squares = trace.allocate(floats), trace.allocate(floats)
         means = trace.replace(squares, 4 * self._rows * heads)
-        roots = trace.replace(trace.take(4 * self._rows * heads), 4 * self._rows * heads)
+        roots = trace.replace(trace.allocate(4 * self._rows * heads), 4 * self._rows * heads)
         scaled = trace.replace(upcast, floats)
-        trace.give(roots)
+        trace.free(roots)
         if self.model.is_gemma:
             return self._replaced_by(means, trace.replace(trace.replace(scaled, floats), size))
-        output = trace.replace(trace.take(size), size)
-        trace.give(scaled, means)
+        output = trace.replace(trace.allocate(size), size)
+        trace.free(scaled, means)
         return output
 
     def _layer(self, index: int, shape: LayerShape, hidden: int) -> int:
@@ -257,7 +258,7 @@ class Generation:
             held = [NOTHING]
             self._regrow_tables(index)
             self._extend_cache(index, shape, [])
-            trace.give(*self._attend(shape, held), *held)
+            trace.free(*self._attend(shape, held), *held)
             return hidden
         post_norms = self.model.family.startswith(("gemma2", "gemma3"))
         attended, weights = self._attention(index, shape, self._norm(width))
@@ -268,11 +269,11 @@ class Generation:
         fed = self._experts(shape.expert) if shape.expert else NOTHING
         if shape.mlp:
             fed = self._replaced_by(fed, self._mlp(shape.mlp))
-        trace.give(normed)
+        trace.free(normed)
         if post_norms:
             fed = self._replaced_by(fed, self._norm(width))
         output = trace.replace(fed, self._wide(width))
-        trace.give(residual, weights, hidden)
+        trace.free(residual, weights, hidden)
         return output
 
     def _attention(self, index: int, shape: LayerShape, normed: int) -> tuple[int, int]:
@@ -283,33 +284,33 @@ class Generation:
         if fused := shape.get("qkv"):
             held.append(self._linear(fused))
         for role, width in zip("qkv", widths, strict=True):
-            projected.append(trace.take(self._wide(width) * (role != "v")) if fused else self._linear(shape[role]))
+            projected.append(trace.allocate(self._wide(width) * (role != "v")) if fused else self._linear(shape[role]))
             if shape.head_norms and role != "v":
                 projected[-1] = self._replaced_by(projected[-1], self._norm(width, width // head))
         if model.rotary:
             self._regrow_tables(index)
             tables = self._rotary_tables(in_layer=True)
             rotated = [self._rotate(self._wide(width)) for width in widths[:2]]
-            trace.give(*projected[:2])
+            trace.free(*projected[:2])
             projected[:2] = rotated
             held += tables if model.family in ("llama", "gemma") else []
-            trace.give(*(table for table in tables if table not in held))
+            trace.free(*(table for table in tables if table not in held))
         held.insert(0, projected[0])
         self._extend_cache(index, shape, projected[1:])
         output, weights = self._attend(shape, held)
         if model.cache_on_first_card and not self.run.first:
             held += self._cache.pop(index)
         result = self._linear(shape["o"])
-        trace.give(output, *held)
+        trace.free(output, *held)
         return result, weights
 
     def _rotate(self, size: int) -> int:
         """x * cos + rotate_half(x) * sin."""
         trace = self.trace
-        first = trace.take(size)
-        second = trace.replace(trace.replace(trace.take(size // 2), size), size)
-        total = trace.take(size)
-        trace.give(first, second)
+        first = trace.allocate(size)
+        second = trace.replace(trace.replace(trace.allocate(size // 2), size), size)
+        total = trace.allocate(size)
+        trace.free(first, second)
         return total
 
     def _extend_cache(self, index: int, shape: LayerShape, new: Sequence[int]) -> None:
@@ -318,18 +319,18 @@ class Generation:
         keys = self._visible(shape)
         size = max(_TRIFLE, self.model.item * self.batch * keys * shape.kv_width)
         if old and (self.model.is_windowed(shape, MOST_TOKENS) or self.model.version < (4, 56)):
-            self._cache[index] = [trace.take(size), trace.take(size)]
+            self._cache[index] = [trace.allocate(size), trace.allocate(size)]
             # The caller used to hold the last step's tuple, so for a moment the whole cache is there twice.
             self._outdated += old if self.model.version < (4, 42) else []
-            trace.give(*(each for each in old if each not in self._outdated[-2:]))
+            trace.free(*(each for each in old if each not in self._outdated[-2:]))
         elif old:
             self._cache[index] = [trace.replace(each, size) for each in old]
         elif self.model.version < (4, 56) and NOTHING not in new:  # the projections themselves are kept
             self._cache[index] = list(new)
             return
         else:
-            self._cache[index] = [trace.take(size), trace.take(size)]
-        trace.give(*new)
+            self._cache[index] = [trace.allocate(size), trace.allocate(size)]
+        trace.free(*new)
 
     def _visible(self, shape: LayerShape) -> int:
         cut = self.tokens < self.keys and self.model.version >= (5,) and self.model.is_windowed(shape, self.keys)
@@ -342,68 +343,68 @@ class Generation:
         all_keys = model.item * self.batch * self._visible(shape) * shape["o"].inputs
         grouped, sums = shape.kv_width < shape["o"].inputs, 4 * self._rows * dimensions.heads
         if self.attention == "flash":
-            output = trace.take(queries)
-            trace.give(trace.take(sums))
+            output = trace.allocate(queries)
+            trace.free(trace.allocate(sums))
             return output, NOTHING
         flash = self.has_flash_backend and model.item == 2 and dimensions.head_dim <= _LARGEST_FLASH_HEAD
         left_grouped = grouped and model.groups_queries and not mask and self.attention == "sdpa"
-        repeated = [trace.take(all_keys) for _ in range(2 * (grouped and not left_grouped))]
+        repeated = [trace.allocate(all_keys) for _ in range(2 * (grouped and not left_grouped))]
         if self.attention == "unfused":
             output, weights = self._unfused(queries)
-            trace.give(*repeated)
+            trace.free(*repeated)
             return output, weights
         if (left_grouped and not flash) or (dimensions.head_dim % 8 and (mask or not flash)):
             output = self._float32_math(queries, all_keys)
-            trace.give(*repeated)
+            trace.free(*repeated)
             return output, NOTHING
         pairs, passing = model.item * self._rows * self.keys, []
         if model.version < (4, 48):  # no function of its own holds the temporaries
             held += repeated
             repeated = []
         if mask and model.version < (5,):  # a slice of the mask, and contiguous inputs
-            held.append(trace.take(pairs))
+            held.append(trace.allocate(pairs))
             if self.tokens > 1:
                 held[0] = trace.replace(held[0], queries)
-                held += [trace.take(all_keys) for _ in range(2 * (not grouped))]
+                held += [trace.allocate(all_keys) for _ in range(2 * (not grouped))]
         if mask and model.version >= (4, 53):
-            passing.append(trace.take(pairs))  # from booleans to something to add
+            passing.append(trace.allocate(pairs))  # from booleans to something to add
         if mask and self.keys % 8:
-            aligned = trace.take(model.item * self._rows * round_up(self.keys, 8))
-            trace.give(*passing)
+            aligned = trace.allocate(model.item * self._rows * round_up(self.keys, 8))
+            trace.free(*passing)
             passing = [aligned]
-        output = trace.take(queries)
-        trace.give(trace.take(0 if mask else sums), *passing, *repeated)
+        output = trace.allocate(queries)
+        trace.free(trace.allocate(0 if mask else sums), *passing, *repeated)
         return output, NOTHING
 
     def _unfused(self, queries: int) -> tuple[int, int]:
         """eager_attention_forward, whose softmax is in FP32."""
         trace = self.trace
         elements = self._rows * self.keys * self.model.dimensions.heads
-        scores = trace.take(self.model.item * elements)
+        scores = trace.allocate(self.model.item * elements)
         self._first_matmul()
         for _ in range(2 + 3 * self.model.softcap):  # the scale, the cap and the mask
             scores = trace.replace(scores, self.model.item * elements)
-        upcast = trace.take(0 if self.half else 4 * elements)  # softmax reads FP16 as it is (half_to_float)
+        upcast = trace.allocate(0 if self.half else 4 * elements)  # softmax reads FP16 as it is (half_to_float)
         weights = trace.replace(trace.replace(upcast, 4 * elements), self.model.item * elements)
-        trace.give(scores)
-        return trace.replace(trace.take(queries), queries), weights
+        trace.free(scores)
+        return trace.replace(trace.allocate(queries), queries), weights
 
     def _float32_math(self, queries: int, all_keys: int) -> int:
         """PyTorch's last resort. Only its flash backend takes grouped keys."""
         trace, pairs = self.trace, self._rows * self.keys
         dimensions, scores = self.model.dimensions, pairs * self.model.dimensions.heads
         keys = 2 * all_keys * dimensions.kv_heads // dimensions.heads
-        copies = [trace.take(size) for size in (2 * queries, keys, keys, 2 * queries)]
-        copies.append(trace.replace(trace.replace(trace.take(pairs), pairs), 4 * pairs))
-        copies += [trace.take(2 * all_keys), trace.take(2 * all_keys)]
-        scaled, product = trace.take(2 * all_keys), trace.take(4 * scores)
+        copies = [trace.allocate(size) for size in (2 * queries, keys, keys, 2 * queries)]
+        copies.append(trace.replace(trace.replace(trace.allocate(pairs), pairs), 4 * pairs))
+        copies += [trace.allocate(2 * all_keys), trace.allocate(2 * all_keys)]
+        scaled, product = trace.allocate(2 * all_keys), trace.allocate(4 * scores)
         self._first_matmul()
-        trace.give(scaled)
-        copies.append(trace.take(4 * scores))
-        trace.give(trace.take(scores), product)
-        copies.append(trace.take(2 * scores))
-        output = trace.replace(trace.take(2 * queries), queries)
-        trace.give(*copies)
+        trace.free(scaled)
+        copies.append(trace.allocate(4 * scores))
+        trace.free(trace.allocate(scores), product)
+        copies.append(trace.allocate(2 * scores))
+        output = trace.replace(trace.allocate(2 * queries), queries)
+        trace.free(*copies)
         return trace.replace(output, queries)
 
     def _mlp(self, mlp: Feed, rows: int = 0) -> int:
@@ -412,14 +413,14 @@ class Generation:
         if mlp.gate:
             activated = trace.replace(first, wide)
             other = self._linear(mlp.up, rows)
-            held = [trace.take(wide)]
-            trace.give(activated, other)
+            held = [trace.allocate(wide)]
+            trace.free(activated, other)
         elif mlp.up.outputs > mlp.width:  # the gate is a part of it
-            held = [first, trace.replace(trace.take(wide), wide)]
+            held = [first, trace.replace(trace.allocate(wide), wide)]
         else:
             held = [trace.replace(first, wide)]
         output = self._linear(mlp.down, rows)
-        trace.give(*held)
+        trace.free(*held)
         return output
 
     def _experts(self, expert: Feed) -> int:
@@ -427,28 +428,28 @@ class Generation:
         state, choices = self._wide(dimensions.hidden), self._rows * dimensions.active_experts
         held = [self._linear(Matrix(dimensions.hidden, dimensions.experts))]
         floats = 4 * self._rows * dimensions.experts
-        upcast = trace.take(0 if self.half and self.model.family == "qwen3_moe" else floats)
+        upcast = trace.allocate(0 if self.half and self.model.family == "qwen3_moe" else floats)
         held.append(trace.replace(trace.replace(upcast, floats), 8 * choices))  # softmax and top-k
         if self.model.version >= (5,) and not expert.up.quantized:  # grouped_mm_experts_forward: all choices at once
             every, wide = state * dimensions.active_experts, self.model.item * choices * expert.width
-            held += [trace.take(8 * choices), trace.take(8 * choices), trace.take(every)]
-            both = trace.take(2 * wide)
-            product = trace.replace(trace.take(wide), wide)
-            trace.give(both)
+            held += [trace.allocate(8 * choices), trace.allocate(8 * choices), trace.allocate(every)]
+            both = trace.allocate(2 * wide)
+            product = trace.replace(trace.allocate(wide), wide)
+            trace.free(both)
             held.append(trace.replace(trace.replace(product, every), every))
             weighted = 2 * every if self.model.family == "mixtral" else every  # its router's weights are FP32
-            total = trace.replace(trace.take(weighted), weighted // dimensions.active_experts)
+            total = trace.replace(trace.allocate(weighted), weighted // dimensions.active_experts)
             output = trace.replace(total, state) if weighted > every else total
-            trace.give(*held)
+            trace.free(*held)
             return output
-        output = trace.take(state)  # one expert at a time, and each may get every token
-        held.append(trace.take(8 * choices * dimensions.experts))  # one_hot
-        trace.give(trace.take(_column_sums(choices, dimensions.experts, self.capability)))
+        output = trace.allocate(state)  # one expert at a time, and each may get every token
+        held.append(trace.allocate(8 * choices * dimensions.experts))  # one_hot
+        trace.free(trace.allocate(_column_sums(choices, dimensions.experts, self.capability)))
         chosen = result = NOTHING
         for _ in range(min(_EXPERTS_FOLLOWED, dimensions.active_experts)):
             chosen = trace.replace(chosen, state)
             result = self._replaced_by(result, trace.replace(self._mlp(expert), state))
-        trace.give(*held, chosen, result)
+        trace.free(*held, chosen, result)
         return output
 
 

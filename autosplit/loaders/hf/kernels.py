@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.common.units import round_up
 from autosplit.loaders.shapes import Matrix
-from autosplit.loaders.trace import NOTHING, Trace
-from autosplit.profiler.modules import Module
-from autosplit.units import round_up
+from autosplit.memory.trace import NOTHING, Trace
+from autosplit.profiler.model.modules import Module
 
 _SCRATCH_TOKENS, _SCRATCH_BATCH = 2048, 8  # what the ExLlama kernels' buffers are sized for, whatever the prompt
 _MARLIN_TILE = 64 * 256  # rows and columns that a multiprocessor adds up in FP32
@@ -56,23 +56,23 @@ class Kernel:
             2 * matrix.inputs * matrix.outputs,
         )
         if self.name == "marlin":
-            output = trace.take(outputs)
-            sums = trace.take(4 * multiprocessors * _MARLIN_TILE * min(64, round_up(rows, 16)) // 64)
-            trace.give(trace.take(inputs * self.act_order), sums)
+            output = trace.allocate(outputs)
+            sums = trace.allocate(4 * multiprocessors * _MARLIN_TILE * min(64, round_up(rows, 16)) // 64)
+            trace.free(trace.allocate(inputs * self.act_order), sums)
             return output
         if self.name == "triton":
-            return trace.replace(trace.take(unpacked), outputs)
+            return trace.replace(trace.allocate(unpacked), outputs)
         if self.name == "cuda" and rows >= _UNPACK_FROM_ROWS:  # shifted out in int32, then scaled step by step
             shifted = 9 * unpacked // 4 if self.bits == 3 else 2 * unpacked
-            weights = trace.replace(trace.replace(trace.take(shifted), shifted), 2 * unpacked)
-            scaled = trace.replace(trace.take(2 * unpacked), unpacked)
-            trace.give(weights)
-            output = trace.replace(trace.take(outputs), outputs)
-            trace.give(scaled)
+            weights = trace.replace(trace.replace(trace.allocate(shifted), shifted), 2 * unpacked)
+            scaled = trace.replace(trace.allocate(2 * unpacked), unpacked)
+            trace.free(weights)
+            output = trace.replace(trace.allocate(outputs), outputs)
+            trace.free(scaled)
             return output
-        half = trace.take(inputs) if self.converts else NOTHING
-        output = trace.take(outputs)
+        half = trace.allocate(inputs) if self.converts else NOTHING
+        output = trace.allocate(outputs)
         if self.converts:
             output = trace.replace(output, outputs)
-        trace.give(half)
+        trace.free(half)
         return output

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from autosplit.common.units import GIB
 from autosplit.loaders.rule import Landing, Placement, Room, runs, shortest_decimal
-from autosplit.units import GIB
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from autosplit.loaders.base import Block, Unsupported
 from autosplit.loaders.shapes import LayerShape
 from autosplit.loaders.vision import tower_modules
-from autosplit.profiler.checkpoint import Attention, Checkpoint, Dimensions
-from autosplit.profiler.config import number
-from autosplit.profiler.modules import Module
+from autosplit.profiler.model.config import number
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import Attention, Dimensions, ModelSpec
 
 Version = tuple[int, ...]
 _LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2")
@@ -84,7 +84,7 @@ class Model:
         return self.version >= (4, 39) and shape.attention is Attention.SLIDING and 0 < self.window <= tokens
 
 
-def model_for(checkpoint: Checkpoint, version: Version, *, item: int, round_trip: bool) -> Model:
+def model_for(checkpoint: ModelSpec, version: Version, *, item: int, round_trip: bool) -> Model:
     config, first = checkpoint.config, checkpoint.layers[0].modules
     if any("sinks" in module.parts for module in first.values()):
         raise Unsupported(f"autosplit cannot size attention with sinks ({checkpoint.architecture}) in it")
@@ -104,16 +104,16 @@ def model_for(checkpoint: Checkpoint, version: Version, *, item: int, round_trip
     )
 
 
-def stated_dtype(checkpoint: Checkpoint) -> object:
+def stated_dtype(checkpoint: ModelSpec) -> object:
     return checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
 
 
-def is_tied(checkpoint: Checkpoint) -> bool:
+def is_tied(checkpoint: ModelSpec) -> bool:
     """AutoGPTQ saves a second copy of a tied head, which loading ties again."""
     return checkpoint.head is None or checkpoint.config.get("tie_word_embeddings") is True
 
 
-def is_sliding(checkpoint: Checkpoint, index: int) -> bool:
+def is_sliding(checkpoint: ModelSpec, index: int) -> bool:
     """Where config.json lists no layer types, a window is for all layers, or in Gemma's pattern."""
     if "layer_types" in checkpoint.config:
         return checkpoint.layers[index].attention is Attention.SLIDING
@@ -122,7 +122,7 @@ def is_sliding(checkpoint: Checkpoint, index: int) -> bool:
     return bool((index + 1) % period) if period else True
 
 
-def contents(checkpoint: Checkpoint) -> list[list[Module]]:
+def contents(checkpoint: ModelSpec) -> list[list[Module]]:
     """The modules of each block. A tied head stays with the embeddings, as does a vision tower.
 
     The final norm stays with the last layer, as accelerate has it: on the head's card it would take copies in FP32.
@@ -133,7 +133,7 @@ def contents(checkpoint: Checkpoint) -> list[list[Module]]:
     return [first, *layers, *([[checkpoint.head]] if checkpoint.head and not is_tied(checkpoint) else [])]
 
 
-def blocks_of(checkpoint: Checkpoint, model: Model) -> list[Block]:
+def blocks_of(checkpoint: ModelSpec, model: Model) -> list[Block]:
     def loaded(name: str) -> str:
         if model.version < _NESTED_FROM or not tower_modules(checkpoint):
             return name

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from autosplit.loaders.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator, Heap, SmallPool
+from autosplit.common.units import GIB, round_up
 from autosplit.loaders.hf.kernels import Kernel
 from autosplit.loaders.hf.model import Model
 from autosplit.loaders.shapes import is_expert
-from autosplit.loaders.weights import Stream, Tensors
-from autosplit.profiler.modules import Module
-from autosplit.units import GIB, round_up
+from autosplit.memory.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator, ExpandableAllocator, SmallPool
+from autosplit.memory.streams import Stream, Tensors
+from autosplit.profiler.model.modules import Module
 
 WARM_UP_SHORT = int(1.2 * GIB)  # of the card's size (caching_allocator_warmup)
 _REPACK_ORDER = ("q", "k", "v", "o", "gate", "up", "down")
 
 
 class Loaded(NamedTuple):
-    memory: Allocator | Heap  # the large pool afterwards
+    memory: Allocator | ExpandableAllocator  # the large pool afterwards
     peak: int
     small: int  # the small pool
 
@@ -89,10 +89,10 @@ class Weights:
 
     def load(self, start: int, stop: int, total: int, expandable: bool, capacity: int | None) -> Loaded:
         """`capacity` is that of the large pool. It has no default, which a cache would take for another call."""
-        parts, memory = self.parts[start:stop], Heap() if expandable else Allocator(capacity)
+        parts, memory = self.parts[start:stop], ExpandableAllocator() if expandable else Allocator(capacity)
         if self.by_transformers and self.model.version >= (4, 50):
             wanted = sum(part.nbytes for part in parts)
-            memory.give(memory.take(max(1, min(wanted, total - WARM_UP_SHORT)) if total else wanted))
+            memory.free(memory.allocate(max(1, min(wanted, total - WARM_UP_SHORT)) if total else wanted))
         steps = [step for part in parts for step in part.steps]
         steps.sort(key=lambda step: step[0] if self.by_transformers else step[0].startswith("~"))
         whole_files = not self.by_transformers and len(parts) == len(self.parts)  # accelerate's way for one card
@@ -100,28 +100,30 @@ class Weights:
             steps.sort(key=self._in_file_order)
         blocks = {name: _take(memory, size) for name, size in steps}
         for name in (name for part in parts for name in part.originals if name in blocks):
-            memory.give(blocks.pop(name))
+            memory.free(blocks.pop(name))
         sizes = dict(steps)
         for zeros, *others in (names for part in parts for names in part.repacked):
             if zeros in blocks and not self._is_awq:
-                memory.give(blocks[zeros])
+                memory.free(blocks[zeros])
             for name in filter(blocks.__contains__, others):
                 _take(memory, sizes[name])
-                memory.give(blocks[name])
+                memory.free(blocks[name])
             if self._is_awq and others[-1] in blocks:  # awq_to_marlin_zero_points unpacks them to int32, twice
                 unpacked = 2 * _passing(sizes[others[-1]])
-                first, second = memory.take(unpacked), memory.take(unpacked)
-                memory.give(first)
-                third, fourth = memory.take(unpacked), memory.take(unpacked)
-                memory.give(third)
+                first, second = memory.allocate(unpacked), memory.allocate(unpacked)
+                memory.free(first)
+                third, fourth = memory.allocate(unpacked), memory.allocate(unpacked)
+                memory.free(third)
                 if zeros in blocks:  # packed again
                     _take(memory, sizes[zeros])
                 for block in (fourth, second, *([blocks[zeros]] if zeros in blocks else [])):
-                    memory.give(block)
+                    memory.free(block)
         if scratch := max(part.scratch for part in parts):
-            memory.take(scratch)
+            memory.allocate(scratch)
         peak = memory.peak
-        if isinstance(memory, Heap):  # only the pages in use count: those that stay, and the largest conversion
+        if isinstance(
+            memory, ExpandableAllocator
+        ):  # only the pages in use count: those that stay, and the largest conversion
             peak = min(
                 peak, memory.held + max((_passing(size) for _, size in steps if self._converts(size)), default=0)
             )
@@ -218,11 +220,11 @@ class Weights:
 def _scattered(sizes: tuple[int, ...]) -> int:
     """What the small pool grows by when Marlin replaces these tensors, each before its original is freed."""
     memory = Allocator()
-    blocks = [memory.take(size) for size in sizes]
+    blocks = [memory.allocate(size) for size in sizes]
     before = memory.reserved
     for size, block in zip(sizes, blocks, strict=True):
-        memory.take(size)
-        memory.give(block)
+        memory.allocate(size)
+        memory.free(block)
     return memory.reserved - before
 
 
@@ -234,18 +236,18 @@ def _passing(size: int | Stacked) -> int:
     return size if isinstance(size, int) else size.experts * sum(size.sizes)
 
 
-def _take(memory: Allocator | Heap, size: int | Stacked) -> int:
+def _take(memory: Allocator | ExpandableAllocator, size: int | Stacked) -> int:
     if isinstance(size, int):
-        return memory.take(size)
-    groups = [[memory.take(each) for _ in range(size.experts)] for each in size.sizes]
+        return memory.allocate(size)
+    groups = [[memory.allocate(each) for _ in range(size.experts)] for each in size.sizes]
     stacks = []
     for group, each in zip(groups, size.sizes, strict=True):
-        stacks.append(memory.take(size.experts * each))
+        stacks.append(memory.allocate(size.experts * each))
         for block in group:
-            memory.give(block)
+            memory.free(block)
     if len(stacks) == 1:
         return stacks[0]
-    joined = memory.take(size.experts * sum(size.sizes))
+    joined = memory.allocate(size.experts * sum(size.sizes))
     for block in stacks:
-        memory.give(block)
+        memory.free(block)
     return joined

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from autosplit.errors import OptionError
+from autosplit.common.errors import OptionError
+from autosplit.common.text import listed
+from autosplit.common.units import MIB, round_up
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.attention import USUAL_CAPABILITY
 from autosplit.loaders.base import Block, Cost, Kernels, Loader, Offload, Settings, Target
@@ -16,11 +18,9 @@ from autosplit.loaders.llama_cpp.layers import Slot, check_supported, on_card
 from autosplit.loaders.llama_cpp.pool import Matrix, pool_bytes
 from autosplit.loaders.llama_cpp.slots import SlotRule, parse_shares
 from autosplit.loaders.split_text import Given, Split
-from autosplit.profiler.checkpoint import Attention, Checkpoint
-from autosplit.profiler.gguf import TYPES
-from autosplit.profiler.gguf_structure import window_of
-from autosplit.text import listed
-from autosplit.units import MIB, round_up
+from autosplit.profiler.model.from_gguf import window_of
+from autosplit.profiler.model.spec import Attention, ModelSpec
+from autosplit.profiler.sources.gguf import TYPES
 
 _CACHE_TYPES = {"fp16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 _CACHE_NAMES = {"f16": "fp16", "fp16": "fp16", "q8": "q8_0", "q80": "q8_0", "q4": "q4_0", "q40": "q4_0"}
@@ -43,7 +43,7 @@ class LlamaCpp(Loader):
     smaller_format = "a GGUF quantization"
     split_flag, host_options = "--tensor-split", None
 
-    def __init__(self, checkpoint: Checkpoint, target: Target | None = None) -> None:
+    def __init__(self, checkpoint: ModelSpec, target: Target | None = None) -> None:
         super().__init__(checkpoint, target)
         check_supported(checkpoint)
         layers = checkpoint.layers

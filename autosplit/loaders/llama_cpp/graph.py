@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from autosplit.units import round_up
+from autosplit.common.units import round_up
 
 _COPIES = 4  # of each input, with pipeline parallelism
 _ALIGNMENT = 128
@@ -68,7 +68,7 @@ class _Buffer:
         self.end = self.peak = 0
         self._nibbled = nibbled
 
-    def take(self, size: int) -> Span:
+    def allocate(self, size: int) -> Span:
         if not size:
             return _NOTHING
         size = round_up(size, _ALIGNMENT)
@@ -81,7 +81,7 @@ class _Buffer:
         self.peak = max(self.peak, self.end)
         return self.end - size, size
 
-    def give(self, *spans: Span) -> None:
+    def free(self, *spans: Span) -> None:
         for span in spans:
             if span[1]:
                 insort(self.holes, span)
@@ -94,9 +94,9 @@ class _Buffer:
         self.holes = joined
 
     def product(self, size: int, staged: int, *used_up: Span) -> Span:
-        weights = self.take(staged)
-        result = self.take(size)
-        self.give(weights, *used_up)
+        weights = self.allocate(staged)
+        result = self.allocate(size)
+        self.free(weights, *used_up)
         return result
 
 
@@ -123,11 +123,11 @@ class _Pass:
 
     def _input(self, size: int) -> Span:
         self.kept += _COPIES * round_up(size, _ALIGNMENT) * self.graph.pipelined
-        return _NOTHING if self.graph.pipelined else self.buffer.take(size)
+        return _NOTHING if self.graph.pipelined else self.buffer.allocate(size)
 
     def _norm(self) -> Span:
         normed, self._first_norm = self._first_norm, _NOTHING
-        return normed if normed[1] else self.buffer.take(self.state)
+        return normed if normed[1] else self.buffer.allocate(self.state)
 
     def _layer(self, step: Step, last: bool) -> None:
         buffer, beside = self.buffer, []
@@ -138,7 +138,7 @@ class _Pass:
             beside = self._mlps(step, normed) if self.graph.parallel else []
             attended = buffer.product(self.state, step.staged[3], heads)
             if last:  # only the rows with logits go on
-                buffer.give(*self.masks)
+                buffer.free(*self.masks)
                 attended, self.x = buffer.product(self.state, 0, attended), buffer.product(self.state, 0, self.x)
             self._add(*beside, attended)
         if step.mlps and not beside:
@@ -146,7 +146,7 @@ class _Pass:
 
     def _add(self, result: Span, *others: Span) -> None:
         """A sum takes the place of its first term."""
-        self.buffer.give(self.x, *others)
+        self.buffer.free(self.x, *others)
         self.x, self.highest_state = result, max(self.highest_state, sum(result))
 
     def _projections(self, step: Step, used_up: Span) -> Span:
@@ -154,20 +154,20 @@ class _Pass:
         wide, narrow = graph.size(graph.heads * graph.head_dim), graph.size(step.keys)
         if step.fused:
             held = [buffer.product(wide + 2 * narrow, step.staged[0], used_up)]
-            queries = buffer.take(wide)
-            held.append(buffer.take(narrow))
+            queries = buffer.allocate(wide)
+            held.append(buffer.allocate(narrow))
         else:
             queries = buffer.product(wide, step.staged[0])
             held = [buffer.product(narrow, step.staged[2]), buffer.product(narrow, step.staged[1], used_up)]
-        buffer.give(*held)
+        buffer.free(*held)
         return queries
 
     def _attention(self, step: Step, queries: Span) -> Span:
         graph, buffer = self.graph, self.buffer
         mask, raw = graph.size(graph.cells[step.sliding]), self._raw_masks.pop(step.sliding, None)
         if raw == _NOTHING and not graph.pipelined:
-            raw = buffer.take(mask)
-        cache = [buffer.take(step.staged_cache), buffer.take(step.staged_cache)]
+            raw = buffer.allocate(mask)
+        cache = [buffer.allocate(step.staged_cache), buffer.allocate(step.staged_cache)]
         if raw is not None:
             self.masks.append(buffer.product(mask // 2, 0, raw))
             self._mask_hole_end = max(self._mask_hole_end, sum(raw))
@@ -181,7 +181,7 @@ class _Pass:
 
     def _mlp(self, mlp: Mlp, used_up: Span) -> Span:
         graph, buffer = self.graph, self.buffer
-        routing = buffer.take(2 * graph.size(graph.experts) * bool(mlp.active))
+        routing = buffer.allocate(2 * graph.size(graph.experts) * bool(mlp.active))
         if not mlp.width:
             return buffer.product(self.state, 0, routing, used_up)
         size = graph.size(mlp.width * max(1, mlp.active))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.common.text import listed
+from autosplit.common.units import round_up
 from autosplit.loaders.base import Unsupported
 from autosplit.loaders.llama_cpp.graph import Mlp, Step
 from autosplit.loaders.llama_cpp.pool import ROW_PADDING, Matrix
-from autosplit.profiler.checkpoint import Attention, Checkpoint, Layer
-from autosplit.profiler.gguf import TYPES
-from autosplit.profiler.modules import Module
-from autosplit.text import listed
-from autosplit.units import round_up
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import Attention, Layer, ModelSpec
+from autosplit.profiler.sources.gguf import TYPES
 
 # Each was run beside the real program. Another may slide, share its cache or keep larger temporaries.
 ARCHITECTURES = (
@@ -23,7 +23,7 @@ _NOT_ON_CUDA = {"TQ1_0", "TQ2_0"}
 _ALIGNMENT = 128
 
 
-def check_supported(checkpoint: Checkpoint) -> None:
+def check_supported(checkpoint: ModelSpec) -> None:
     if checkpoint.architecture not in ARCHITECTURES:
         raise Unsupported(
             f"autosplit has not checked its architecture, {checkpoint.architecture}, so it cannot size it"

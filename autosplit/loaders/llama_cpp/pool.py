@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from autosplit.common.units import round_up
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.attention import multiprocessors
 from autosplit.loaders.llama_cpp.graph import Graph
-from autosplit.profiler.gguf import TYPES
-from autosplit.units import round_up
+from autosplit.profiler.sources.gguf import TYPES
 
 ROW_PADDING = 512  # values
 _TILE = 4 * 128 * 128  # each multiprocessor's partial sums in MMQ

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 from autosplit.loaders.rule import Landing, Placement, Room, runs
 from autosplit.loaders.split_text import Given, Split, parse_split
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from autosplit.errors import AutosplitError
-from autosplit.profiler.safetensors import Tensor
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.profiler.sources.safetensors import Tensor
 
 # The tensor that marks each packing, and those that must come with it.
 _COMPANIONS = {

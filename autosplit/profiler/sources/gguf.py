@@ -7,10 +7,10 @@ import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from autosplit.errors import AutosplitError
-from autosplit.files import LFS_POINTER
-from autosplit.profiler.safetensors import MOST_TENSORS, Tensor, lfs_pointer, truncated
-from autosplit.units import KIB, MIB, round_up
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import LFS_POINTER
+from autosplit.common.units import KIB, MIB, round_up
+from autosplit.profiler.sources.safetensors import MOST_TENSORS, Tensor, lfs_pointer, truncated
 
 LARGEST_HEADER, MOST_KEYS, MOST_ITEMS = 128 * MIB, 4096, 8_000_000
 _LONGEST_KEPT = 1024  # characters of a text, or numbers in a list: the layers' settings, but no chat template
@@ -65,13 +65,13 @@ class _Cursor:
         offset = self._hold(length, ahead)
         return self._data[offset : offset + length]
 
-    def take(self, length: int) -> bytes:
+    def allocate(self, length: int) -> bytes:
         data = self.peek(length)
         self.position += length
         return data
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code)))
+        return struct.unpack(f"<{count}{code}", self.allocate(count * struct.calcsize(code)))
 
     def count(self, code: str, most: int) -> int:
         (count,) = self.numbers(code)
@@ -82,7 +82,7 @@ class _Cursor:
     def text(self) -> str:
         length = self.count("Q", LARGEST_HEADER)
         if length <= _LONGEST_KEPT:
-            return self.take(length).decode(errors="replace")
+            return self.allocate(length).decode(errors="replace")
         self.position += length
         return ""
 
@@ -177,12 +177,12 @@ def _skip_vocabulary(cursor: _Cursor, count: int, seen: Vocabularies) -> None:
     if key in seen:
         size, ending = seen[key]
         cursor.position = start + size - _SAMPLE
-        if cursor.take(_SAMPLE) == ending:
+        if cursor.allocate(_SAMPLE) == ending:
             return None
         cursor.position = start
     cursor.skip_texts(count)
     cursor.position -= _SAMPLE
-    seen[key] = (cursor.position + _SAMPLE - start, cursor.take(_SAMPLE))
+    seen[key] = (cursor.position + _SAMPLE - start, cursor.allocate(_SAMPLE))
     return None
 
 

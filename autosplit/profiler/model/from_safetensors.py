@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from autosplit.errors import AutosplitError
-from autosplit.profiler.checkpoint import Attention, Checkpoint, Dimensions, Headers, Layer
-from autosplit.profiler.config import architecture_of, number, quantization_method, text_settings
-from autosplit.profiler.modules import Module, group_modules, role_of
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.profiler.model.config import architecture_of, number, quantization_method, text_settings
+from autosplit.profiler.model.modules import Module, group_modules, role_of
+from autosplit.profiler.model.spec import Attention, Dimensions, Layer, ModelSpec
+from autosplit.profiler.sources.headers import Headers
 
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers|layer|h|blocks))\.(\d{1,6})(?:\.(.*))?", re.ASCII)
 _NOT_TEXT = re.compile(r"vision|visual|audio|(^|\.)mtp\.|multi_modal|projector")
@@ -39,7 +40,7 @@ _MIXED_LAYERS = ("block_configs", "hybrid_override_pattern", "num_kv_shared_laye
 Stack = dict[int, dict[str, Module]]
 
 
-def build_checkpoint(headers: Headers) -> Checkpoint:
+def build_model(headers: Headers) -> ModelSpec:
     settings = text_settings(headers.config)
     modules = group_modules(headers.files.values())
     prefix, stack = _text_stack(modules.values(), headers)
@@ -65,7 +66,7 @@ def build_checkpoint(headers: Headers) -> Checkpoint:
         # Only the tensors show a known packing; a label alone matters when the weights are not plain floats.
         plain = not formats and not any(t.dtype[0] in "UI" for m in stack[0].values() for t in m.parts.values())
         packing = "unquantized" if plain else quantization_method(settings) or "an unknown quantization"
-    return Checkpoint(
+    return ModelSpec(
         headers=headers,
         config=settings,
         architecture=architecture_of(headers.config),

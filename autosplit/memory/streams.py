@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-from autosplit.loaders.allocator import MIN_BLOCK, SMALL_LIMIT, SmallPool
+from autosplit.memory.allocator import MIN_BLOCK, SMALL_LIMIT, SmallPool
 
 
 @dataclass

@@ -10,7 +10,7 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable
 from copy import copy
 
-from autosplit.units import MIB, round_up
+from autosplit.common.units import MIB, round_up
 
 MIN_BLOCK = 512  # kMinBlockSize
 SMALL_LIMIT = MIB  # kSmallSize: requests up to here have a pool of their own
@@ -64,7 +64,7 @@ class Allocator:
     def held(self) -> int:
         return self.reserved - self.idle
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         """Allocate, and return the block for `give`."""
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
         small = size <= SMALL_LIMIT
@@ -87,7 +87,7 @@ class Allocator:
         insort(free, rest)
         return wanted | start
 
-    def give(self, block: int) -> None:
+    def free(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
         free, edges, end = self._free[size <= SMALL_LIMIT], self._edges, start + size
         if after := edges.pop(end, 0):
@@ -107,9 +107,9 @@ class Allocator:
         """Allocate for good. A negative size is a passing tensor, from which the next one is converted."""
         source = 0
         for size in sizes:
-            block = self.take(abs(size)) if size else 0
+            block = self.allocate(abs(size)) if size else 0
             if source:
-                self.give(source)
+                self.free(source)
             source = block if size < 0 else 0
 
     def copied(self, capacity: int | None = None) -> Allocator:
@@ -158,7 +158,7 @@ class Allocator:
         return block
 
 
-class Heap:
+class ExpandableAllocator:
     """The same with expandable segments, while the card has room: each pool is one range that grows at its end."""
 
     def __init__(self) -> None:
@@ -180,14 +180,14 @@ class Heap:
                 held -= (start + (gap >> _SHIFT)) // page * page - round_up(start, page)
         return held
 
-    def copied(self) -> Heap:
-        twin = Heap()
+    def copied(self) -> ExpandableAllocator:
+        twin = ExpandableAllocator()
         twin._gaps = (list(self._gaps[0]), list(self._gaps[1]))
         twin._edges = (dict(self._edges[0]), dict(self._edges[1]))
         twin._ends, twin._most = list(self._ends), list(self._most)
         return twin
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
         small, wanted = size <= SMALL_LIMIT, size << _SHIFT
         gaps, edges = self._gaps[small], self._edges[small]
@@ -206,7 +206,7 @@ class Heap:
             insort(gaps, rest)
         return wanted | start
 
-    def give(self, block: int) -> None:
+    def free(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
         small, end = size <= SMALL_LIMIT, start + size
         gaps, edges = self._gaps[small], self._edges[small]

@@ -6,10 +6,10 @@ import json
 import os
 from pathlib import Path
 
-from autosplit.errors import AutosplitError
-from autosplit.files import check_version, read_json, write_atomically
-from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.safetensors import TensorKinds
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import check_version, read_json, write_atomically
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.safetensors import TensorKinds
 
 KIND, VERSION = "autosplit-snapshot", 1
 _FIX = "Write a snapshot with `autosplit inspect MODEL --save FILE`."

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from autosplit.errors import AutosplitError
-from autosplit.files import LFS_POINTER, has_too_many_values, too_large
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import LFS_POINTER, has_too_many_values, too_large
 
 LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
 MOST_TENSORS = 1_000_000  # in a model. The largest have 210,000

@@ -15,13 +15,13 @@ from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants, get_token
 
-from autosplit.errors import AutosplitError
-from autosplit.files import LARGEST_JSON
-from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.quants import TAG, SeveralQuants, matching, quants_in
-from autosplit.profiler.source import has_safetensors, in_parallel, read_config, read_weights, weight_sets
-from autosplit.progress import Progress
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import LARGEST_JSON
+from autosplit.common.progress import Progress
+from autosplit.common.text import listed
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.quants import TAG, SeveralQuants, matching, quants_in
+from autosplit.profiler.sources.source import has_safetensors, in_parallel, read_config, read_weights, weight_sets
 
 TIMEOUT_SECONDS = 20
 RETRY_PAUSES = (0.5, 2.0)

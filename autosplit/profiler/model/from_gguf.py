@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import re
 
-from autosplit.errors import AutosplitError
-from autosplit.profiler.checkpoint import Attention, Checkpoint, Dimensions, Headers, Layer
-from autosplit.profiler.modules import Module
-from autosplit.profiler.safetensors import Tensor
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.model.spec import Attention, Dimensions, Layer, ModelSpec
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.safetensors import Tensor
 
 ARCHITECTURE = "general.architecture"
 _MOST_LAYERS = 4096
@@ -35,7 +36,7 @@ class _Settings:
         return int(max(values) if layer is None else values[layer])
 
 
-def window_of(checkpoint: Checkpoint) -> int:
+def window_of(checkpoint: ModelSpec) -> int:
     return _window(_Settings(checkpoint.headers))
 
 
@@ -43,7 +44,7 @@ def _window(settings: _Settings) -> int:
     return settings.number("attention.sliding_window", default=_USUAL_WINDOWS.get(settings.architecture, 0))
 
 
-def build_checkpoint(headers: Headers) -> Checkpoint:
+def build_model(headers: Headers) -> ModelSpec:
     settings = _Settings(headers)
     count, rest = settings.number("block_count"), _modules(headers)
     embedding = rest.pop("token_embd", None)
@@ -72,7 +73,7 @@ def build_checkpoint(headers: Headers) -> Checkpoint:
         active_experts=settings.number("expert_used_count"),
     )
     norm, head = rest.pop("output_norm", None), rest.pop("output", None)
-    return Checkpoint(
+    return ModelSpec(
         headers=headers,
         config=headers.config,
         architecture=settings.architecture,

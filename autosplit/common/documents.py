@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 
 class Document(BaseModel):

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 LFS_POINTER = b"version https://git-lfs"
 LARGEST_JSON, MOST_JSON_VALUES = 128 * 2**20, 10_000_000

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from autosplit.profiler.modules import Module
-from autosplit.profiler.safetensors import Tensor
+from autosplit.profiler.model.modules import Module
+from autosplit.profiler.sources.headers import Headers
 
 
 class Attention(Enum):
@@ -26,19 +25,6 @@ class Attention(Enum):
     @property
     def has_plain_cache(self) -> bool:
         return self in (Attention.FULL, Attention.SLIDING)
-
-
-@dataclass(frozen=True)
-class Headers:
-    """Everything that is read from a model's files, and all that a snapshot stores."""
-
-    name: str
-    config: dict[str, Any]
-    files: dict[str, dict[str, Tensor]]
-    path: Path | None = None  # the folder, if the weights are on this machine
-    rivals: tuple[str, ...] = ()  # other weights files beside the one that was named
-    source: str = ""  # the absolute path or hub id from which it can be read again
-    revision: str | None = None  # set for every hub id
 
 
 @dataclass(frozen=True)
@@ -75,7 +61,7 @@ class Dimensions:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelSpec:
     headers: Headers
     config: Mapping[str, Any]  # with the text model's settings lifted to the top
     architecture: str

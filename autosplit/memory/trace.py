@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from autosplit.loaders.allocator import GRANULE, Allocator, Heap, segment_for
-from autosplit.units import round_up
+from autosplit.common.units import round_up
+from autosplit.memory.allocator import GRANULE, Allocator, ExpandableAllocator, segment_for
 
 NOTHING = -1  # the handle of no tensor
 _STRIDE = 192  # steps between the states that a descent keeps
@@ -33,22 +33,22 @@ class Trace:
         steps = self.steps
         return accumulate([step if step > 0 else -steps[~step] for step in steps])
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         """Returns a handle for `give`. A size of zero stands for a view, and gives NOTHING."""
         if size < self._least:
             return NOTHING
         self.steps.append(size)
         return len(self.steps) - 1
 
-    def give(self, *handles: int) -> None:
+    def free(self, *handles: int) -> None:
         for handle in handles:
             if handle != NOTHING:
                 self.steps.append(~handle)
 
     def replace(self, handle: int, size: int) -> int:
         """`x = f(x)`: the new tensor exists before the old one goes."""
-        new = self.take(size)
-        self.give(handle)
+        new = self.allocate(size)
+        self.free(handle)
         return new
 
     def repeat(self, count: int) -> None:
@@ -59,9 +59,9 @@ class Trace:
         """The most that is reserved with `capacity` to run in. More than that means that it ran out."""
         return self.play(Allocator(capacity, holes))
 
-    def pages_in_use(self, heap: Heap) -> int:
+    def pages_in_use(self, heap: ExpandableAllocator) -> int:
         """The most that live tensors touch. On a full card, expandable segments give back all other pages."""
-        live, take, give = list(self._live()), heap.take, heap.give
+        live, take, give = list(self._live()), heap.allocate, heap.free
         blocks, most_live, most = [0] * len(live), max(0, max(live, default=0) - 2 * self.largest), heap.held
         for position, (step, following) in enumerate(pairwise([*self.steps, 0])):
             if step < 0:
@@ -74,10 +74,10 @@ class Trace:
                 blocks[position] = take(step)
         return most
 
-    def play(self, allocator: Allocator | Heap, taken: Sequence[int] = ()) -> int:
+    def play(self, allocator: Allocator | ExpandableAllocator, taken: Sequence[int] = ()) -> int:
         """Returns its peak. `taken` are the blocks of the steps played so far."""
         left = self.steps[len(taken) :]
-        take, give, blocks = allocator.take, allocator.give, [*taken, *[0] * len(left)]
+        take, give, blocks = allocator.allocate, allocator.free, [*taken, *[0] * len(left)]
         for position, step in enumerate(left, len(taken)):
             if step > 0:
                 blocks[position] = take(step)
@@ -107,12 +107,12 @@ class Trace:
         allocator, blocks, need = Allocator(), [0] * len(self.steps), capacity
         for position, step in enumerate(self.steps):
             if step < 0:
-                allocator.give(blocks[~step])
+                allocator.free(blocks[~step])
                 continue
             if allocator.idle and not allocator.has_room(step) and allocator.reserved + segment_for(step) + room > need:
                 while (peak := self.play(allocator.emptied(need), taken=blocks[:position])) > need:
                     need = peak
-            blocks[position] = allocator.take(step)
+            blocks[position] = allocator.allocate(step)
         return need
 
     def _first_that_works(self, capacity: int, holes: Sequence[int]) -> int:
@@ -136,7 +136,7 @@ class Descent:
             states.pop()
         for first in range(_STRIDE * (len(states) - 1), len(steps), _STRIDE):
             memory = states[-1].copied(capacity)
-            memory.peak, take, give = states[-1].peak, memory.take, memory.give
+            memory.peak, take, give = states[-1].peak, memory.allocate, memory.free
             states.append(memory)
             for position, step in enumerate(steps[first : first + _STRIDE], first):
                 if step < 0:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 _NESTED = ("text_config", "llm_config", "language_config")
 _SECTIONS = ("attn_config", "ffn_config")  # DBRX and MPT

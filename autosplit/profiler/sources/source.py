@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from autosplit.errors import AutosplitError
-from autosplit.files import LARGEST_JSON, parse_json, too_large
-from autosplit.profiler.safetensors import MOST_TENSORS, Tensor, read_header, too_many_tensors
-from autosplit.progress import Progress
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import LARGEST_JSON, parse_json, too_large
+from autosplit.common.progress import Progress
+from autosplit.common.text import listed
+from autosplit.profiler.sources.safetensors import MOST_TENSORS, Tensor, read_header, too_many_tensors
 
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors|\.gguf)", re.ASCII | re.IGNORECASE)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from autosplit.errors import AutosplitError
+from autosplit.common.errors import AutosplitError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 MOST_TOKENS = 2**27

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from autosplit.errors import AutosplitError
-from autosplit.profiler import gguf
-from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.source import Source, missing_files, missing_shards, read_all
-from autosplit.progress import Progress
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.progress import Progress
+from autosplit.common.text import listed
+from autosplit.profiler.sources import gguf
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.source import Source, missing_files, missing_shards, read_all
 
 _PART = re.compile(r"(?:-\d{5}-of-\d{5})?\.gguf", re.ASCII | re.IGNORECASE)
 _BYSTANDERS = re.compile(r"mmproj|(^|/)\._", re.IGNORECASE)

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autosplit.errors import AutosplitError
-from autosplit.files import user_path
-from autosplit.text import close_match, listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import user_path
+from autosplit.common.text import close_match, listed
 
 _LIBRARIES = ("torch", "flash-attn", "xformers", "accelerate", "optimum")
 PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel", "llama-cpp")

@@ -6,13 +6,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from autosplit.errors import AutosplitError
-from autosplit.files import unreadable
-from autosplit.profiler.checkpoint import Headers
-from autosplit.profiler.quants import SeveralQuants, quants_in, read_one
-from autosplit.profiler.safetensors import Tensor, read_header
-from autosplit.profiler.source import has_safetensors, read_config, read_weights, weight_sets
-from autosplit.text import listed
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import unreadable
+from autosplit.common.text import listed
+from autosplit.profiler.sources.headers import Headers
+from autosplit.profiler.sources.quants import SeveralQuants, quants_in, read_one
+from autosplit.profiler.sources.safetensors import Tensor, read_header
+from autosplit.profiler.sources.source import has_safetensors, read_config, read_weights, weight_sets
 
 
 class Folder:

@@ -10,11 +10,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from autosplit.documents import Document, validate
-from autosplit.errors import AutosplitError
-from autosplit.files import check_version, read_json, unreadable, user_path, write_atomically
-from autosplit.home import home
-from autosplit.text import close_match, listed
+from autosplit.common.documents import Document, validate
+from autosplit.common.errors import AutosplitError
+from autosplit.common.files import check_version, read_json, unreadable, user_path, write_atomically
+from autosplit.common.home import home
+from autosplit.common.text import close_match, listed
 
 KIND, VERSION = "autosplit-profile", 1
 _NAME = re.compile(r"\w([\w.+ -]{0,78}[\w+-])?")

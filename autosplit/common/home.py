@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from autosplit.files import user_path
+from autosplit.common.files import user_path
 
 
 def home() -> Path:

@@ -1,0 +1,22 @@
+"""What is read from a model's files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autosplit.profiler.sources.safetensors import Tensor
+
+
+@dataclass(frozen=True)
+class Headers:
+    """A model's config and the list of its tensors. This is all that a snapshot stores."""
+
+    name: str
+    config: dict[str, Any]
+    files: dict[str, dict[str, Tensor]]
+    path: Path | None = None  # the folder, if the weights are on this machine
+    other_weights: tuple[str, ...] = ()  # other weights files beside the one that was named
+    source: str = ""  # the absolute path or hub id from which it can be read again
+    revision: str | None = None  # set for every hub id
