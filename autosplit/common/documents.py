@@ -1,4 +1,4 @@
-"""Validating the files that users keep and edit. Imported on demand: pydantic is slow to load."""
+"""Validation of the files that users keep and edit. Import this on demand, because pydantic is slow to load."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ def validate(kind: type[Parsed], content: dict[str, Any], source: object, fix: s
     except ValidationError as error:
         first = error.errors()[0]
         where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
-        problem = {"extra_forbidden": "this key is not known", "missing": "this key is missing"}.get(first["type"])
-        problem = problem or first["msg"].removeprefix("Value error, ").rstrip(".")
+        if first["type"] == "extra_forbidden":
+            problem = "this key is not known"
+        elif first["type"] == "missing":
+            problem = "this key is missing"
+        else:
+            problem = first["msg"].removeprefix("Value error, ").rstrip(".")
         raise AutosplitError(f"{source}, at {where or 'the top level'}: {problem}. {fix}") from None

@@ -6,7 +6,10 @@ class AutosplitError(Exception):
 
 
 class OptionError(AutosplitError):
-    """Its advice names one of our options, which a host or another command may not have."""
+    """An error whose advice names a command-line option.
+
+    The advice is kept apart from the cause, so that it can be left out where the user has no such option.
+    """
 
     def __init__(self, cause: str, advice: str) -> None:
         super().__init__(cause, advice)

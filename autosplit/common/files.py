@@ -11,7 +11,10 @@ from typing import Any
 from autosplit.common.errors import AutosplitError
 
 LFS_POINTER = b"version https://git-lfs"
-LARGEST_JSON, MOST_JSON_VALUES = 128 * 2**20, 10_000_000
+LARGEST_JSON = 128 * 2**20  # bytes
+MOST_JSON_VALUES = 10_000_000
+_WINDOWS_RETRIES = 50
+_RETRY_PAUSE_SECONDS = 0.1
 
 
 def user_path(value: str | os.PathLike[str]) -> Path:
@@ -27,7 +30,7 @@ def unreadable(path: object, error: OSError) -> AutosplitError:
 
 
 def has_too_many_values(data: bytes) -> bool:
-    """Counted before parsing, because a value of two bytes can take a hundred in memory."""
+    """Estimate the number of JSON values before parsing, because a two-byte value can take 100 bytes in memory."""
     return len(data) > MOST_JSON_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MOST_JSON_VALUES
 
 
@@ -62,7 +65,7 @@ def read_json(path: Path, fix: str) -> dict[str, Any]:
         if (size := path.stat().st_size) > LARGEST_JSON:
             raise too_large(path, fix)
         with path.open("rb") as file:
-            data = file.read(size or LARGEST_JSON + 1)  # a pipe or a device has no size to ask for
+            data = file.read(size or LARGEST_JSON + 1)  # a pipe or a device reports a size of 0
         if len(data) > LARGEST_JSON:
             raise too_large(path, fix)
         return parse_json(data, path, fix)
@@ -81,29 +84,30 @@ def check_version(content: dict[str, Any], newest: int, source: object) -> None:
 
 
 def write_atomically(path: Path, text: str, *, make_folder: bool = False) -> None:
-    """Readers see the old file or the new one, whatever happens in between."""
-    draft = path.parent / f".{os.urandom(8).hex()}.tmp"
+    """Write a file so that readers see either the old content or the new, even if this process dies halfway."""
+    temporary = path.parent / f".{os.urandom(8).hex()}.tmp"
     try:
         if make_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("x", encoding="utf-8", newline="\n") as file:
+            with temporary.open("x", encoding="utf-8", newline="\n") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            _replace(draft, path)
+            _replace(temporary, path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise AutosplitError(f"Cannot write {path}: {error.strerror or error}. Choose a place you can write.") from None
 
 
-def _replace(draft: Path, path: Path) -> None:
-    """Windows refuses for as long as another process, or a virus scanner, has the old file open."""
-    for _ in range(50 if os.name == "nt" else 0):
-        try:
-            draft.replace(path)
-            return
-        except PermissionError:
-            time.sleep(0.1)
-    draft.replace(path)
+def _replace(temporary: Path, path: Path) -> None:
+    if os.name == "nt":
+        # Windows refuses to replace a file while another process, such as a virus scanner, has it open.
+        for _ in range(_WINDOWS_RETRIES):
+            try:
+                temporary.replace(path)
+                return
+            except PermissionError:
+                time.sleep(_RETRY_PAUSE_SECONDS)
+    temporary.replace(path)

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-Progress = Callable[[int, int], None]  # steps done, and how many there are
+Progress = Callable[[int, int], None]  # called with the steps done and the total number of steps
 
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Progress | None]:
-    """A bar on standard error from the first report until the last. None if that is not a terminal."""
+    """Yield a callback that draws a bar on standard error, or None if standard error is not a terminal.
+
+    The bar appears at the first report and disappears at the last.
+    """
     if not sys.stderr.isatty():
         yield None
         return

@@ -1,4 +1,4 @@
-"""The words that can stand where a split's numbers go: `auto` and `profile:NAME`."""
+"""The keywords that a user can give in place of a split's numbers: `auto` and `profile:NAME`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ _WORD = re.compile(r"auto|profile\s*:(.*)", re.IGNORECASE | re.DOTALL)
 
 
 def word_in(value: object) -> str | None:
-    """In its usual spelling. YAML and argparse may have put it into a list."""
+    """Return `auto` or `profile:NAME` in its normal spelling, or None if the value is not a split keyword.
+
+    YAML and argparse may have wrapped the keyword in a list of one item.
+    """
     if isinstance(value, list | tuple) and len(value) == 1:
         value = value[0]
     if isinstance(value, str) and (match := _WORD.fullmatch(value.strip().strip("\"'").strip())):
@@ -18,6 +21,7 @@ def word_in(value: object) -> str | None:
 
 
 def profile_in(word: str) -> str | None:
+    """Return the NAME of `profile:NAME`, or None for `auto`."""
     return None if word == AUTO else word.partition(":")[2]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a file cannot steer the terminal."""
+    """Escape control characters, so that a name read from a file cannot send commands to the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 

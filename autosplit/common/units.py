@@ -8,7 +8,7 @@ from autosplit.common.errors import AutosplitError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 MOST_TOKENS = 2**27
-PAGE_TOKENS = 256  # of the ExLlamas' paged caches
+PAGE_TOKENS = 256  # the page size of ExLlamaV2's and ExLlamaV3's paged caches
 
 _UNITS = {"b": 1} | {
     letter + suffix: size
@@ -26,7 +26,7 @@ def round_up(size: int, step: int) -> int:
 
 
 def parse_size(text: str, option: str, *, largest_bare: float = _LARGEST_BARE_GIB) -> int:
-    """Bytes in '1.5GB', '500 MiB' or '2' (GiB)."""
+    """Return the bytes in a size such as '1.5GB' or '500 MiB'. A number without a unit means GiB."""
     match = _SIZE.fullmatch(text.strip().lower())
     if not match or (match[2] and match[2] not in _UNITS):
         raise AutosplitError(f"{option}: {text!r} is not a size. Write it like 1.5GB or 500MB.")
@@ -51,5 +51,6 @@ def format_size(size: int, *, fine: bool = False) -> str:
         return f"{size / GIB:.1f} GiB"
     for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
         if abs(size) >= unit:
-            return f"{size / unit:,.{0 if abs(size) >= 100 * unit else 1}f}".removesuffix(".0") + f" {name}"
+            decimals = 0 if abs(size) >= 100 * unit else 1
+            return f"{size / unit:,.{decimals}f}".removesuffix(".0") + f" {name}"
     return f"{size} bytes"

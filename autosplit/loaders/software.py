@@ -1,4 +1,4 @@
-"""The releases in the environment that will run the model. Nothing there is imported."""
+"""Finding which package releases are in the environment that will run the model, without importing any of them."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Software:
 
     @property
     def expandable_segments(self) -> bool | None:
-        """None if the user has left the allocator alone."""
+        """Whether the user turned expandable segments on. None if the user has not configured the allocator at all."""
         return None if self.allocator is None else EXPANDABLE.lower() in self.allocator.replace(" ", "").lower()
 
     @property
@@ -49,7 +49,11 @@ class Software:
         return tuple(map(int, match[0].split("."))) if match else None
 
     def has(self, package: str, *, beside: str) -> bool | None:
-        """None if we cannot tell: an environment without the loader `beside` is not the one that will run it."""
+        """Whether `package` is installed, or None if we cannot tell.
+
+        `beside` is the loader's package. If that is missing too, the model will run in some other environment, and the
+        absence of `package` from this one proves nothing.
+        """
         if package in self.releases:
             return self.release(package) is not None
         return False if self.release(beside) else None
@@ -65,7 +69,8 @@ def find_software(python: str | os.PathLike[str] | None, assume: str | Mapping[s
 def software_on(path: Iterable[str], assume: str | Mapping[str, str] | None) -> Software:
     releases: dict[str, str | None] = dict(_installed([*path, "."]))
     releases |= {package: None for package, variable in _SWITCHES.items() if variable in os.environ}
-    releases |= {"exl3-expansion": None} if os.environ.get("EXL3_EXPANDABLE_SEGMENTS") == "0" else {}
+    if os.environ.get("EXL3_EXPANDABLE_SEGMENTS") == "0":
+        releases["exl3-expansion"] = None
     assumed = _parse_assumptions(assume or {})
     allocator = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), None)
     return Software(releases | assumed, frozenset(assumed), allocator)
@@ -77,20 +82,21 @@ def _canonical(name: str) -> str:
 
 
 def is_exllama_checkout(folder: Path) -> bool:
-    """ExLlama's repository is no package: people run inside it, or put it on the path."""
+    """Recognise ExLlama's repository, which is not a package: people run inside it, or put it on the path."""
     return all((folder / name).exists() for name in ("model.py", "cuda_ext.py", "exllama_ext"))
 
 
 def _installed(folders: Iterable[str]) -> dict[str, str]:
-    """Folder names carry the releases, which is many times quicker than importlib.metadata."""
+    """Read the releases from the names of the metadata folders, which is much faster than importlib.metadata."""
     found: dict[str, str] = {}
     for folder in folders:
         try:
             names = [entry.name for entry in Path(folder).iterdir()]
         except OSError:
             continue
-        for match in filter(None, map(_INSTALLED.fullmatch, names)):
-            if (package := _canonical(match[1])) in PACKAGES:
+        for name in names:
+            match = _INSTALLED.fullmatch(name)
+            if match and (package := _canonical(match[1])) in PACKAGES:
                 found.setdefault(package, match[2])
         if "cuda_ext.py" in names and is_exllama_checkout(Path(folder)):
             found.setdefault("exllama", "repository")
@@ -98,7 +104,7 @@ def _installed(folders: Iterable[str]) -> dict[str, str]:
 
 
 def find_interpreter(python: str | os.PathLike[str]) -> str:
-    """An interpreter from its path, its name on PATH, or the folder of its environment."""
+    """Find an interpreter from its path, its name on PATH, or the folder of its environment."""
     import shutil
 
     path = user_path(python)

@@ -1,4 +1,4 @@
-"""Splits as people type them."""
+"""Parsing splits as people type them, with errors and warnings for the usual mistakes."""
 
 from __future__ import annotations
 
@@ -23,31 +23,37 @@ Given = str | float | Sequence[float | str] | Mapping[int | str, float | str]
 
 
 def parse_max_memory(given: Given, cards: int) -> Split:
-    """Sizes as accelerate reads them (convert_file_size_to_int). Small bare numbers are GiB, as in the web UI."""
+    """Parse sizes as accelerate's convert_file_size_to_int does. Small bare numbers are GiB, as in the web UI."""
     if isinstance(given, str) and ":" in given:
         pairs = re.findall(r"(?:cuda:)?(\w+)\s*:\s*([^,;}]+)", re.sub(r"[\"']", "", given))
         given = {key: value.strip() for key, value in pairs}
     warnings = []
     if isinstance(given, Mapping):
         by_card = {str(key): value for key, value in given.items()}
-        if strays := by_card.keys() - {*map(str, range(cards)), "cpu", "disk"}:
-            raise AutosplitError(f"max_memory names the device {min(strays)}, and there are {cards} card(s), from 0.")
-        warnings += ["With room on the CPU, weights that do not fit go there without an error."] * ("cpu" in by_card)
+        if unknown_devices := by_card.keys() - {*map(str, range(cards)), "cpu", "disk"}:
+            raise AutosplitError(
+                f"max_memory names the device {min(unknown_devices)}, and there are {cards} card(s), from 0."
+            )
+        if "cpu" in by_card:
+            warnings.append("With room on the CPU, weights that do not fit go there without an error.")
         given = [by_card.get(str(card), "0GiB") for card in range(cards)]
-    words = (
-        _words(given.strip(), fold=False)
-        if isinstance(given, str)
-        else given
-        if isinstance(given, Sequence)
-        else [given]
-    )
+    words: Sequence[float | str]
+    if isinstance(given, str):
+        words = _words(given.strip(), lowercase=False)
+    elif isinstance(given, Sequence):
+        words = given
+    else:
+        words = [given]
     numbers = []
     for word in map(str, words):
         if word.strip().isdecimal() and len(word) < 20 and int(word) >= MIB:
             word = f"{word}B"
         elif match := _DECIMAL_SIZE.fullmatch(word.strip()):
-            size = float(match[1]) * 1000 ** ("KMG".index(match[2].upper()) + 1) / (8 if match[3] == "b" else 1)
-            unit = "bits" if match[3] == "b" else "a decimal size"
+            size = float(match[1]) * 1000 ** ("KMG".index(match[2].upper()) + 1)
+            unit = "a decimal size"
+            if match[3] == "b":
+                size /= 8
+                unit = "bits"
             warnings.append(f"The loader reads {word} as {unit}: {size / GIB:.2f} GiB. Its binary units end in iB.")
             word = f"{round(size)}B"
         elif re.fullmatch(r"[\d.]+\s*([kmgt]|ti?b)", word.strip().lower()):
@@ -58,7 +64,10 @@ def parse_max_memory(given: Given, cards: int) -> Split:
 
 
 def parse_split(given: Given, cards: int | None, *, shares: bool = False) -> Split:
-    """With no number of `cards`, there are taken to be as many as numbers. `shares` have no unit."""
+    """Parse a list of sizes in GiB or, with `shares`, of proportions that have no unit.
+
+    If `cards` is None, there are assumed to be as many cards as numbers.
+    """
     if isinstance(given, Mapping):
         raise AutosplitError("This loader's split is a list of numbers, such as 17.2,24, not a max_memory.")
     typed = given.strip() if isinstance(given, str) else None
@@ -71,8 +80,8 @@ def parse_split(given: Given, cards: int | None, *, shares: bool = False) -> Spl
     numbers = tuple(_number(word) for word in words)
     text = ",".join(f"{number:.9f}".rstrip("0").rstrip(".") for number in numbers)
     if not shares:
-        _question_device_numbers(words, text, cards or len(words))
-    _question_count(words, text, cards or len(words))
+        _reject_device_numbers(words, text, cards or len(words))
+    _reject_extra_numbers(words, text, cards or len(words))
 
     warnings = []
     if typed is not None and not _loader_reads(typed):
@@ -82,8 +91,8 @@ def parse_split(given: Given, cards: int | None, *, shares: bool = False) -> Spl
     return Split(numbers, text, tuple(warnings))
 
 
-def _words(typed: str, *, fold: bool = True) -> list[str]:
-    text = re.sub(r"[\[\](){}\"']", " ", typed.lower() if fold else typed).replace("\uff0c", ",")
+def _words(typed: str, *, lowercase: bool = True) -> list[str]:
+    text = re.sub(r"[\[\](){}\"']", " ", typed.lower() if lowercase else typed).replace("\uff0c", ",")
     text = re.sub(r"\s+(?=[a-zA-Z])", "", text)  # "17 GB"
     if ";" in text:  # then a comma is a decimal point
         text = re.sub(r"(?<=\d),(?=\d)", ".", text)
@@ -97,7 +106,7 @@ def _number(word: str) -> float:
     return size / GIB if word[-1].isalpha() else float(word)
 
 
-def _question_device_numbers(words: list[str], text: str, cards: int) -> None:
+def _reject_device_numbers(words: list[str], text: str, cards: int) -> None:
     whole = all(word.isdecimal() for word in words)
     distinct = len(set(words)) == len(words)
     if whole and distinct and (len(words) > 1 or words == ["0"]) and max(map(int, words)) < max(cards, len(words)):
@@ -107,9 +116,10 @@ def _question_device_numbers(words: list[str], text: str, cards: int) -> None:
         )
 
 
-def _question_count(words: list[str], text: str, cards: int) -> None:
+def _reject_extra_numbers(words: list[str], text: str, cards: int) -> None:
     if len(words) <= cards:
         return
+    # The user may have typed decimal commas, as in 17,2,24 for 17.2,24.
     guess, surplus = [words[0]], len(words) - cards
     for word in words[1:]:
         if surplus and guess[-1].isdecimal() and word in list("123456789"):
@@ -118,11 +128,12 @@ def _question_count(words: list[str], text: str, cards: int) -> None:
         else:
             guess.append(word)
     fix = "Give one number for each card." if surplus else f"Did you mean {','.join(guess)}? Decimals take a point."
-    raise AutosplitError(f"--gpu-split {text} has {len(words)} numbers for {cards} card{'s' * (cards > 1)}. {fix}")
+    noun = "cards" if cards > 1 else "card"
+    raise AutosplitError(f"--gpu-split {text} has {len(words)} numbers for {cards} {noun}. {fix}")
 
 
 def _loader_reads(typed: str) -> bool:
-    """The ExLlamas and the web UI call float() on each piece between commas."""
+    """Whether the ExLlamas and the web UI accept this spelling. They call float() on each piece between commas."""
     try:
         return bool([float(piece) for piece in typed.split(",")])
     except ValueError:
