@@ -1,4 +1,4 @@
-"""Applying a plan to a real loader. The only home of torch, which is imported when first needed.
+"""Applying a plan to a real loader. This is the only package that uses torch, and it imports torch on first need.
 
-These modules also run in the loader's own interpreter (child.py), so they use the standard library alone.
+These modules also run in the loader's own interpreter (see child.py), so they use only the standard library.
 """

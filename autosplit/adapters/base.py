@@ -1,4 +1,4 @@
-"""What every adapter does, and the parts that are the same for all."""
+"""The interface of an adapter, and the behaviour that all adapters share."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ log = logging.getLogger("autosplit")
 
 
 class Adapter(ABC):
-    """The methods that import the loader need `require` to have passed."""
+    """Applies a recipe to one loader. Call `require` before any method that imports the loader."""
 
-    package: ClassVar[str]  # as it is imported
-    in_python: ClassVar[bool] = True
+    package: ClassVar[str]  # the loader's import name
+    in_python: ClassVar[bool] = True  # False for a loader that is a separate program
     config_class: ClassVar[str] = ""
     install_command: ClassVar[str]
     tokenizer_files: ClassVar[tuple[str, ...]]
@@ -31,7 +31,7 @@ class Adapter(ABC):
         self.draft = type(self)(draft) if (draft := recipe.draft_recipe) else None
 
     def is_installed(self) -> bool:
-        """Without importing it, which can start CUDA before the plan's variables are set."""
+        """Look for the loader without importing it, because the import can start CUDA before the variables are set."""
         spec = importlib.util.find_spec(self.package)
         return bool(spec and spec.origin)
 
@@ -47,7 +47,7 @@ class Adapter(ABC):
 
     @abstractmethod
     def load_model(self, progress: Progress | None) -> Any:
-        """A configured, loaded and checked model."""
+        """Configure and load the model, check its placement, and return it."""
 
     @abstractmethod
     def make_cache(self, model: Any) -> Any: ...
@@ -57,26 +57,30 @@ class Adapter(ABC):
 
     @abstractmethod
     def placement(self, model: Any) -> list[int | None]:
-        """The card of every block."""
+        """Return the GPU index of every block of the loaded model."""
 
     @abstractmethod
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]: ...
 
     def load_vision(self) -> Any:
-        """The tower, where it is a model of its own."""
+        """Load the vision tower, for loaders that treat it as a separate model."""
         return None
 
     def load_all(self, progress: Progress | None) -> dict[str, Any]:
-        """In the order that the hosts use. The keys are those of `Loaded`."""
+        """Load the vision tower, the draft and the main model, in the order that the hosts use.
+
+        The keys of the result are fields of `Loaded`.
+        """
         models = {"vision_model": self.load_vision() if self.recipe.vision else None}
-        for prefix, adapter in (("draft_", self.draft), ("", self)):
-            if adapter:
-                model = models[f"{prefix}model"] = adapter.load_model(progress)
-                models[f"{prefix}cache"] = adapter.make_cache(model)
+        if self.draft:
+            models["draft_model"] = self.draft.load_model(progress)
+            models["draft_cache"] = self.draft.make_cache(models["draft_model"])
+        models["model"] = self.load_model(progress)
+        models["cache"] = self.make_cache(models["model"])
         return models
 
     def fill_context(self, model: Any, cache: Any) -> Iterator[str]:
-        """Yields the name of each phase before it begins."""
+        """Run a full-length prompt and generate one token. Yields the name of each phase before it begins."""
         torch = cuda.torch()
         tokens = torch.ones((self.cache_kwargs()["batch_size"], self.recipe.context), dtype=torch.long)
         yield "reading a full prompt"
@@ -89,22 +93,22 @@ class Adapter(ABC):
         cuda.apply_environment(self.recipe)
 
     def fix_peer_copies(self) -> None:  # noqa: B027 - most loaders have a variable or a setting for it
-        """Where that is done for the whole process, before a load."""
+        """Route GPU-to-GPU copies through system RAM, for loaders that need a process-wide patch before loading."""
 
     def hand_over(self) -> None:
-        """The load succeeded, so the model's life is now up to the caller."""
+        """Drop the adapter's references after a successful load, so that the caller alone owns the model."""
         if self.draft:
             self.draft.hand_over()
 
     def discard(self) -> None:
-        """Give back all that a failed load took. The caller must have dropped the exception and the model."""
+        """Free all that a failed load allocated. The caller must have dropped the exception and the model."""
         if self.draft:
             self.draft.discard()
         cuda.release_memory()
 
     @staticmethod  # noqa: B027 - most loaders keep nothing
     def forget_models() -> None:
-        """Undo what the loader keeps for the whole process. None of its models may be in use."""
+        """Reset the loader's process-wide state. None of its models may still be in use."""
 
     def require(self) -> None:
         if not self.is_installed():
@@ -124,6 +128,7 @@ class Adapter(ABC):
             log.info("Set on the loader's config: %s", ", ".join(f"{name}={value}" for name, value in values.items()))
 
     def finish(self, model: Any) -> None:
+        """Check that the loader placed the model as planned."""
         found = self.placement(model)
         if found not in self.recipe.placements:
             changed = [
@@ -142,19 +147,23 @@ class Adapter(ABC):
         return any((self.recipe.path / name).is_file() for name in self.tokenizer_files)
 
     def snippet(self) -> str:
-        """Values go in as Python literals, so no path can become code."""
+        """Return a Python program that loads the model. Values are written as literals, so no path can become code."""
         lines = []
         if self.recipe.env:
             lines += ["import os", "", "# Before the loader is imported, and before CUDA starts."]
-            lines += [*(f"os.environ[{name!a}] = {value!a}" for name, value in self.recipe.env.items()), ""]
-        return "\n".join([*lines, *self.snippet_lines(tokenizer=self.has_tokenizer() or not self.recipe.folder)])
+            lines += [f"os.environ[{name!a}] = {value!a}" for name, value in self.recipe.env.items()]
+            lines.append("")
+        lines += self.snippet_lines(tokenizer=self.has_tokenizer() or not self.recipe.folder)
+        return "\n".join(lines)
 
     def _config_lines(self, prefix: str = "") -> Iterator[str]:
         return (f"{prefix}config.{name} = {value!a}" for name, value in self.config_values().items())
 
 
 def call_text(function: str, *arguments: str, **keywords: Any) -> str:
-    return f"{function}({', '.join([*arguments, *(f'{name}={value!a}' for name, value in keywords.items())])})"
+    """Return the source text of a call. `arguments` are source text already, and `keywords` become literals."""
+    literals = [f"{name}={value!a}" for name, value in keywords.items()]
+    return f"{function}({', '.join([*arguments, *literals])})"
 
 
 def per_card(placement: list[int] | list[int | None]) -> str:

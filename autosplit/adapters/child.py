@@ -1,4 +1,7 @@
-"""Running a task in another interpreter, which needs the loader but not autosplit. It reports in lines of JSON."""
+"""Running a task in a child interpreter, which must have the loader installed but need not have autosplit.
+
+The child reports its progress as events, each one line of JSON.
+"""
 
 from __future__ import annotations
 
@@ -19,9 +22,11 @@ from autosplit.common.errors import AutosplitError
 from autosplit.loaders.software import is_exllama_checkout
 
 Event = dict[str, Any]
-_MARK = b"@autosplit "  # loaders and start-up hooks print to the same stream
+_MARK = b"@autosplit "  # starts each event line, because loaders and start-up hooks print to the same stream
+_POLL_SECONDS = 0.25
 
-# Lends the child this package's folder alone, not the libraries around it, and takes the current folder off its path.
+# Makes autosplit importable in the child without exposing the libraries that are installed next to it. It also removes
+# the current folder from the child's path.
 _BOOTSTRAP = """
 import sys
 if sys.version_info < (3, 10):
@@ -35,15 +40,18 @@ serve(sys.argv[2])
 
 
 class ChildStopped(AutosplitError):
-    """The child died or fell silent before its task was done."""
+    """The child died or stopped answering before its task was done."""
 
-    def __init__(self, message: str, *, silent: bool = False) -> None:
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
         super().__init__(message)
-        self.silent = silent
+        self.timed_out = timed_out
 
 
-def run_task(python: str, task: str, argument: Any, env: Mapping[str, str], patience: float) -> Iterator[Event]:
-    """The events of `run` in the module `task`. An event's "patience" replaces the seconds allowed until the next."""
+def run_task(python: str, task: str, argument: Any, env: Mapping[str, str], timeout: float) -> Iterator[Event]:
+    """Call `run(argument)` of the adapters module `task` in a child process, and yield its events.
+
+    `timeout` is the seconds to wait for each event. An event with a "timeout" key overrides it for the next one.
+    """
     command = [python, "-c", _BOOTSTRAP, str(Path(__file__).parent.parent), task]
     with tempfile.TemporaryFile() as errors, tempfile.TemporaryFile() as request:
         request.write(json.dumps(argument).encode())
@@ -57,9 +65,9 @@ def run_task(python: str, task: str, argument: Any, env: Mapping[str, str], pati
         events: queue.Queue[Event | None] = queue.Queue()
         threading.Thread(target=_read_events, args=(child.stdout, events), daemon=True).start()
         try:
-            wait = patience
+            wait = timeout
             while (event := _next_event(events, wait)) and not event.get("done"):
-                wait = event.get("patience", patience)
+                wait = event.get("timeout", timeout)
                 yield event
         finally:
             child.kill()
@@ -72,11 +80,11 @@ def run_task(python: str, task: str, argument: Any, env: Mapping[str, str], pati
 
 
 def _next_event(events: queue.Queue[Event | None], seconds: float) -> Event | None:
-    # In short waits, because Ctrl-C does not interrupt a long one on Windows.
-    for _ in range(max(1, round(4 * seconds))):
+    # Poll in short waits, because Ctrl-C does not interrupt a long wait on Windows.
+    for _ in range(max(1, round(seconds / _POLL_SECONDS))):
         with suppress(queue.Empty):
-            return events.get(timeout=0.25)
-    raise ChildStopped(f"there was no answer for {seconds:g} seconds", silent=True)
+            return events.get(timeout=_POLL_SECONDS)
+    raise ChildStopped(f"there was no answer for {seconds:g} seconds", timed_out=True)
 
 
 def _read_events(stream: IO[bytes], events: queue.Queue[Event | None]) -> None:
@@ -88,7 +96,7 @@ def _read_events(stream: IO[bytes], events: queue.Queue[Event | None]) -> None:
 
 
 def serve(task: str) -> None:
-    """The child's side."""
+    """Run a task and print its events. This is the entry point of the child process."""
     if is_exllama_checkout(Path.cwd()):
         sys.path.append(str(Path.cwd()))
 

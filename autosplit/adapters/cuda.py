@@ -21,9 +21,11 @@ def torch() -> Any:
 def apply_environment(recipe: Recipe) -> None:
     """Set the plan's variables, and make sure that CUDA has the cards that the split is for."""
     cuda = torch().cuda
-    too_late = cuda.is_initialized()
-    # The cards' order is checked below. The loaders read the other variables, or are told by their adapters.
-    os.environ.update({k: v for k, v in recipe.env.items() if not (too_late and k == "CUDA_VISIBLE_DEVICES")})
+    variables = dict(recipe.env)
+    if cuda.is_initialized():
+        # It is too late to reorder the cards, so their order is checked below. The other variables still take effect.
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ.update(variables)
     try:
         cuda.init()
     except (RuntimeError, AssertionError) as error:
@@ -31,9 +33,10 @@ def apply_environment(recipe: Recipe) -> None:
             f"PyTorch {torch().__version__} cannot use CUDA ({error}). Install a CUDA build of it."
         ) from None
     if settings := recipe.env.get("PYTORCH_CUDA_ALLOC_CONF"):  # PyTorch may have read the variable already
-        (getattr(torch()._C, "_accelerator_setAllocatorSettings", None) or cuda.memory._set_allocator_settings)(
-            settings
-        )
+        set_settings = getattr(torch()._C, "_accelerator_setAllocatorSettings", None)
+        if set_settings is None:
+            set_settings = cuda.memory._set_allocator_settings
+        set_settings(settings)
     for index in recipe.used_cards:
         uuid, name = recipe.cards[index]
         if index >= cuda.device_count():
@@ -54,15 +57,13 @@ def _is_card(properties: Any, uuid: str, name: str) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """ExLlamaV2's extension, ExLlamaV3's trial and cuBLAS raise a plain RuntimeError.
-
-    So does transformers when it cannot join experts, and it does not say why.
-    """
-    if isinstance(error, RuntimeError) and "conversion of the weights" in str(error):
+    """Go by the message: ExLlamaV2's extension, ExLlamaV3's trial pass and cuBLAS all raise a plain RuntimeError."""
+    if not isinstance(error, RuntimeError):
+        return False
+    if "conversion of the weights" in str(error):
+        # transformers failed to merge the experts' weights and does not say why, so ask PyTorch's allocator.
         return any(torch().cuda.memory_stats(card).get("num_ooms") for card in range(torch().cuda.device_count()))
-    return isinstance(error, RuntimeError) and bool(
-        re.search("out of memory|ALLOC_FAILED|Insufficient VRAM", str(error))
-    )
+    return bool(re.search("out of memory|ALLOC_FAILED|Insufficient VRAM", str(error)))
 
 
 def card_named_in(message: str) -> int | None:
@@ -71,7 +72,7 @@ def card_named_in(message: str) -> int | None:
 
 
 def usable_bytes(index: int) -> int | None:
-    """What PyTorch holds on a card plus what it could still take. None if there is no room even for a context."""
+    """Return PyTorch's reserved bytes on a card plus the free bytes, or None if even a CUDA context does not fit."""
     cuda = torch().cuda
     try:
         return int(cuda.mem_get_info(index)[0] + cuda.memory_reserved(index))
@@ -80,30 +81,31 @@ def usable_bytes(index: int) -> int | None:
 
 
 def has_started() -> bool:
-    """Asking neither imports torch nor starts CUDA."""
+    """Whether this process has initialized CUDA. The check neither imports torch nor starts CUDA."""
     return sys.modules.get("torch") is not None and bool(torch().cuda.is_initialized())
 
 
 def open_cards() -> list[int]:
-    """Those on which this process has a context."""
-    cards = range(torch().cuda.device_count() if has_started() else 0)
-    return [card for card in cards if torch()._C._cuda_hasPrimaryContext(card)]
+    """Return the cards on which this process has a CUDA context."""
+    if not has_started():
+        return []
+    return [card for card in range(torch().cuda.device_count()) if torch()._C._cuda_hasPrimaryContext(card)]
 
 
 def holdings() -> dict[int, tuple[int, int]]:
-    """On each open card, what is free and what PyTorch has reserved."""
+    """Return the free bytes and PyTorch's reserved bytes on each card that has a CUDA context."""
     return {card: (torch().cuda.mem_get_info(card)[0], torch().cuda.memory_reserved(card)) for card in open_cards()}
 
 
 def drop_locals(error: BaseException | None) -> None:
-    """A traceback keeps a half-loaded model alive."""
+    """Clear the local variables of a traceback, which would otherwise keep a half-loaded model alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
 
 
 def release_memory() -> None:
-    """Models hold reference cycles, and each stream keeps a cuBLAS workspace."""
+    """Return unused GPU memory to the driver, including models in reference cycles and the cuBLAS workspaces."""
     gc.collect()
     if clear_workspaces := getattr(torch()._C, "_cuda_clearCublasWorkspaces", None):
         clear_workspaces()

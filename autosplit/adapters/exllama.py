@@ -64,7 +64,7 @@ class ExLlamaAdapter(Adapter):
         if progress:
             _report_layers(config, progress)
         model = exllama.ExLlama(config)
-        vars(config.device_map).pop("map", None)
+        vars(config.device_map).pop("map", None)  # undoes _report_layers
         self.finish(model)
         return model
 
@@ -76,29 +76,32 @@ class ExLlamaAdapter(Adapter):
 
     def placement(self, model: Any) -> list[int | None]:
         where = model.config.device_map
-        return [int(name[5:]) if name.startswith("cuda:") else None for name in (*where.layers, where.lm_head)]
+        devices = [*where.layers, where.lm_head]
+        return [int(name.removeprefix("cuda:")) if name.startswith("cuda:") else None for name in devices]
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
         def imports(prefix: str) -> list[str]:
-            return [
-                f"from {prefix}model import {_CLASSES}",
-                *[f"from {prefix}tokenizer import ExLlamaTokenizer"] * tokenizer,
-            ]
+            lines = [f"from {prefix}model import {_CLASSES}"]
+            if tokenizer:
+                lines.append(f"from {prefix}tokenizer import ExLlamaTokenizer")
+            return lines
 
         if len(self.recipe.files) > 1 or _prefix() == "":
             yield "# Run this inside ExLlama's repository."
             yield from imports("")
         else:
-            for opening, prefix in (("try:", "exllama."), ("except ImportError:  # inside ExLlama's repository", "")):
-                yield opening
-                yield from (f"    {line}" for line in imports(prefix))
+            yield "try:"
+            yield from (f"    {line}" for line in imports("exllama."))
+            yield "except ImportError:  # inside ExLlama's repository"
+            yield from (f"    {line}" for line in imports(""))
         yield ""
         yield f"config = ExLlamaConfig({str(self.recipe.path / 'config.json')!a})"
         yield f"config.model_path = {self._weights()!a}"
         yield from self._config_lines()
         yield "model = ExLlama(config)"
         yield f"cache = {call_text('ExLlamaCache', 'model', **self.cache_kwargs())}"
-        yield from [f"tokenizer = ExLlamaTokenizer({str(self.recipe.path / 'tokenizer.model')!a})"] * tokenizer
+        if tokenizer:
+            yield f"tokenizer = ExLlamaTokenizer({str(self.recipe.path / 'tokenizer.model')!a})"
 
     def _weights(self) -> str | list[str]:
         paths = [str(self.recipe.path / name) for name in self.recipe.files]
@@ -106,10 +109,14 @@ class ExLlamaAdapter(Adapter):
 
 
 def _prefix() -> str | None:
-    """How its modules are named here. Any program can have a `model`, so that one has to look like ExLlama's."""
-    spec = (
-        getattr(sys.modules["model"], "__spec__", None) if "model" in sys.modules else importlib.util.find_spec("model")
-    )
+    """Return the prefix of ExLlama's module names: "" in a checkout, "exllama." for the package, None if it is absent.
+
+    Any program can have a module named `model`, so that counts only if its folder looks like ExLlama's repository.
+    """
+    if "model" in sys.modules:
+        spec = getattr(sys.modules["model"], "__spec__", None)
+    else:
+        spec = importlib.util.find_spec("model")
     if spec and spec.origin and is_exllama_checkout(Path(spec.origin).parent):
         return ""
     package = importlib.util.find_spec("exllama")
@@ -121,7 +128,7 @@ def _import(module: str) -> Any:
 
 
 def _report_layers(config: Any, progress: Progress) -> None:
-    """ExLlama has no callback, but it asks this config's device map about each tensor as it loads it."""
+    """Report progress by wrapping the device map's lookup, which ExLlama calls for each tensor. It has no callback."""
     device_of, seen = config.device_map.map, set()
 
     def reporting(key: str) -> Any:

@@ -15,9 +15,9 @@ from autosplit.common.progress import Progress
 
 _CACHE_SUFFIXES = {"fp16": "", "fp8": "_8bit", "q8": "_Q8", "q6": "_Q6", "q4": "_Q4"}
 _KERNEL_SWITCHES = {"flash": "has_flash_attn", "xformers": "has_xformers", "sdpa": "has_lower_right_sdpa"}
-_MAX_DQ_SIZE = 512 * 2**20  # its default, which sizes the scratch buffer
-_ANY_SIZE = 9999  # GB
-_FAILED_PEER_TEST = -1  # in compat.tested_peer_copy, this sends a pair's copies through the host
+_MAX_DQ_SIZE = 512 * 2**20  # ExLlamaV2's default, which sizes the scratch buffer
+_ANY_SIZE = 9999  # a split entry, in GB, that is larger than any card
+_FAILED_PEER_TEST = -1  # in compat.tested_peer_copy, this sends a pair's copies through system RAM
 
 
 class ExLlamaV2Adapter(Adapter):
@@ -29,7 +29,7 @@ class ExLlamaV2Adapter(Adapter):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._loading: list[Any] = []
-        self._first_model = False
+        self._first_model = False  # no other ExLlamaV2 model had created the global streams before this load
 
     def config_values(self) -> dict[str, Any]:
         recipe = self.recipe
@@ -48,7 +48,7 @@ class ExLlamaV2Adapter(Adapter):
         return {"gpu_split": list(self.recipe.split)}
 
     def cache_kwargs(self) -> dict[str, Any]:
-        if self.recipe.cache_tokens:  # one pool for all sequences, as the paged generator wants it
+        if self.recipe.cache_tokens:  # one pool for all sequences, as the paged generator requires
             return {"batch_size": 1, "max_seq_len": self.recipe.cache_tokens}
         return {"batch_size": self.recipe.batch, "max_seq_len": self.recipe.context}
 
@@ -91,7 +91,7 @@ class ExLlamaV2Adapter(Adapter):
 
     @staticmethod
     def forget_models() -> None:
-        """With its streams left in place, the next load would pack differently from what was planned."""
+        """Drop ExLlamaV2's global CUDA streams. If they stayed, the next load would not place layers as planned."""
         streams, torch = getattr(sys.modules.get("exllamav2.device"), "global_streams", {}), cuda.torch()
         for index in streams:
             with torch.cuda.device(index):
@@ -109,17 +109,24 @@ class ExLlamaV2Adapter(Adapter):
         return [getattr(module, "device_idx", None) for module in blocks]
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
-        names = ["ExLlamaV2", self._cache_class, "ExLlamaV2Config", *["ExLlamaV2Tokenizer"] * tokenizer]
-        names += ["ExLlamaV2VisionTower"] * self.recipe.vision
-        yield from ["import torch"] * self.recipe.peer_fix
-        yield f"from exllamav2 import {', '.join(names + ['compat'] * self.recipe.peer_fix)}"
+        names = ["ExLlamaV2", self._cache_class, "ExLlamaV2Config"]
+        if tokenizer:
+            names.append("ExLlamaV2Tokenizer")
+        if self.recipe.vision:
+            names.append("ExLlamaV2VisionTower")
+        if self.recipe.peer_fix:
+            names.append("compat")
+            yield "import torch"
+        yield f"from exllamav2 import {', '.join(names)}"
         yield ""
         if self.recipe.peer_fix:
             yield "# Copy between cards through the host: direct copies are not known to work here."
             yield "cards = range(torch.cuda.device_count())"
             yield f"compat.tested_peer_copy = [[{_FAILED_PEER_TEST} for _ in cards] for _ in cards]"
             yield ""
-        adapters = {"": self} | ({"draft_": self.draft} if isinstance(self.draft, ExLlamaV2Adapter) else {})
+        adapters = {"": self}  # by the prefix of their variables' names
+        if isinstance(self.draft, ExLlamaV2Adapter):
+            adapters["draft_"] = self.draft
         for prefix, adapter in adapters.items():
             yield f"{prefix}config = ExLlamaV2Config({str(adapter.recipe.path)!a})"
             yield from adapter._config_lines(prefix)
@@ -130,7 +137,8 @@ class ExLlamaV2Adapter(Adapter):
             yield f"{prefix}model = ExLlamaV2({prefix}config)"
             yield call_text(f"{prefix}model.load", **adapter.load_kwargs())
             yield f"{prefix}cache = {call_text(self._cache_class, f'{prefix}model', **self.cache_kwargs())}"
-        yield from ["tokenizer = ExLlamaV2Tokenizer(config)"] * tokenizer
+        if tokenizer:
+            yield "tokenizer = ExLlamaV2Tokenizer(config)"
 
     def _build(self, kind: str) -> Any:
         exllamav2 = _import()
@@ -139,13 +147,14 @@ class ExLlamaV2Adapter(Adapter):
         except (ValueError, AssertionError, KeyError, TypeError) as error:
             raise AutosplitError(f"ExLlamaV2 cannot read this model: {str(error).strip(' #')}") from None
         self.configure(config)
-        self._first_model |= not _import("device").global_streams
+        if not _import("device").global_streams:
+            self._first_model = True
         self._loading.append(getattr(exllamav2, kind)(config))
         return self._loading[-1]
 
     @property
     def _vision_split(self) -> list[int]:
-        """All of it on the main model's first card."""
+        """A split that puts the whole vision tower on the main model's first card."""
         return [0] * self.recipe.placements[0][0] + [_ANY_SIZE]
 
     @property
@@ -153,7 +162,7 @@ class ExLlamaV2Adapter(Adapter):
         return f"ExLlamaV2Cache{_CACHE_SUFFIXES[self.recipe.cache]}"
 
     def fix_peer_copies(self) -> None:
-        """It has no switch for this, but it trusts the table of its own test."""
+        """ExLlamaV2 has no setting for this, so mark every pair of cards as failed in its own table of test results."""
         if self.recipe.peer_fix:
             cards = range(cuda.torch().cuda.device_count())
             _import("compat").tested_peer_copy = [[_FAILED_PEER_TEST for _ in cards] for _ in cards]

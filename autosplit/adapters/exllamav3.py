@@ -17,7 +17,7 @@ from autosplit.common.progress import Progress
 from autosplit.common.units import PAGE_TOKENS, round_up
 
 _NO_DIRECT_COPIES = "EXLLAMA_NO_P2P_COPY"
-# Where its releases keep what they read from that variable when they were imported.
+# ExLlamaV3 reads that variable on import and keeps it in one of these module attributes, depending on the release.
 _SWITCHES = {"exllamav3.util.device_copy": "FORCED", "exllamav3.modules.module": "no_p2p_copy"}
 _STATE_OPTIONS = {"slots": "max_batch_size", "history": "max_history"}
 
@@ -29,7 +29,9 @@ class ExLlamaV3Adapter(Adapter):
     tokenizer_files = ("tokenizer.json",)
 
     def __init__(self, recipe: Recipe) -> None:
-        super().__init__(replace(recipe, env=recipe.env | ({_NO_DIRECT_COPIES: "1"} if recipe.peer_fix else {})))
+        if recipe.peer_fix:
+            recipe = replace(recipe, env=recipe.env | {_NO_DIRECT_COPIES: "1"})
+        super().__init__(recipe)
         self._loading: list[Any] = []
         self._cache: Any = None
 
@@ -41,7 +43,7 @@ class ExLlamaV3Adapter(Adapter):
         return self._plain_cache_kwargs() | quantized
 
     def start_cuda(self) -> None:
-        """ExLlamaV3 reads its variable once, on import, which has usually happened by now."""
+        """Also set the peer-copy switch in place, if ExLlamaV3 has already read its variable during import."""
         if self.recipe.peer_fix and self.package in sys.modules:
             found = [(sys.modules[name], key) for name, key in _SWITCHES.items() if hasattr(sys.modules.get(name), key)]
             for module, key in found:
@@ -57,7 +59,7 @@ class ExLlamaV3Adapter(Adapter):
         found = self.placement(model)
         if getattr(model, "loaded_tp", False) or None in found:
             raise AutosplitError("This plan is a layer split. Load the model with plan.load_kwargs, without tensor_p.")
-        if not self.recipe.foresees(found):  # its own trial has shown that a chunk runs
+        if not self.recipe.foresees(found):  # only a warning, because ExLlamaV3's trial pass has already run a chunk
             log.warning(
                 "ExLlamaV3 placed the model's blocks %s, and the plan %s. A full context may not fit.",
                 per_card(found),
@@ -67,7 +69,7 @@ class ExLlamaV3Adapter(Adapter):
 
     def load_model(self, progress: Progress | None) -> Any:
         model = self._build("text")
-        self._cache = self.make_cache(model)  # its tensors are made during the load
+        self._cache = self.make_cache(model)  # the cache's tensors are allocated during the load
         model.load(**self.load_kwargs(), callback=progress)
         self.finish(model)
         return model
@@ -86,7 +88,7 @@ class ExLlamaV3Adapter(Adapter):
         return _import().Tokenizer.from_config(model.config)
 
     def fill_context(self, model: Any, cache: Any) -> Iterator[str]:
-        """One sequence: the generator reads prompts one at a time."""
+        """Run one sequence whatever the batch size, because ExLlamaV3's generator prefills one prompt at a time."""
         torch, last = cuda.torch(), self.recipe.context - 1
         params: dict[str, Any] = {}
         shape = (1, round_up(self.recipe.context, PAGE_TOKENS))
@@ -117,7 +119,7 @@ class ExLlamaV3Adapter(Adapter):
         if tensors := sys.modules.get("exllamav3.util.tensor"):
             if drop_all := getattr(getattr(tensors, "g_tensor_cache", None), "drop_all", None):
                 drop_all()
-            for card in cuda.open_cards():  # a failed trial leaves its cap on the allocator
+            for card in cuda.open_cards():  # a failed trial pass leaves its memory cap on PyTorch's allocator
                 cuda.torch().cuda.set_per_process_memory_fraction(1.0, card)
 
     def placement(self, model: Any) -> list[int | None]:
@@ -126,20 +128,29 @@ class ExLlamaV3Adapter(Adapter):
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
         quantized = self.recipe.cache != "fp16"
-        names = ["Cache", *["CacheLayer_quant"] * quantized, "Config", "Model", *["Tokenizer"] * tokenizer]
+        names = ["Cache", "CacheLayer_quant", "Config", "Model"] if quantized else ["Cache", "Config", "Model"]
+        if tokenizer:
+            names.append("Tokenizer")
         yield from (f"from exllamav3 import {', '.join(names)}", "")
         yield f"config = Config.from_directory({str(self.recipe.path)!a})"
         if self.recipe.vision:
             yield call_text("vision_model = Model.from_config", "config", component="vision")
             yield call_text("vision_model.load", device=self._first_card)
-        for prefix, adapter in (("draft_", self.draft), ("", self)):
-            if isinstance(adapter, ExLlamaV3Adapter):
-                yield from [f"draft_config = Config.from_directory({str(adapter.recipe.path)!a})"] * bool(prefix)
-                yield f"{prefix}model = Model.from_config({prefix}config)"
-                arguments = [f"{prefix}model", *["layer_type=CacheLayer_quant"] * quantized]
-                yield call_text(f"{prefix}cache = Cache", *arguments, **adapter._plain_cache_kwargs())
-                yield call_text(f"{prefix}model.load", **adapter.load_kwargs())
-        yield from ["tokenizer = Tokenizer.from_config(config)"] * tokenizer
+
+        def model_lines(adapter: ExLlamaV3Adapter, prefix: str) -> Iterator[str]:
+            yield f"{prefix}model = Model.from_config({prefix}config)"
+            arguments = [f"{prefix}model"]
+            if quantized:
+                arguments.append("layer_type=CacheLayer_quant")
+            yield call_text(f"{prefix}cache = Cache", *arguments, **adapter._plain_cache_kwargs())
+            yield call_text(f"{prefix}model.load", **adapter.load_kwargs())
+
+        if isinstance(self.draft, ExLlamaV3Adapter):
+            yield f"draft_config = Config.from_directory({str(self.draft.recipe.path)!a})"
+            yield from model_lines(self.draft, "draft_")
+        yield from model_lines(self, "")
+        if tokenizer:
+            yield "tokenizer = Tokenizer.from_config(config)"
 
     @property
     def _first_card(self) -> str:

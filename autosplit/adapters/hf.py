@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from functools import reduce
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -34,7 +33,7 @@ class MapAdapter(Adapter):
         return {}
 
     def configure(self, config: Any) -> None:
-        """The map depends on nothing in a config, so any will do, or None."""
+        """A device map does not depend on the config, so `config` can be anything, including None."""
         self.start_cuda()
 
     def finish(self, model: Any) -> None:
@@ -66,18 +65,26 @@ class MapAdapter(Adapter):
         _unwrapped(model).generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths)
 
     def placement(self, model: Any) -> list[int | None]:
-        """By where the tensors really are. A module that this release lacks, or that holds none, is as planned."""
+        """Look at where the tensors really are.
+
+        A module that this release lacks, or that holds no weights, counts as being on its planned card.
+        """
         cards: list[int | None] = []
         for name, planned in (self.recipe.device_map or {}).items():
-            module: Any = reduce(lambda parent, word: getattr(parent, word, None), name.split("."), _unwrapped(model))
+            module = _unwrapped(model)
+            for attribute in name.split("."):
+                module = getattr(module, attribute, None)
             tensor = None if module is None else next(chain(module.parameters(), module.buffers()), None)
             cards.append(planned if tensor is None or name.endswith("rotary_emb") else tensor.device.index)
         return cards
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
-        yield from ["from typing import Any", ""] * self.recipe.peer_fix
+        if self.recipe.peer_fix:
+            yield "from typing import Any"
+            yield ""
         yield f"from {self.package} import {self.loading_class}"
-        yield from ["from transformers import AutoTokenizer"] * tokenizer
+        if tokenizer:
+            yield "from transformers import AutoTokenizer"
         if self.recipe.peer_fix:
             import inspect
 
@@ -85,8 +92,10 @@ class MapAdapter(Adapter):
         kwargs, path = self.load_kwargs(), ascii(str(self.recipe.path))
         yield from ("", *map_lines(kwargs.pop("device_map")))
         yield call_text(f"model = {self.loading_class}.{self.method}", path, "device_map=device_map", **kwargs)
-        yield from ["copy_through_host(model)"] * self.recipe.peer_fix
-        yield from [f"tokenizer = AutoTokenizer.from_pretrained({path})"] * tokenizer
+        if self.recipe.peer_fix:
+            yield "copy_through_host(model)"
+        if tokenizer:
+            yield f"tokenizer = AutoTokenizer.from_pretrained({path})"
 
 
 class TransformersAdapter(MapAdapter):
@@ -97,7 +106,9 @@ class TransformersAdapter(MapAdapter):
         kwargs = super().load_kwargs()
         if self.recipe.flash_attn:
             kwargs["attn_implementation"] = _ATTENTION["flash"]
-        return kwargs | ({"torch_dtype": "auto"} if self.recipe.options["transformers"] == 4 else {})  # or it is FP32
+        if self.recipe.options["transformers"] == 4:
+            kwargs["torch_dtype"] = "auto"  # transformers 4 loads in FP32 by default
+        return kwargs
 
 
 class AutoGPTQAdapter(MapAdapter):
@@ -109,7 +120,7 @@ class AutoGPTQAdapter(MapAdapter):
         return "AutoGPTQForCausalLM"
 
     def load_kwargs(self) -> dict[str, Any]:
-        """Older releases fuse by default, which copies the weights after they have been placed."""
+        """Turn fusing off. Older releases fuse by default, which copies the weights after they have been placed."""
         kwargs = {"use_safetensors": True, "inject_fused_attention": False, "inject_fused_mlp": False}
         named = {"model_basename": self.recipe.files[0].rpartition(".")[0]} if len(self.recipe.files) == 1 else {}
         return super().load_kwargs() | kwargs | named
@@ -124,7 +135,7 @@ class GPTQModelAdapter(MapAdapter):
         return "GPTQModel"
 
     def load_kwargs(self) -> dict[str, Any]:
-        """Left alone, it picks the kernel and the attention by what happens to be installed."""
+        """Name the kernel and the attention, which GPTQModel would otherwise pick by what happens to be installed."""
         kernel = str(self.recipe.options["kernel"])
         chosen = {"backend": _BACKENDS.get(kernel, kernel), "attn_implementation": _ATTENTION[self.recipe.kernels[0]]}
         return super().load_kwargs() | chosen

@@ -1,4 +1,4 @@
-"""llama.cpp is a program of its own, so all that can be applied is its command line."""
+"""llama.cpp is a separate program, so a plan can only be applied through its command line."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The child's side of two probes: what a CUDA context costs, and how much host memory can be pinned."""
+"""The child's side of two probes: what a CUDA context costs, and how much system RAM can be pinned."""
 
 from __future__ import annotations
 
@@ -19,22 +19,22 @@ def run(request: dict[str, Any]) -> Iterator[Event]:
     if request["probe"] == "context":
         yield {
             "torch": torch.__version__,
-            "usable": [_after_a_product(torch, card) for card in range(request["cards"])],
+            "usable": [_usable_after_matmul(torch, card) for card in range(request["cards"])],
         }
         return
-    torch.cuda.mem_get_info()  # so that a card with no room for a context is not taken for the limit
-    blocks: list[Any] = []  # kept, because the limit is on the sum
+    torch.cuda.mem_get_info()  # creates the context now, so that a full card is not mistaken for the pinning limit
+    blocks: list[Any] = []  # all stay allocated, because the limit applies to their total
     while (len(blocks) + 1) * _BLOCK <= request["bound"]:
         try:
             blocks.append(torch.empty(_BLOCK, dtype=torch.uint8, pin_memory=True))
         except RuntimeError:
             yield {"refused": True}
             return
-        yield {"pinned": len(blocks) * _BLOCK, "patience": _BLOCK_SECONDS}
+        yield {"pinned": len(blocks) * _BLOCK, "timeout": _BLOCK_SECONDS}
 
 
-def _after_a_product(torch: Any, card: int) -> int | None:
-    """A context grows as kernels and cuBLAS load."""
+def _usable_after_matmul(torch: Any, card: int) -> int | None:
+    """Measure after a matrix product, because a CUDA context grows when kernels and cuBLAS are loaded."""
     with suppress(RuntimeError):
         square = torch.ones((256, 256), dtype=torch.half, device=card)
         (square @ square).softmax(-1)

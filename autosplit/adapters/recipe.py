@@ -1,4 +1,4 @@
-"""A plan as an adapter needs it: plain values that can cross to another interpreter as JSON."""
+"""A plan as an adapter needs it: plain values that can be sent to another interpreter as JSON."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ class Recipe:
     chunk: int
     kernels: list[str]  # the attention kernels that the split holds for
     flash_attn: bool  # whether the user asked for it
-    placements: list[list[int]]  # the card of every block, for each way in which the split may fall
+    placements: list[list[int]]  # the card of every block, for each placement that the loader may arrive at
     cards: list[tuple[str | None, str]]  # UUID and name, in CUDA's order
     env: dict[str, str]
-    peer_fix: bool
+    peer_fix: bool  # route GPU-to-GPU copies through system RAM
     device_map: dict[str, int] | None = None
-    options: dict[str, str | int] = field(default_factory=dict)  # that only this loader has
+    options: dict[str, str | int] = field(default_factory=dict)  # options that are specific to this loader
     flags: list[str] = field(default_factory=list)  # for the loader's own command line
     vision: bool = False
     draft: dict[str, Any] | None = None  # the fields in which the draft's recipe differs
@@ -39,7 +39,11 @@ class Recipe:
         return sorted({card for placement in placements for card in placement})
 
     def foresees(self, found: Sequence[int | None]) -> bool:
-        """A card's need depends on its own blocks alone, so `placements` do not list every combination."""
+        """Whether every card in the placement `found` holds the same blocks as in some planned placement.
+
+        Cards are compared one at a time, because a card's memory use depends only on its own blocks, and `placements`
+        does not list every combination.
+        """
 
         def blocks_on(card: int | None, placement: Sequence[int | None]) -> list[bool]:
             return [each == card for each in placement]
@@ -59,7 +63,10 @@ class Recipe:
 
 
 def map_lines(device_map: Mapping[str, int]) -> Iterator[str]:
-    """Python that builds the map, with a line for each run of layers. The order counts: the first card comes first."""
+    """Yield Python source that builds the device map, with one line for each run of layers on the same card.
+
+    The entries keep their order, because the first card has to come first.
+    """
 
     def run_of(entry: tuple[str, int]) -> tuple[str, bool, int]:
         layer = re.fullmatch(r"([\w.]+\.)\d+", entry[0], re.ASCII)

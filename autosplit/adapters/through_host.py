@@ -1,4 +1,7 @@
-"""The peer fix for a model that accelerate's hooks spread over cards. Printed programs carry this function's source."""
+"""Routing GPU-to-GPU copies through system RAM, for a model that accelerate's hooks spread over several cards.
+
+`--print python` prints the source of this function, so any edit to it changes that output.
+"""
 
 from __future__ import annotations
 

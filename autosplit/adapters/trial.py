@@ -18,13 +18,14 @@ def run(fields: dict[str, Any]) -> Iterator[Event]:
     torch = cuda.torch()
     cards = range(min(len(adapter.recipe.cards), torch.cuda.device_count()))
     slack = [0] * len(cards)
-    # Also before loading: once Windows spills into system RAM, PyTorch seems to have more than the card gives.
-    at_first = [cuda.usable_bytes(card) for card in cards]
+    # Measure before loading too: once Windows spills into system RAM, PyTorch seems to have more than the card holds.
+    usable_before = [cuda.usable_bytes(card) for card in cards]
     failure: Event = {}
     try:
         yield {"phase": "loading"}
         models = adapter.load_all(None)
-        # PyTorch keeps whatever it has room for, so its reserved peak says little. Its slack at rest is real.
+        # PyTorch caches as much as it has room for, so its reserved peak overstates the need. We use the allocated peak
+        # plus the slack: memory that stays reserved but unallocated even after the cache has been emptied.
         torch.cuda.empty_cache()
         slack = [torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card) for card in cards]
         if adapter.draft:
@@ -37,6 +38,8 @@ def run(fields: dict[str, Any]) -> Iterator[Event]:
         failure = {"failure": f"{type(error).__name__}: {error}", "out_of_memory": cuda.is_out_of_memory(error)}
     peaks = [torch.cuda.max_memory_allocated(card) + slack[card] for card in cards]
     # Cards that this plan leaves unused are measured too: the next plan may need them.
-    readings = ([size for size in (at_first[card], cuda.usable_bytes(card)) if size is not None] for card in cards)
-    usable = [min(sizes, default=None) for sizes in readings]
+    usable = []
+    for card in cards:
+        readings = [size for size in (usable_before[card], cuda.usable_bytes(card)) if size is not None]
+        usable.append(min(readings, default=None))
     yield {"torch": torch.__version__, "peaks": peaks, "usable": usable, **failure}
