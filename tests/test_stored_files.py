@@ -7,7 +7,7 @@ import pytest
 import autosplit
 from autosplit.common.units import MIB
 from autosplit.hardware import find_machine
-from autosplit.hardware.machine import Card, Process
+from autosplit.hardware.machine import Card, GpuProcess
 from autosplit.profiler import read_model
 
 FROZEN, CONFIGS = Path(__file__).parent / "frozen", Path(__file__).parent.parent / "configs"
@@ -29,7 +29,7 @@ def test_snapshot_version_1():
 def test_machine_file_version_1():
     machine = find_machine(FROZEN / "machine-v1.json")
     assert (machine.platform, machine.driver, len(machine.cards)) == ("linux", "580.65.06", 2)
-    uuid, holder = "GPU-01000000-0000-4000-8000-000000000000", Process(1234, "Xorg", 900 * MIB)
+    uuid, holder = "GPU-01000000-0000-4000-8000-000000000000", GpuProcess(1234, "Xorg", 900 * MIB)
     assert machine.cards[0] == Card("RTX 3090", 24576 * MIB, 23359 * MIB, uuid, (8, 6), 936, 900 * MIB, (holder,), 0)
 
 

@@ -1,4 +1,4 @@
-"""From the errors in a log to their causes. Each piece of evidence has a weight, and the heaviest comes first."""
+"""Finding the causes of the errors in a log. Each clue has a weight, and the cause with the heaviest comes first."""
 
 from __future__ import annotations
 
@@ -14,17 +14,21 @@ from autosplit.doctor.fixes import FIXES
 from autosplit.doctor.log_text import Log
 from autosplit.doctor.signatures import SIGNATURES
 
-SURE, LIKELY, PLAIN, POSSIBLE = 4, 3, 2, 1
+SURE, LIKELY, PLAUSIBLE, POSSIBLE = 4, 3, 2, 1
 _MOST_ERRORS = 50  # of one kind; a server that retries repeats them
 _CONTEXT_BYTES, _WINDOWS_CONTEXT_BYTES = 700 * MIB, 1700 * MIB  # the most that reports show outside PyTorch's pool
 _LONG_CONTEXT = 16384
+_SHORT_CONTEXT = 4096
+# From these shares of a card on, other programs or fragmentation are a likely cause rather than a possible one.
+_LIKELY_BUSY_SHARE = 0.15
+_LIKELY_FRAGMENTED_SHARE = 0.12
 TORCH_MESSAGE = rf"(?:outofmemory\.?triedtoallocate|(?<=b)requested:){SIZE}"
-_BARE = (
+_OOM_WITHOUT_FIGURES = (
     r"cudaerror:outofmemory|(?:error|exception):cudaoutofmemory(?!\.?triedto)|cublas_status_alloc_failed"
     r"|cudaerror2at.{0,80}?outofmemory"
 )
 _LLAMA_CPP = rf"allocating{SIZE}ondevice(\d{{1,2}}):cudamallocfailed"
-_LLAMA_STAGES = (  # its last words, pasted without the refusal before them
+_LLAMA_STAGES = (  # llama.cpp's final error, for logs that lack the cudaMalloc line before it
     (r"unabletoallocatecuda\d{1,2}buffer", "vram", "llama.cpp found no room on a card for the weights (-ngl, -ts)."),
     (r"failedtoallocatebufferforkvcache", "context", "The weights loaded, and llama.cpp's cache did not fit (-c)."),
     (r"failedtoallocatecompute(?:pp|tg)?buffers", "context", "llama.cpp's compute buffers did not fit (-c, -ub)."),
@@ -33,7 +37,7 @@ _WRONG_OUTPUT = (
     r"gibberish|garbled|probabilitytensorcontainseither|(?:garbage|nonsense)(?:output|text|token|response)"
     r"|(?:outputs?|get(?:ting)?|gives|produces|generates|answers?|is|are|just|only)(?:garbage|nonsense)(?!collect|_)"
 )
-_TRIAL = r"insufficientvram(?:insplit)?formodelandcache"
+_EXLLAMA_OUT_OF_CARDS = r"insufficientvram(?:insplit)?formodelandcache"
 _ANY_FAILURE = re.compile(
     r"^Traceback|\b\w*[a-z](?:Error|Exception):(?! No module named '(?:flash_attn|xformers))|\berror:|\bfatal\b|\bOOM\b"
     r"|out\s+of\s+memory|\b[Ss]egmentation fault|core dumped|\bcrash(?:es|ed)?\b|\b[Ff]ailed to load (?:the )?model"
@@ -48,8 +52,8 @@ class Clue(NamedTuple):
 
 
 def diagnose(log: Log, setting: Setting) -> list[Finding]:
-    clues = [*_signatures(log, setting), *_torch(log, setting), *_bare(log, setting), *_trials(log, setting)]
-    clues += [*_llama_cpp(log, setting), *_symptoms(log, setting)]
+    readers = (_signatures, _torch, _without_figures, _exllama_out_of_cards, _llama_cpp, _symptoms)
+    clues = [clue for read in readers for clue in read(log, setting)]
     best: dict[str, Clue] = {}
     for clue in sorted(clues, key=lambda clue: -clue.weight):
         best.setdefault(clue.cause, clue)
@@ -63,7 +67,11 @@ def diagnose(log: Log, setting: Setting) -> list[Finding]:
 
 
 def _is_failure(line: str, retried: bool) -> bool:
-    """The web UI prints a traceback for a missing flash-attn and goes on, so the last line of one decides."""
+    """Whether a line reports a failure.
+
+    "Traceback" alone does not count, because the web UI prints one for a missing flash-attn and carries on. The last
+    line of the traceback decides.
+    """
     return (
         not line.startswith("Traceback")
         and not (retried and "cudaMalloc failed" in line)
@@ -72,7 +80,7 @@ def _is_failure(line: str, retried: bool) -> bool:
     )
 
 
-def _errors(log: Log, pattern: str) -> Iterator[re.Match[str]]:
+def _first_matches(log: Log, pattern: str) -> Iterator[re.Match[str]]:
     return islice(log.find_all(pattern), _MOST_ERRORS)
 
 
@@ -80,7 +88,7 @@ def _signatures(log: Log, setting: Setting) -> Iterator[Clue]:
     for cause, pattern, summary in SIGNATURES:
         if match := log.find(pattern):
             yield Clue(SURE, cause, summary, (log.quote(*match.span()),))
-    for match in _errors(log, r"indexerror:listindexoutofrange"):
+    for match in _first_matches(log, r"indexerror:listindexoutofrange"):
         trace = Traceback.before(log, match.start())
         if "auto_map" in trace.text or ("exllama/model.py" in trace.text and trace.phase == "loading"):
             yield Clue(
@@ -102,7 +110,7 @@ def _quoted(log: Log, match: re.Match[str], trace: Traceback, stop: int | None =
 
 
 def _torch(log: Log, setting: Setting) -> Iterator[Clue]:
-    for match in _errors(log, TORCH_MESSAGE):
+    for match in _first_matches(log, TORCH_MESSAGE):
         figures, trace = Figures.read(log, match), Traceback.before(log, match.start())
         evidence = _quoted(log, match, trace, figures.stop)
         clues = list(_from_figures(figures, setting))
@@ -142,13 +150,13 @@ def _from_figures(figures: Figures, setting: Setting) -> Iterator[tuple[int, str
     own = figures.process or held + (_WINDOWS_CONTEXT_BYTES if setting.windows or setting.wsl else _CONTEXT_BYTES)
     if (others := total - free - own) >= max(GIB, asked - free):
         yield (
-            LIKELY if others >= 0.15 * total else POSSIBLE,
+            LIKELY if others >= _LIKELY_BUSY_SHARE * total else POSSIBLE,
             "busy-gpu",
             f"Other programs hold about {format_size(others)} of the {format_size(total)} on {card}.",
         )
     if figures.unallocated >= max(512 * MIB, asked - free):
         yield (
-            LIKELY if figures.unallocated >= 0.12 * total else POSSIBLE,
+            LIKELY if figures.unallocated >= _LIKELY_FRAGMENTED_SHARE * total else POSSIBLE,
             "fragmentation",
             f"PyTorch has {format_size(figures.unallocated)} unused on {card}, but not the "
             f"{format_size(asked)} that it needed in one piece.",
@@ -158,16 +166,18 @@ def _from_figures(figures: Figures, setting: Setting) -> Iterator[tuple[int, str
 def _from_phase(
     trace: Traceback, setting: Setting, card: int | None, total: int | None, asked: int = 0
 ) -> Iterator[tuple[int, str, str]]:
-    """For a card that is really full."""
+    """For a card that is really full, find the cause from what the program was doing when it ran out."""
     name, split = _card(card), setting.split
-    filled_to = split[card] if card is not None and card < len(split) - 1 and total else 0
+    filled_to = 0.0  # this card's entry in the split, unless it is the last card
+    if card is not None and card < len(split) - 1 and total:
+        filled_to = split[card]
     if (
         total
         and filled_to * GIB >= 0.9 * total
         and (trace.phase == "loading" or (setting.context or 0) < _LONG_CONTEXT)
     ):
         yield (
-            PLAIN,
+            PLAUSIBLE,
             "split",
             f"The split puts {filled_to:g} GB on {name}, which leaves it no room for the cache and a prompt "
             "while a later card has some.",
@@ -175,31 +185,28 @@ def _from_phase(
     if trace.phase in ("cache", "prompt") or (total and asked > total and trace.phase != "loading"):
         what = "making the cache, whose size is set by the context" if trace.phase == "cache" else "running a prompt"
         size = f" ({setting.context:,} tokens)" if setting.context else ""
-        yield PLAIN, "context", f"The weights loaded, and {name} ran out of memory while {what}{size}."
+        yield PLAUSIBLE, "context", f"The weights loaded, and {name} ran out of memory while {what}{size}."
         if setting.cards != 1:
             yield POSSIBLE, "split", "If there is another card, the split may have left this one too little room."
         return
     loading = trace.phase == "loading"
     fills_in_order = setting.cards is None and loading and "exllama" in trace.text
     if (setting.cards or 0) > 1 or fills_in_order:
+        when = " while the weights were loading" if loading else ""
         yield (
-            PLAIN,
+            PLAUSIBLE,
             "split",
-            f"{name} filled up{' while the weights were loading' * loading}. A split's numbers are not the "
-            "memory that a card ends up using.",
+            f"{name} filled up{when}. A split's numbers are not the memory that a card ends up using.",
         )
         yield POSSIBLE, "vram", "The model may be too large for the cards under any split."
     else:
-        yield (
-            PLAIN,
-            "vram",
-            f"{name} is full of this program's own tensors{', before the weights have loaded' * loading}.",
-        )
+        when = ", before the weights have loaded" if loading else ""
+        yield PLAUSIBLE, "vram", f"{name} is full of this program's own tensors{when}."
 
 
-def _bare(log: Log, setting: Setting) -> Iterator[Clue]:
-    """No figures: the refusal did not come from PyTorch's allocator for the card."""
-    for match in _errors(log, _BARE):
+def _without_figures(log: Log, setting: Setting) -> Iterator[Clue]:
+    """Explain out-of-memory errors that give no sizes, and so did not come from PyTorch's GPU allocator."""
+    for match in _first_matches(log, _OOM_WITHOUT_FIGURES):
         trace = Traceback.before(log, match.start())
         evidence, from_driver = _quoted(log, match, trace), match[0].startswith("cudaerror")
         if trace.phase == "pinning" or log.find("cudamallochost|cudahostalloc", match.end(), match.end() + 250):
@@ -211,18 +218,18 @@ def _bare(log: Log, setting: Setting) -> Iterator[Clue]:
             )
         elif log.find(r"cumemcreate|infunctionalloc|ggml_cuda_pool", match.end(), match.end() + 300):
             yield Clue(
-                PLAIN, "context", "llama.cpp loaded, and ran out of memory for a prompt's temporaries.", evidence
+                PLAUSIBLE, "context", "llama.cpp loaded, and ran out of memory for a prompt's temporaries.", evidence
             )
         elif from_driver and trace.phase != "starting" and setting.wsl:
             yield Clue(
-                PLAIN,
+                PLAUSIBLE,
                 "pinned-memory",
                 "Under WSL2 this message with no figures usually means pinned host memory.",
                 evidence,
             )
         elif from_driver and trace.phase in ("starting", "loading"):
             yield Clue(
-                PLAIN,
+                PLAUSIBLE,
                 "busy-gpu",
                 "CUDA could not even start on the card, so something else probably holds it.",
                 evidence,
@@ -238,44 +245,51 @@ def _bare(log: Log, setting: Setting) -> Iterator[Clue]:
             )
 
 
-def _trials(log: Log, setting: Setting) -> Iterator[Clue]:
-    """The ExLlamas' own placement ran out of cards. It counts the cache too."""
-    for match in _errors(log, _TRIAL):
+def _exllama_out_of_cards(log: Log, setting: Setting) -> Iterator[Clue]:
+    """Explain the error that ExLlamaV2 and V3 raise when the weights and the cache have filled the last card."""
+    for match in _first_matches(log, _EXLLAMA_OUT_OF_CARDS):
         evidence, context = (log.quote(*match.span()),), setting.context
         if "insplit" in match[0] and setting.split and (context or 0) < _LONG_CONTEXT:
             yield Clue(
-                PLAIN, "split", "The split's numbers are too small for the weights, the cache and one chunk.", evidence
+                PLAUSIBLE,
+                "split",
+                "The split's numbers are too small for the weights, the cache and one chunk.",
+                evidence,
             )
-        short = context is not None and context <= 4096
+        short = context is not None and context <= _SHORT_CONTEXT
         yield Clue(
-            POSSIBLE if short else PLAIN,
+            POSSIBLE if short else PLAUSIBLE,
             "context",
             "The loader ran out of cards with the cache counted. The context defaults to the model's whole.",
             evidence,
         )
         yield Clue(
-            PLAIN if short else POSSIBLE, "vram", "The weights may be too large for the cards at any context.", evidence
+            PLAUSIBLE if short else POSSIBLE,
+            "vram",
+            "The weights may be too large for the cards at any context.",
+            evidence,
         )
 
 
 def _llama_cpp(log: Log, setting: Setting) -> Iterator[Clue]:
-    """The lines after the refusal say what the buffer was for."""
-    refusals = list(_errors(log, _LLAMA_CPP))
-    for pattern, cause, summary in () if refusals else _LLAMA_STAGES:
-        if match := log.find(pattern):
-            yield Clue(PLAIN, cause, summary, (log.quote(*match.span()),))
+    """Explain llama.cpp's failed allocations. The lines after a cudaMalloc failure say what the buffer was for."""
+    failed_allocations = list(_first_matches(log, _LLAMA_CPP))
+    if not failed_allocations:
+        for pattern, cause, summary in _LLAMA_STAGES:
+            if match := log.find(pattern):
+                yield Clue(PLAUSIBLE, cause, summary, (log.quote(*match.span()),))
     if match := log.find(r"failedtoallocate[\d.,]{1,15}mi?bofpinnedmemory"):
         summary = "Pinned host memory was refused. llama.cpp goes on without it, and reads prompts more slowly."
         yield Clue(POSSIBLE, "pinned-memory", summary, (log.quote(*match.span()),))
-    for match in refusals:
-        if log.find("retryingwithoutpipeline", match.end(), match.end() + 400):  # which may well succeed
+    for match in failed_allocations:
+        if log.find("retryingwithoutpipeline", match.end(), match.end() + 400):  # the retry may succeed
             continue
         purpose = log.find(r"kv_?cache|computebuffer|gallocr|loadingmodel|model_load", match.end(), match.end() + 500)
         evidence, size = (log.quote(*match.span()),), f"{format_size(size_of(match[1]))} on GPU {match[2]}"
         if purpose and "model" not in purpose[0]:
             what = "the cache" if "kv" in purpose[0] else "compute buffers"
             yield Clue(
-                PLAIN,
+                PLAUSIBLE,
                 "context",
                 f"The weights loaded, and llama.cpp was refused {size} for {what} (-c, -ub).",
                 evidence,
@@ -283,20 +297,20 @@ def _llama_cpp(log: Log, setting: Setting) -> Iterator[Clue]:
         else:
             if (setting.cards or 0) > 1:
                 yield Clue(
-                    PLAIN,
+                    PLAUSIBLE,
                     "split",
                     f"llama.cpp was refused {size} for that card's share of the weights (-ts).",
                     evidence,
                 )
-            yield Clue(PLAIN, "vram", f"llama.cpp was refused {size} for the weights (-ngl).", evidence)
+            yield Clue(PLAUSIBLE, "vram", f"llama.cpp was refused {size} for the weights (-ngl).", evidence)
 
 
 def _symptoms(log: Log, setting: Setting) -> Iterator[Clue]:
-    """These faults raise no error of their own."""
+    """Find faults that raise no error, from the user's own description: wrong output, or very slow generation."""
     wrong = log.find(_WRONG_OUTPUT)
     if wrong and ((setting.cards or 0) > 1 or log.find("ggml_cuda_p2p|p2p|peer")):
         yield Clue(
-            PLAIN,
+            PLAUSIBLE,
             "peer-copy",
             "Wrong output on several cards points to copies between them that lose data.",
             (log.quote(*wrong.span()),),
@@ -304,7 +318,7 @@ def _symptoms(log: Log, setting: Setting) -> Iterator[Clue]:
     shared = log.find(r"shared(?:gpu|video)memory|sysmemfallback")
     if shared and log.find(r"slow|crawl|(?<![\d.])[0-2]\.\d+t(?:okens)?/s"):
         yield Clue(
-            PLAIN,
+            PLAUSIBLE,
             "sysmem-fallback",
             "It is slow with shared GPU memory in use: the driver has spilled into RAM.",
             (log.quote(*shared.span()),),

@@ -12,12 +12,12 @@ from autosplit.doctor.log_text import Log
 SIZE = r"(\d{1,15}(?:[.,]\d{1,6})?(?:bytes|[kmg]i?b))"
 _UNITS = {"b": 1, "k": KIB, "m": MIB, "g": GIB}
 _LONGEST_MESSAGE, _LONGEST_TRACEBACK, _LONGEST_FRAME = 1200, 12_000, 300
-# Python's own form, that of rich, and that of IPython.
+# A traceback frame as Python, rich or IPython prints it.
 _FRAME = r'([\w.-]{1,60}\.py)(?:",line\d{1,6},in|:\d{1,6},?in)'
 _ERROR = r"(?:error|exception):"
 
 Phase = Literal["pinning", "starting", "loading", "cache", "prompt"]
-# Each is tried on one frame: its file, its function and its line of code.
+# Each pattern is tried on the text of one frame: its file, its function and its line of code. The first match wins.
 _PHASES: tuple[tuple[Phase, str], ...] = (
     ("pinning", r"pin_memory(?!=false)|copy_worker_func|cudahost(alloc|register)|cudamallochost|pinned"),
     ("starting", r"_lazy_init|mem_get_info|cudamemgetinfo|_cuda_init|set_device\(|cuda\.stream\("),
@@ -38,23 +38,24 @@ def size_of(text: str) -> int:
 
 @dataclass(frozen=True)
 class Figures:
-    """From any wording of PyTorch's message. All but the first may have been cut off."""
+    """The sizes in PyTorch's out-of-memory message, in any release's wording. All but `asked` may be cut off."""
 
-    asked: int
+    asked: int  # the allocation that failed
     card: int | None
     total: int | None
     free: int | None
     allocated: int | None
-    unallocated: int  # reserved, but in no tensor
-    process: int | None
-    allowed: int | None
+    unallocated: int  # reserved by PyTorch, but not used by any tensor
+    process: int | None  # all that the process holds, including memory outside PyTorch
+    allowed: int | None  # the cap from set_per_process_memory_fraction
     stop: int  # where the message ends in the log
 
     @staticmethod
     def read(log: Log, match: re.Match[str]) -> Figures:
         """`match` holds the size that was asked for."""
         following = log.find("triedtoallocate|traceback", match.end(), match.end() + _LONGEST_MESSAGE)
-        ends, stop = [match.end()], following.start() if following else match.end() + _LONGEST_MESSAGE
+        ends = [match.end()]
+        stop = following.start() if following else match.end() + _LONGEST_MESSAGE
 
         def found(*patterns: str) -> str | None:
             for pattern in patterns:
@@ -74,18 +75,18 @@ class Figures:
             allocated = size_of(before[1])
         reserved = size(rf"{SIZE}reservedintotal(?:bypytorch\))?")
         unallocated = size(rf"{SIZE}isreservedbypytorchbutunallocated", rf"{SIZE}cached\)")
-        unallocated = max(0, reserved - allocated) if reserved and allocated is not None else unallocated or 0
+        if reserved and allocated is not None:
+            unallocated = max(0, reserved - allocated)
         process, allowed = size(rf"thisprocesshas{SIZE}"), size(rf"{SIZE}allowed")
-        process = (
-            process if process is None or process <= 2 * (total or process) else None
-        )  # WSL2 prints nonsense there
+        if process is not None and total and process > 2 * total:  # WSL2 prints a nonsensical figure here
+            process = None
         return Figures(
             size_of(match[1]),
             int(card) if card else None,
             total,
             free,
             allocated,
-            unallocated,
+            unallocated or 0,
             process,
             allowed,
             max(ends),
@@ -95,8 +96,8 @@ class Figures:
 @dataclass(frozen=True)
 class Traceback:
     phase: Phase | None
-    frame: str | None  # that shows it
-    text: str  # squeezed
+    frame: str | None  # a quote of the frame that shows the phase
+    text: str  # in the form of Log.squeezed
 
     @staticmethod
     def before(log: Log, position: int) -> Traceback:
@@ -106,22 +107,29 @@ class Traceback:
         ends = [*(frame.start() for frame in frames[1:]), position]
         phases: list[tuple[Phase, re.Match[str]]] = []
         for frame, end in zip(frames, ends, strict=False):
-            # The next frame's folders are no part of this one, and nor is the error.
+            # Cut off the next frame's path and the error message, which are not part of this frame.
             text = re.split(rf'file"|{_ERROR}', log.squeezed[frame.start() : min(end, frame.end() + _LONGEST_FRAME)])[0]
-            phases += [(phase, frame) for phase, pattern in _PHASES if re.search(pattern, text)][:1]
-        # The innermost frame decides, except that a trial pass or a cache can be a part of loading.
-        found = next((each for each in reversed(phases)), None)
-        if found and found[0] == "prompt":
-            found = next((each for each in phases if log.find("autosplit", each[1].end(), each[1].end() + 30)), found)
-        if found and found[0] == "pinning" and found[1] not in frames[-3:]:
-            found = None
-        text = log.squeezed[frames[0].start() - min(80, frames[0].start()) : position] if frames else ""
-        return Traceback(found and found[0], found and log.quote(found[1].start(), found[1].end() + 1), text)
+            for phase, pattern in _PHASES:
+                if re.search(pattern, text):
+                    phases.append((phase, frame))
+                    break
+        text = log.squeezed[max(0, frames[0].start() - 80) : position] if frames else ""
+        if not phases:
+            return Traceback(None, None, text)
+
+        # The innermost frame decides, except that a forward pass inside a loader's own autosplit is part of loading.
+        phase, frame = phases[-1]
+        if phase == "prompt":
+            in_autosplit = (each for each in phases if log.find("autosplit", each[1].end(), each[1].end() + 30))
+            phase, frame = next(in_autosplit, (phase, frame))
+        if phase == "pinning" and frame not in frames[-3:]:  # too far from the error to be its cause
+            return Traceback(None, None, text)
+        return Traceback(phase, log.quote(frame.start(), frame.end() + 1), text)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """What the log lets slip about the machine and the command."""
+    """What the log reveals about the machine and the command."""
 
     split: tuple[float, ...]
     context: int | None
@@ -134,7 +142,8 @@ class Setting:
     @staticmethod
     def read(log: Log) -> Setting:
         def last(pattern: str) -> str | None:
-            return [None, *re.findall(pattern, log.text, re.IGNORECASE | re.ASCII)][-1]
+            matches = re.findall(pattern, log.text, re.IGNORECASE | re.ASCII)
+            return matches[-1] if matches else None
 
         number = r"\d{1,4}(?:\.\d{1,4})?"
         split = last(
@@ -150,15 +159,25 @@ class Setting:
         numbers = tuple(map(float, re.findall(number, split or "")))
         names = ("exllamav3", "exllamav2", "auto_gptq", "gptqmodel", "exllama", "transformers")
         loader = next((name for name in names if log.find(rf"{name}/|--loader={{0,1}}{name}")), None)
-        counted = [int(match[1]) for match in log.find_all(r"found(\d{1,2})cudadevices")]
-        rows = set(re.findall(r"(?m)^\| {1,3}(\d{1,2}) +(?:NVIDIA|Tesla|GeForce|Quadro|RTX)", log.text))
-        several = log.find(
-            r"cuda:[1-9]|gpu[1-9](?:;|has)|ondevice[1-9]|(?:[2-8]x|dual|two)-?(?:rtx|gpus|cards|[345]0[6-9]0)|multi-?gpu"
-        )
-        one = log.find(r"(?:single|onlyone|myone)-?(?:rtx|gpu|card|[345]0[6-9]0)")
-        cards = max([len(numbers) * (len(numbers) > 1), *counted, len(rows), 2 * bool(several)]) or (1 if one else None)
+        cards = _count_cards(log, numbers)
         wsl = log.find(r"wsl2|microsoft-standard|/mnt/[a-z]/|@desktop-") or re.search(r"(?i)\bwsl", log.text)
         windows = re.search(r"\b[A-Za-z]:/\w|\.(?:exe|dll|bat)\b|\bWindows\b", log.text)
         return Setting(
             numbers, int(context) if context else None, cache and cache.lower(), loader, cards, bool(wsl), bool(windows)
         )
+
+
+def _count_cards(log: Log, split: tuple[float, ...]) -> int | None:
+    """Return the largest number of cards that anything in the log points to, or None if nothing does."""
+    counts = [int(match[1]) for match in log.find_all(r"found(\d{1,2})cudadevices")]
+    nvidia_smi_rows = set(re.findall(r"(?m)^\| {1,3}(\d{1,2}) +(?:NVIDIA|Tesla|GeForce|Quadro|RTX)", log.text))
+    counts.append(len(nvidia_smi_rows))
+    if len(split) > 1:
+        counts.append(len(split))
+    if log.find(
+        r"cuda:[1-9]|gpu[1-9](?:;|has)|ondevice[1-9]|(?:[2-8]x|dual|two)-?(?:rtx|gpus|cards|[345]0[6-9]0)|multi-?gpu"
+    ):
+        counts.append(2)
+    if log.find(r"(?:single|onlyone|myone)-?(?:rtx|gpu|card|[345]0[6-9]0)"):
+        counts.append(1)
+    return max(counts) or None

@@ -19,7 +19,7 @@ _LONGEST_QUOTE = 300
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|\\u001b|\^\[|←|␛|\ufffd)\[[\d;?]{0,40}[A-Za-z]|\[\d{1,2}(?:;\d{1,3}){0,8}m")
 _TIME = r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[ T])?\d\d:\d\d:\d\d[\d.,:+Z-]{0,16}\]?"
 _LEVEL = r"\[?(?:ERROR|WARNING|INFO|DEBUG|CRITICAL)\]?:?"
-# Quoting, Docker's and torchrun's names, and a logger's time and level.
+# What may precede a line: quote marks, a Docker service's name, a torchrun rank, and a logger's time and level.
 _PREFIX = re.compile(
     rf"^[ \t>]{{0,40}}(?:[\w.-]{{1,60}} {{1,9}}\| )?(?:\[rank\d+\]: ?)?(?:{_TIME} {{0,9}}\|? {{0,2}}(?:{_LEVEL})?)?",
     re.MULTILINE,
@@ -28,7 +28,7 @@ _DECORATION = str.maketrans(dict.fromkeys("│┃╭╮╰╯─━❱`\u200b\uf
 
 
 def decode(data: bytes, source: object) -> str:
-    """PowerShell's '>' writes UTF-16, and a pipe can lose its byte-order mark."""
+    """Decode UTF-8 or UTF-16. PowerShell's '>' writes UTF-16, and a pipe can lose its byte-order mark."""
     if len(data) > LARGEST_LOG:
         raise AutosplitError(f"{source} is over {LARGEST_LOG >> 20} MiB. Give only its end, as with `tail -n 2000`.")
     start = data[:2000]
@@ -40,10 +40,9 @@ def decode(data: bytes, source: object) -> str:
         text = data.decode("utf-8-sig", "replace")
     if not text.strip("\0 \t\r\n"):
         raise AutosplitError(f"{source} is empty. Errors go to standard error, so save a log with `> log.txt 2>&1`.")
-    if (
-        sum(char == "\ufffd" or (char < " " and char not in "\t\r\n\x1b\b") for char in text[:2000])
-        > len(text[:2000]) / 5
-    ):
+    sample = text[:2000]
+    unprintable = sum(char == "\ufffd" or (char < " " and char not in "\t\r\n\x1b\b") for char in sample)
+    if unprintable > len(sample) / 5:
         raise AutosplitError(f"{source} is not text. Give the log of the failure; a model goes with --model.")
     return text
 
@@ -67,7 +66,7 @@ class Log:
         )
 
     def quote(self, start: int, stop: int) -> str:
-        """The whole words there, as they were written."""
+        """Return the original words that cover this span of `squeezed`."""
         first, last = (bisect_right(self._starts, position) - 1 for position in (start, stop - 1))
         words = " ".join(self._words[first : last + 1])
         return words if len(words) <= _LONGEST_QUOTE else words[: _LONGEST_QUOTE - 3] + "..."

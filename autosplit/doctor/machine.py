@@ -11,16 +11,17 @@ from autosplit.common.text import listed
 from autosplit.common.units import GIB, format_size
 from autosplit.doctor.finding import Finding
 from autosplit.hardware import find_machine
-from autosplit.hardware.host import host_memory, iommu_mode, this_platform
+from autosplit.hardware.host import iommu_mode, system_ram, this_platform
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.loaders import LOADERS
 from autosplit.loaders.software import Software
 
-_FALLBACK_FROM, _FALLBACK_SWITCH_FROM = (536, 40), (546, 1)  # Windows drivers
+_FALLBACK_FROM = (536, 40)  # the first Windows driver that spills into system RAM
+_FALLBACK_SWITCH_FROM = (546, 1)  # the first that has a setting to turn that off
 _LITTLE_RAM = 4 * GIB
-_BUSY_SHARE = 0.25
+_BUSY_SHARE = 0.25  # if other programs hold more of a card than this, it is a fault rather than a note
 
 
 @dataclass
@@ -43,7 +44,7 @@ def check_machine(software: Software, root: Path = Path("/")) -> Checkup:
             checkup.seen[f"GPU {index}"] = (
                 f"{card.name}, {format_size(card.free_bytes)} of {format_size(card.total_bytes)} free"
             )
-        checkup.findings += [*_order(machine), *_holders(machine), *_windows(machine), *_known_peer_faults(machine)]
+        checkup.findings += [*_order(machine), *_busy_cards(machine), *_windows(machine), *_known_peer_faults(machine)]
     checkup.findings += [*_loaders(software, checkup.seen), *_ram(checkup), *_iommu(checkup, root)]
     return checkup
 
@@ -69,7 +70,7 @@ def _order(machine: Machine) -> Iterator[Finding]:
     yield from (Finding("card-order", warning, fix, severity="note") for warning in machine.warnings)
 
 
-def _holders(machine: Machine) -> Iterator[Finding]:
+def _busy_cards(machine: Machine) -> Iterator[Finding]:
     for index, card in enumerate(machine.cards):
         if card.used_bytes >= GIB // 2:
             names = [f"{each.name} (PID {each.pid})" for each in card.processes]
@@ -95,14 +96,16 @@ def _windows(machine: Machine) -> Iterator[Finding]:
     release = tuple(int(part) for part in (machine.driver or "").split(".") if part.isdecimal())
     if machine.platform != "linux" and (not release or release >= _FALLBACK_FROM):
         switch = "Set 'CUDA - Sysmem Fallback Policy' to 'Prefer No Sysmem Fallback' in NVIDIA's control panel"
-        switch += ", which needs driver 546.01" * (release < _FALLBACK_SWITCH_FROM)
+        if release < _FALLBACK_SWITCH_FROM:
+            switch += ", which needs driver 546.01"
+        fix = f"{switch}."
+        if machine.platform == "wsl2":
+            fix += " WSL2 is reported to ignore that, so keep to a plan."
         yield Finding(
             "sysmem-fallback",
             "This driver spills to system RAM when a card is full, so a load that is too large crawls "
             "instead of failing.",
-            f"{switch}. WSL2 is reported to ignore that, so keep to a plan."
-            if machine.platform == "wsl2"
-            else f"{switch}.",
+            fix,
             severity="note",
         )
 
@@ -114,9 +117,10 @@ def _known_peer_faults(machine: Machine) -> Iterator[Finding]:
 
 
 def peer_findings(results: Mapping[tuple[int, int], str]) -> Iterator[Finding]:
-    if faults := [
+    faults = [
         f"{result} from GPU {a} to GPU {b}" for (a, b), result in results.items() if result in ("corrupt", "hung")
-    ]:
+    ]
+    if faults:
         yield Finding(
             "peer-copy",
             f"Direct copies were {listed(faults)} when tested, which makes a split model write gibberish.",
@@ -152,7 +156,7 @@ def _loaders(software: Software, seen: dict[str, str]) -> Iterator[Finding]:
 
 
 def _ram(checkup: Checkup) -> Iterator[Finding]:
-    memory = host_memory()
+    memory = system_ram()
     checkup.seen["RAM"] = (
         f"{format_size(memory.available)} of {format_size(memory.total)} available, {format_size(memory.swap)} of swap"
     )

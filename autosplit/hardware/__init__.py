@@ -1,4 +1,4 @@
-"""Cards in CUDA's order, read from the driver or described. No CUDA context is made in this process."""
+"""The machine's cards in CUDA's order, read from the driver or described by the user. No CUDA context is created."""
 
 from __future__ import annotations
 
@@ -28,7 +28,9 @@ def find_machine(gpus: str | os.PathLike[str] | Sequence[str] | None = None, pla
     if not isinstance(gpus, str | os.PathLike):
         gpus = ",".join(map(str, gpus if isinstance(gpus, Sequence) else [gpus]))
     path = user_path(gpus)
-    if isinstance(gpus, str) and not (os.path.isfile(path) or path.suffix.lower() == ".json" or len(path.parts) > 1):  # noqa: PTH113 - never raises
+    is_file = os.path.isfile(path)  # noqa: PTH113 - never raises
+    looks_like_path = path.suffix.lower() == ".json" or len(path.parts) > 1
+    if isinstance(gpus, str) and not is_file and not looks_like_path:
         return Machine(describe_cards(gpus), wanted or this_platform())
     from autosplit.hardware.machine_file import read_machine_file
 

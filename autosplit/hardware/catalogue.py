@@ -19,7 +19,7 @@ class Product(NamedTuple):
     bandwidth: int  # GB/s
     gigabytes: int = 0  # only where a name is sold in several sizes
     usual: bool = False  # the size that people mean when they give none
-    cores: int | None = None  # only where the chip is well beyond an RTX 3090's, and its CUDA context with it
+    cores: int | None = None  # only for chips much larger than an RTX 3090's, whose CUDA context is larger too
 
 
 PRODUCTS = (
@@ -91,7 +91,7 @@ def short_name(name: str) -> str:
 
 
 def card_of_size(name: str, total_bytes: int) -> Card:
-    """An empty card, with what the catalogue knows of its name."""
+    """Return an empty card of this size, with the catalogue's other figures if the name is known."""
     product = min(_named(name), key=lambda each: abs(each.total_mib * MIB - total_bytes), default=None)
     card = Card(name, total_bytes, max(0, total_bytes - hidden_bytes(total_bytes)))
     if product is None:
@@ -104,19 +104,25 @@ def describe_cards(text: str) -> tuple[Card, ...]:
     if len(items) == 1 and not _is_card(items[0]):
         # Spaces may separate cards, but "4090 48GB" is one card of a size that we don't know, not two.
         words = items[0].split()
-        alike = len({bool(_SIZE.fullmatch(_counted(word)[1])) for word in words}) == 1
-        items = words if alike and all(_is_card(word) or word.isdecimal() for word in words) else items
+        all_sizes_or_all_names = len({bool(_SIZE.fullmatch(_counted(word)[1])) for word in words}) == 1
+        if all_sizes_or_all_names and all(_is_card(word) or word.isdecimal() for word in words):
+            items = words
     if not items:
         raise AutosplitError(f"--gpus is empty. {_HOW}")
     if all(item.isdecimal() and len(item) <= 2 for item in items):
         numbers = ",".join(items)
-        if min(map(int, items)) >= 4 and (len(set(items)) < len(items) or max(map(int, items)) > 7):
+        # Device numbers are distinct and rarely above 7, and no card has less than 4 GB.
+        has_repeats = len(set(items)) < len(items)
+        if min(map(int, items)) >= 4 and (has_repeats or max(map(int, items)) > 7):
             raise AutosplitError(f"--gpus: sizes need a unit. Write {','.join(f'{item}GB' for item in items)}.")
         raise AutosplitError(
             f"--gpus describes cards, and {numbers} looks like device numbers. To choose among this machine's "
             f"cards, set CUDA_VISIBLE_DEVICES={numbers} and leave --gpus out. Sizes need a unit, as in 24GB,12GB."
         )
-    cards = [card for item in items for count, kind in [_counted(item)] for card in [describe_card(kind)] * count]
+    cards: list[Card] = []
+    for item in items:
+        count, kind = _counted(item)
+        cards += [describe_card(kind)] * count
     if not 1 <= len(cards) <= MOST_CARDS:
         raise AutosplitError(f"--gpus describes {len(cards)} cards. Give from 1 to {MOST_CARDS}.")
     return tuple(cards)
@@ -159,6 +165,7 @@ def _named(text: str) -> list[Product]:
 
 
 def _counted(item: str) -> tuple[int, str]:
+    """Split '2x3090' or '3090x2' into the count and the card. The x of RTX or GTX is not a multiplication sign."""
     if match := _COUNT_FIRST.fullmatch(item):
         return int(match[1]), match[2]
     if (match := _COUNT_LAST.fullmatch(item)) and not match[1].endswith(("rt", "gt")):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 TIMEOUT_SECONDS = 20
 
-# Run in a child: the driver reads its variables once, and the loader may be about to change them.
+# This runs in a child process: the driver reads its variables once, and the loader may be about to change them.
 # None of these calls creates a context.
 _ASK_THE_DRIVER = """
 import ctypes, itertools, sys
@@ -28,7 +28,7 @@ for index in itertools.count():
 
 
 def ask_driver(addresses: Sequence[tuple[int, ...] | None]) -> list[int] | None:
-    """Positions of CUDA's devices among these PCI addresses, or None if the driver gives no usable answer."""
+    """Return the index in `addresses` (PCI) of each CUDA device, or None if the driver gives no usable answer."""
     import subprocess
 
     try:
@@ -46,11 +46,11 @@ def ask_driver(addresses: Sequence[tuple[int, ...] | None]) -> list[int] | None:
 
 
 def apply_visible_devices(value: str | None, uuids: Sequence[str]) -> list[int]:
-    """Positions in `uuids` that CUDA_VISIBLE_DEVICES leaves. The first entry that CUDA cannot use ends the list."""
+    """Return the indices in `uuids` that CUDA_VISIBLE_DEVICES selects. As in CUDA, an invalid entry ends the list."""
     if value is None:
         return list(range(len(uuids)))
     visible: list[int] = []
-    by_uuid = value.startswith("GPU-")  # the first entry sets the kind of all
+    by_uuid = value.startswith("GPU-")  # the first entry decides whether all are read as UUIDs or as numbers
     for entry in value.split(","):
         if by_uuid:
             found = [i for i, uuid in enumerate(uuids) if entry.startswith("GPU-") and uuid.startswith(entry)]

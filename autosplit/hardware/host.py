@@ -22,7 +22,7 @@ _SPELLINGS: dict[str, Platform] = {
 def this_platform() -> Platform:
     if sys.platform == "win32":
         return "windows"
-    # A custom WSL kernel may drop the name, but it still has the device.
+    # A custom WSL kernel may not have "microsoft" in its name, but it still has /dev/dxg.
     return "wsl2" if "microsoft" in os.uname().release.lower() or Path("/dev/dxg").exists() else "linux"
 
 
@@ -32,34 +32,36 @@ def parse_platform(text: str) -> Platform:
     raise AutosplitError(f"{text!r} is not a platform. Choose linux, windows or wsl2.")
 
 
-class HostMemory(NamedTuple):
+class SystemRam(NamedTuple):
     total: int
     available: int
     swap: int
 
 
-def host_memory(root: Path = Path("/")) -> HostMemory:
-    """In a container, no more than its own limit."""
+def system_ram(root: Path = Path("/")) -> SystemRam:
+    """Return the RAM and swap in bytes. In a container, the RAM is capped at the container's memory limit."""
     import psutil
 
     ram = psutil.virtual_memory()
     limits = (_read(root / "sys/fs/cgroup" / name) or "" for name in ("memory.max", "memory/memory.limit_in_bytes"))
     total = min([ram.total, *(int(limit) for limit in limits if limit.isdecimal())])
-    return HostMemory(total, min(total, ram.available), psutil.swap_memory().total)
+    return SystemRam(total, min(total, ram.available), psutil.swap_memory().total)
 
 
 def available_ram(machine: Machine) -> int | None:
-    return host_memory().available if machine.live else machine.ram_bytes
+    return system_ram().available if machine.live else machine.ram_bytes
 
 
 def iommu_mode(root: Path = Path("/")) -> str:
-    """Off, passthrough or translating. Kernels before 5.11 do not show a group's type."""
+    """Return "off", "passthrough" or "translating"."""
     groups = list((root / "sys/kernel/iommu_groups").glob("*"))
     if not groups:
         return "off"
     kinds = {_read(group / "type") for group in groups} - {None}
-    passes = "identity" in kinds if kinds else "iommu=pt" in (_read(root / "proc/cmdline") or "")
-    return "passthrough" if passes else "translating"
+    if kinds:
+        return "passthrough" if "identity" in kinds else "translating"
+    # Kernels before 5.11 do not show a group's type, so go by the boot options.
+    return "passthrough" if "iommu=pt" in (_read(root / "proc/cmdline") or "") else "translating"
 
 
 def process_name(pid: int) -> str | None:

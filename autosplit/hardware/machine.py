@@ -14,28 +14,29 @@ MOST_CARDS = 64
 # The sources of these figures are in docs/hardware.md.
 CUDA_CONTEXT = 512 * MIB  # Linux reports on otherwise empty cards run from 152 to 472 MiB
 # A context keeps a stack for every thread that the card can run at once, so it is larger on a larger chip.
-CONTEXT_PER_THREAD = 2048  # an H200's bare context of 518 MiB, over its 270,336 threads
-THREADS_COVERED = 125_952  # by CUDA_CONTEXT: an RTX 3090's
+CONTEXT_PER_THREAD = 2048  # bytes: an H200's bare context of 518 MiB, divided by its 270,336 threads
+THREADS_COVERED = 125_952  # the threads that CUDA_CONTEXT already allows for, which are those of an RTX 3090
 _THREADS_PER_CORE = {(6, 0): 32, (6, 1): 16, (7, 0): 32, (7, 5): 16, (8, 0): 32, (8, 6): 12, (8, 9): 12, (12, 0): 12}
 LEAST_CUDA_CONTEXT = 152 * MIB
-NEWER_DRIVER = 184 * MIB  # drivers hide from 317 to 501 MiB of a card; the catalogue subtracts the least
+# Drivers hide from 317 to 501 MiB of a card. The catalogue subtracts 317, and this margin covers the rest.
+NEWER_DRIVER = 184 * MIB
 WINDOWS_BUDGET = 1615 * MIB  # the most that CUDA reported as not free on an empty Windows card
-WSL2_LOSS = 512 * MIB  # usable memory under WSL2, against Linux
+WSL2_LOSS = 512 * MIB  # how much less memory is usable under WSL2 than under Linux
 
 
 @dataclass(frozen=True)
-class Process:
+class GpuProcess:
     pid: int
     name: str
-    used_bytes: int | None  # Windows does not say
+    used_bytes: int | None  # None on Windows, whose driver does not report it
 
 
 class Holding(NamedTuple):
-    """A card, as a process with a CUDA context on it sees it."""
+    """The memory of one card in bytes, as seen by a process that has a CUDA context on it."""
 
     free: int
-    reserved: int  # by its PyTorch
-    releasable: int = 0  # the part of that which goes before the load
+    reserved: int  # by PyTorch in that process
+    releasable: int = 0  # the part of `reserved` that will be freed before the load
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Card:
     capability: Capability | None = None
     bandwidth: int | None = None  # GB/s, which decides the speed of generation
     used_bytes: int = 0  # by other programs
-    processes: tuple[Process, ...] = ()
+    processes: tuple[GpuProcess, ...] = ()
     smi_index: int | None = None
     cores: int | None = None  # CUDA cores
 
@@ -58,11 +59,14 @@ class Card:
         return CUDA_CONTEXT + max(0, threads - THREADS_COVERED) * CONTEXT_PER_THREAD // MIB * MIB
 
     def without_context(self, pid: int, holding: Holding, overhead: int) -> Card:
-        """As it was before that process opened its context. No more than `overhead` is given back."""
+        """Return the card as it was before process `pid` created its CUDA context.
+
+        At most `overhead` bytes are added back to the free memory for that context.
+        """
         own = sum(process.used_bytes or 0 for process in self.processes if process.pid == pid)
         free = min(self.free_bytes, holding.free)
-        unseen = self.free_bytes - free  # by NVML, which can lag behind CUDA's own reading
-        # Windows, WSL2 and containers do not tell what one process holds.
+        unseen = self.free_bytes - free  # in use, but not yet shown by NVML, which can lag behind CUDA
+        # `own` is 0 on Windows, under WSL2 and in containers, which do not report memory by process.
         context = max(own - holding.reserved, 0) if own else max(unseen - holding.reserved, LEAST_CUDA_CONTEXT)
         return replace(
             self,
@@ -79,7 +83,7 @@ class Machine:
     driver: str | None = None
     live: bool = False  # read from this machine just now
     warnings: tuple[str, ...] = ()
-    ram_bytes: int | None = None  # available, as a machine file gives it
+    ram_bytes: int | None = None  # available system RAM, if a machine file states it
 
     @property
     def cards_differ(self) -> bool:
@@ -87,7 +91,9 @@ class Machine:
 
     def default_overhead(self, card: Card) -> int:
         """What a process loses on `card`, beyond what is already missing from its free memory."""
-        overhead = card.context_bytes + (0 if card.uuid else NEWER_DRIVER)
+        overhead = card.context_bytes
+        if not card.uuid:  # a described card, whose driver is unknown
+            overhead += NEWER_DRIVER
         if self.platform == "wsl2":
             overhead += WSL2_LOSS
         if self.platform != "linux":

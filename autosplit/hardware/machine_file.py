@@ -14,9 +14,10 @@ from autosplit.common.files import check_version, read_json
 from autosplit.common.units import GIB, parse_size
 from autosplit.hardware.catalogue import card_of_size, describe_card
 from autosplit.hardware.host import available_ram, parse_platform, this_platform
-from autosplit.hardware.machine import MOST_CARDS, Card, Machine, Process
+from autosplit.hardware.machine import MOST_CARDS, Card, GpuProcess, Machine
 
 VERSION = 1
+_SMALLEST_SIZE = 2**17  # a smaller number of bytes was probably meant as MB or GB
 _FIX = "`autosplit gpus --json` prints a valid machine file."
 
 
@@ -54,7 +55,7 @@ class _MachineFile(Document):
     schema_version: int
     platform: str | None = None
     driver: str | None = None
-    available_ram_bytes: Annotated[int, BeforeValidator(_in_bytes), Field(ge=2**17)] | None = None
+    available_ram_bytes: Annotated[int, BeforeValidator(_in_bytes), Field(ge=_SMALLEST_SIZE)] | None = None
     gpus: Annotated[list[_Gpu], Field(min_length=1, max_length=MOST_CARDS)]
 
 
@@ -105,7 +106,7 @@ def _card(index: int, gpu: _Gpu) -> Card:
     if gpu.index not in (None, index):
         raise AutosplitError(f"card {index} in the list has index {gpu.index}. List cards in CUDA's order, from 0.")
     for key in ("total_bytes", "free_bytes", "used_bytes"):
-        if 0 < (size := getattr(gpu, key) or 0) < 2**17:
+        if 0 < (size := getattr(gpu, key) or 0) < _SMALLEST_SIZE:
             raise AutosplitError(f'{key} of GPU {index} is only {size} bytes. Give it a unit: "24GB" or "24576MB".')
     card = describe_card(gpu.name) if gpu.total_bytes is None else card_of_size(gpu.name, gpu.total_bytes)
     free = max(0, card.free_bytes - (gpu.used_bytes or 0)) if gpu.free_bytes is None else gpu.free_bytes
@@ -118,7 +119,7 @@ def _card(index: int, gpu: _Gpu) -> Card:
         capability=gpu.compute_capability or card.capability,
         bandwidth=gpu.bandwidth_gb_s or card.bandwidth,
         used_bytes=max(0, card.free_bytes - free) if gpu.used_bytes is None else gpu.used_bytes,
-        processes=tuple(Process(process.pid, process.name, process.used_bytes) for process in gpu.processes),
+        processes=tuple(GpuProcess(process.pid, process.name, process.used_bytes) for process in gpu.processes),
         smi_index=gpu.smi_index,
         cores=gpu.cuda_cores or card.cores,
     )

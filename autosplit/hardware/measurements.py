@@ -29,7 +29,7 @@ _FIELDS: dict[str, dict[str, type]] = {
 
 
 class Measurements:
-    """Those for this machine's driver. Cards that were described have none."""
+    """The saved measurements for this machine's driver version. There are none for described cards."""
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
@@ -38,12 +38,15 @@ class Measurements:
         self._found = [entry for entry in self._read() if entry["driver"] == machine.driver] if self._known else []
 
     def overhead(self, card: Card, torch: str | None) -> int | None:
-        """The largest ever seen, under any torch if the release is unknown."""
-        entries = self._matching("overhead", uuid=card.uuid, **({"torch": _release(torch)} if torch else {}))
+        """Return the largest CUDA overhead measured with this torch release, or with any release if it is None."""
+        if torch:
+            entries = self._matching("overhead", uuid=card.uuid, torch=_release(torch))
+        else:
+            entries = self._matching("overhead", uuid=card.uuid)
         return max((entry["bytes"] for entry in entries), default=None)
 
     def overhead_to_plan(self, card: Card, torch: str | None) -> int:
-        """A measurement only ever raises the allowance: the next model may load more kernels than the last."""
+        """Return the overhead to plan with. It is never below the default: the next model may load more kernels."""
         measured = self.overhead(card, torch)
         return max(self._machine.default_overhead(card), 0 if measured is None else measured + KERNELS_NOT_YET_LOADED)
 
@@ -52,7 +55,7 @@ class Measurements:
             self._write("overhead", {"uuid": card.uuid, "torch": _release(torch), "bytes": size})
 
     def peer(self, source: Card, target: Card) -> PeerResult:
-        """The worst ever seen: a fault that comes and goes must not be cleared by one lucky test."""
+        """Return the worst result ever seen, so that one lucky test cannot clear an intermittent fault."""
         seen = {entry["result"] for entry in self._matching("peer", source=source.uuid, target=target.uuid)}
         return next((result for result in _WORST_FIRST if result in seen), "not tested")
 
@@ -62,10 +65,13 @@ class Measurements:
 
     def pinned(self) -> tuple[int, bool] | None:
         """How much the latest probe pinned, and whether more was refused."""
-        return next(((entry["bytes"], entry["refused"]) for entry in reversed(self._matching("pinned"))), None)
+        entries = self._matching("pinned")
+        if not entries:
+            return None
+        return entries[-1]["bytes"], entries[-1]["refused"]
 
     def remember_pinned(self, size: int, *, refused: bool) -> None:
-        """It replaces the last, because an update of Windows can lift the limit."""
+        """Replace the previous result, because a Windows update can lift the limit."""
         self._write("pinned", {"bytes": size, "refused": refused}, "pinned.json")
 
     def _matching(self, kind: str, **values: object) -> list[dict[str, Any]]:
@@ -102,7 +108,7 @@ def _folder() -> Path:
 
 
 def _release(torch: str) -> str:
-    """torch.__version__ names the CUDA build, and the package's metadata may not."""
+    """Drop a suffix such as +cu121, which torch.__version__ has and the package's metadata may lack."""
     return torch.partition("+")[0]
 
 

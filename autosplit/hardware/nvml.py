@@ -1,4 +1,4 @@
-"""This machine's cards, through NVML. The driver's quirks end here."""
+"""Reading this machine's cards through NVML. All workarounds for the driver's quirks are in this module."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autosplit.common.errors import AutosplitError, OptionError
 from autosplit.hardware import cuda_order
 from autosplit.hardware.catalogue import card_of_size, hidden_bytes, short_name
 from autosplit.hardware.host import process_name, this_platform
-from autosplit.hardware.machine import Card, Machine, Process
+from autosplit.hardware.machine import Card, GpuProcess, Machine
 
 _DESCRIBE = "Or describe the cards instead, for example with --gpus 2x3090 or --gpus 24GB,12GB."
 
@@ -47,8 +47,8 @@ def _in_cuda_order(machine: Machine, addresses: list[tuple[int, ...] | None]) ->
     order = cuda_order.apply_visible_devices(mask, uuids)
     warnings = []
     # CUDA puts the fastest card first by a rule that it doesn't publish. Among equal cards it keeps NVML's order.
-    settled = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or (mask or "").startswith("GPU-")
-    if order and machine.cards_differ and not settled:
+    order_is_fixed = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or (mask or "").startswith("GPU-")
+    if order and machine.cards_differ and not order_is_fixed:
         if answer := cuda_order.ask_driver(addresses):
             order = answer
         else:
@@ -69,7 +69,7 @@ def _in_cuda_order(machine: Machine, addresses: list[tuple[int, ...] | None]) ->
 def _read_card(index: int) -> Card:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     name = short_name(_text(pynvml.nvmlDeviceGetName(handle)))
-    # Both versions define `free` alike. Only the second leaves the driver's own share out of `used`.
+    # Both versions of the query agree on `free`. Only version 2 leaves the driver's reserved memory out of `used`.
     if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         used = memory.used
     else:
@@ -102,21 +102,21 @@ def _bandwidth(handle: Any) -> int | None:
     return 2 * megahertz * bits // 8000 if bits and megahertz else None  # two transfers a cycle
 
 
-def _processes(handle: Any) -> tuple[Process, ...]:
+def _processes(handle: Any) -> tuple[GpuProcess, ...]:
     found = {}
     for query in (pynvml.nvmlDeviceGetGraphicsRunningProcesses, pynvml.nvmlDeviceGetComputeRunningProcesses):
         for process in _optional(query, handle) or []:
             command = _text(_optional(pynvml.nvmlSystemGetProcessName, process.pid) or "")
             name = process_name(process.pid) or re.split(r"[\\/]", command)[-1] or "unknown program"
-            found[process.pid] = Process(process.pid, name, process.usedGpuMemory)
+            found[process.pid] = GpuProcess(process.pid, name, process.usedGpuMemory)
     return tuple(sorted(found.values(), key=lambda process: -(process.used_bytes or 0)))
 
 
 def _optional(query: Callable[..., Any], *args: Any) -> Any:
-    """Many queries are unsupported under WSL2, on Windows, or by older drivers."""
+    """Return a query's result, or None if it fails. Many are unsupported under WSL2, on Windows or by old drivers."""
     try:
         return query(*args)
-    except Exception:  # not only NVMLError: pynvml has a class apart for a driver older than itself
+    except Exception:  # not only NVMLError: pynvml raises another class if the driver is older than pynvml
         return None
 
 

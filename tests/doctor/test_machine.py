@@ -8,8 +8,8 @@ import autosplit
 from autosplit.common.errors import AutosplitError
 from autosplit.common.units import GIB
 from autosplit.doctor import machine as checks
-from autosplit.hardware.host import HostMemory, host_memory
-from autosplit.hardware.machine import Card, Machine, Process
+from autosplit.hardware.host import SystemRam, system_ram
+from autosplit.hardware.machine import Card, GpuProcess, Machine
 from autosplit.loaders.software import Software
 
 CARD = Card("RTX 3090", 24 * GIB, 23 * GIB, "GPU-a", smi_index=0)
@@ -27,7 +27,7 @@ def examine(monkeypatch, tmp_path):
 
         monkeypatch.setattr(checks, "find_machine", find)
         monkeypatch.setattr(checks, "this_platform", lambda: platform)
-        monkeypatch.setattr(checks, "host_memory", lambda: HostMemory(*(size * GIB for size in memory)))
+        monkeypatch.setattr(checks, "system_ram", lambda: SystemRam(*(size * GIB for size in memory)))
         findings = checks.check_machine(software, tmp_path).findings
         assert all(finding.fix for finding in findings)
         return [(finding.cause, finding.severity) for finding in findings]
@@ -36,7 +36,7 @@ def examine(monkeypatch, tmp_path):
 
 
 def test_each_check(examine):
-    held = replace(CARD, used_bytes=9 * GIB, processes=(Process(7, "python", 9 * GIB),))
+    held = replace(CARD, used_bytes=9 * GIB, processes=(GpuProcess(7, "python", 9 * GIB),))
     assert examine() == []
     assert examine(cards=()) == [("driver", "fault")]
     assert examine(cards=PAIR[::-1]) == [("card-order", "note")]
@@ -66,7 +66,7 @@ def test_the_iommu(kind, found, examine, tmp_path):
 def test_a_containers_limit_counts_as_the_ram(tmp_path):
     (folder := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
     (folder / "memory.max").write_text("1048576\n")
-    assert host_memory(tmp_path)[:2] == (2**20, 2**20)
+    assert system_ram(tmp_path)[:2] == (2**20, 2**20)
 
 
 def test_a_plan_warns_of_pinned_memory(snapshot):
