@@ -38,13 +38,7 @@ def read_headers(model: str | os.PathLike[str], revision: str | None, progress: 
                 raise AutosplitError(f"--revision is for hub ids, and {path} is a local path. Leave it out.")
             return _read_local(path)
         hub_id = _HUB_ID.fullmatch(model.strip()) if isinstance(model, str) else None
-        # "models/typo" has the form of a hub id, but the folder beside it shows what was meant.
-        if (
-            not hub_id
-            or hub_id["repo"].endswith(_FILE_SUFFIXES)
-            or (path.parent.is_dir() and not (revision or hub_id["branch"]))
-            or (hub_id["file"] and not revision and Path(path.parts[0]).is_dir())
-        ):
+        if not hub_id or _is_mistyped_path(hub_id, path, revision):
             neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
             raise AutosplitError(
                 f"{path} does not exist.{close_match(path.name, neighbours)} "
@@ -54,12 +48,22 @@ def read_headers(model: str | os.PathLike[str], revision: str | None, progress: 
         raise unreadable(path, error) from None
     from autosplit.profiler.sources.hub import read_hub
 
-    branch, quant = (name and unquote(name) for name in (hub_id["branch"] or hub_id["at"], hub_id["file"]))
+    branch = unquote(hub_id["branch"] or hub_id["at"] or "") or None
+    quant = unquote(hub_id["file"] or "") or None
     if branch and not quant and TAG.fullmatch(branch):
         branch, quant = None, branch
-    elif branch and branch.startswith("main/"):  # the page of a folder
+    elif branch and branch.startswith("main/"):  # the address of a folder's page on the hub
         branch, quant = branch.split("/", 1)
     return read_hub(hub_id["repo"], revision or branch, progress, quant)
+
+
+def _is_mistyped_path(hub_id: re.Match[str], path: Path, revision: str | None) -> bool:
+    """A name like "models/typo" has the form of a hub id, but means a local path if the folder "models" exists."""
+    if hub_id["repo"].endswith(_FILE_SUFFIXES):
+        return True
+    if path.parent.is_dir() and not (revision or hub_id["branch"]):
+        return True
+    return bool(hub_id["file"]) and not revision and Path(path.parts[0]).is_dir()
 
 
 def _starts_as_gguf(path: Path) -> bool:

@@ -27,7 +27,7 @@ class Folder:
             raise unreadable(path, error) from None
         self._folders = [entry for entry in entries if entry.name not in self.sizes]
         broken = [e.name for e in self._folders if e.suffix in (".safetensors", ".gguf") and not e.exists()]
-        if broken and not only:  # a named model's own parts are then reported as missing
+        if broken and not only:  # if a file was named, broken links among its shards are reported later as missing
             raise AutosplitError(f"{listed(broken)} in {path}: the link leads nowhere. Download the model again.")
 
     def read(self, name: str, offset: int, length: int) -> bytes:
@@ -48,38 +48,42 @@ def read_folder(path: Path, only: str | None = None) -> Headers:
     """The model in `path`, or the one that its file `only` belongs to."""
     folder = Folder(path, only)
     absolute = Path(os.path.abspath(path))  # noqa: PTH100 - resolve() would lose the name of a linked folder
-    is_gguf = not only.lower().endswith(".safetensors") if only else not has_safetensors(folder)
-    if is_gguf and (headers := _read_gguf(folder, absolute, only)):
+    is_safetensors = only.lower().endswith(".safetensors") if only else has_safetensors(folder)
+    if not is_safetensors and (headers := _read_gguf(folder, absolute, only)):
         return headers
     sets = weight_sets(folder)
-    chosen = [next((shards for shards in sets if only in shards), [only])] if only else sets
-    rivals = tuple(shards[0] for shards in sets if shards not in chosen)
+    chosen = sets
+    if only:
+        chosen = [next((shards for shards in sets if only in shards), [only])]
+    other_weights = tuple(shards[0] for shards in sets if shards not in chosen)
     files = read_weights(folder, chosen, None)
-    return Headers(_model_name(absolute), read_config(folder), files, absolute, rivals, str(absolute / (only or "")))
+    return Headers(
+        _model_name(absolute), read_config(folder), files, absolute, other_weights, str(absolute / (only or ""))
+    )
 
 
 def _read_gguf(folder: Folder, absolute: Path, only: str | None) -> Headers | None:
-    def place(first: str, headers: Headers) -> Headers:
+    def add_origin(first: str, headers: Headers) -> Headers:
         return replace(headers, path=absolute, source=str(absolute / first))
 
     if only and not only.lower().endswith(".gguf"):
-        return read_one(folder, only, place)
+        return read_one(folder, only, add_origin)
     if not any(name.lower().endswith(".gguf") for name in folder.sizes):
         folder.sizes |= {
             f"{f.parent.name}/{f.name}": f.stat().st_size for f in folder.path.glob("*/*.gguf") if f.is_file()
         }
-    quants = quants_in(folder, place, bystanders=bool(only))
-    if only:  # Windows and macOS open a file by any letter case
-        quants = [q for q in quants if only in q.files] or [
-            q for q in quants if only.lower() in map(str.lower, q.files)
-        ]
+    quants = quants_in(folder, add_origin, include_all=bool(only))
+    if only:
+        exact = [quant for quant in quants if only in quant.files]
+        # Windows and macOS open a file by any letter case.
+        quants = exact or [quant for quant in quants if only.lower() in map(str.lower, quant.files)]
     if len(quants) > 1:
         raise SeveralQuants(folder.label, quants, str(folder.path / quants[0].files[0]))
     return quants[0].read(None) if quants else None
 
 
 def tensors_in(path: Path, name: str) -> dict[str, Tensor]:
-    """Those of one file, for a checkpoint that is not laid out as a model."""
+    """Read the tensors of a single file, for a checkpoint that does not have a model's usual layout."""
     folder = Folder(path)
     if name not in folder.sizes:
         raise AutosplitError(f"{name} is missing from {path}. Download the model again.")

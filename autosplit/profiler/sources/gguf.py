@@ -1,4 +1,4 @@
-"""The header of a GGUF file: settings, a vocabulary of several megabytes that is stepped over, then the tensors."""
+"""Reading the header of a GGUF file: its settings and its list of tensors. The large vocabulary is skipped."""
 
 from __future__ import annotations
 
@@ -13,17 +13,21 @@ from autosplit.common.units import KIB, MIB, round_up
 from autosplit.profiler.sources.safetensors import MOST_TENSORS, Tensor, lfs_pointer, truncated
 
 LARGEST_HEADER, MOST_KEYS, MOST_ITEMS = 128 * MIB, 4096, 8_000_000
-_LONGEST_KEPT = 1024  # characters of a text, or numbers in a list: the layers' settings, but no chat template
-_FIRST_READ, _SAMPLE = 64 * KIB, 256
+# Longer strings and arrays are skipped. This keeps the per-layer settings and drops the chat template.
+_LONGEST_KEPT = 1024
+_READ_AHEAD = 64 * KIB
+_SAMPLE = 256  # bytes at each end of a vocabulary, by which it is recognised in another file
+_BYTES_PER_TOKEN = 14  # a typical vocabulary entry, with its length prefix
+# The `struct` code of each numeric GGUF value type.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 
 class TensorType(NamedTuple):
-    number: int
-    block: int  # values
-    size: int  # of a block
+    number: int  # in ggml's enum of types
+    block: int  # values per block
+    size: int  # bytes per block
 
     def nbytes(self, values: int) -> int:
         return values // self.block * self.size
@@ -45,33 +49,34 @@ TYPES = {
     )
 }
 _NAMES = {kind.number: name for name, kind in TYPES.items()}
-# A list of texts by its count and first bytes, to its size and last bytes. The quants of one model share theirs.
+# Maps a vocabulary's token count and first bytes to its size and last bytes. The quants of one model have the same
+# vocabulary, so after the first file it can be skipped without reading it.
 Vocabularies = dict[tuple[int, bytes], tuple[int, bytes]]
 
 
 class Header(NamedTuple):
-    settings: dict[str, Any]  # a long list is given by its length
-    tensors: dict[str, Tensor]  # the last dimension is the row
+    settings: dict[str, Any]  # a long array, or an array of strings, is replaced by its length
+    tensors: dict[str, Tensor]  # shapes are in PyTorch's order, so the last dimension is the row length
 
 
 class _Cursor:
-    """Reads ahead, because each read may be a request. Raises EOFError at the file's end."""
+    """A buffered reader, because each read may be an HTTP request. Raises EOFError at the end of the file."""
 
     def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
         self._size, self._read = size, read
         self._data, self._start, self.position = b"", 0, 0
 
-    def peek(self, length: int, ahead: int = _FIRST_READ) -> bytes:
-        offset = self._hold(length, ahead)
+    def peek(self, length: int, ahead: int = _READ_AHEAD) -> bytes:
+        offset = self._fill_buffer(length, ahead)
         return self._data[offset : offset + length]
 
-    def allocate(self, length: int) -> bytes:
+    def read_bytes(self, length: int) -> bytes:
         data = self.peek(length)
         self.position += length
         return data
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        return struct.unpack(f"<{count}{code}", self.allocate(count * struct.calcsize(code)))
+        return struct.unpack(f"<{count}{code}", self.read_bytes(count * struct.calcsize(code)))
 
     def count(self, code: str, most: int) -> int:
         (count,) = self.numbers(code)
@@ -82,22 +87,22 @@ class _Cursor:
     def text(self) -> str:
         length = self.count("Q", LARGEST_HEADER)
         if length <= _LONGEST_KEPT:
-            return self.allocate(length).decode(errors="replace")
+            return self.read_bytes(length).decode(errors="replace")
         self.position += length
         return ""
 
     def skip_texts(self, count: int) -> None:
         unpack = _LENGTH.unpack_from
         while count:
-            offset = self._hold(8, max(_FIRST_READ, 14 * count))  # a token and its length take about that
+            offset = self._fill_buffer(8, max(_READ_AHEAD, _BYTES_PER_TOKEN * count))
             data, last = self._data, len(self._data) - 8
             while count and offset <= last:
                 offset += 8 + unpack(data, offset)[0]
                 count -= 1
             self.position = self._start + offset
 
-    def _hold(self, length: int, ahead: int) -> int:
-        """Where the position is in the data."""
+    def _fill_buffer(self, length: int, ahead: int) -> int:
+        """Make sure that the next `length` bytes are in the buffer, and return their offset in it."""
         if self.position + length > LARGEST_HEADER:
             raise ValueError(self.position)
         if self.position + length > self._size:
@@ -114,7 +119,7 @@ class _Cursor:
 
 
 def read_header(name: str, size: int, read: Callable[[int, int], bytes], seen: Vocabularies | None = None) -> Header:
-    """Of the `size`-byte file `name`. `read(offset, length)` fetches a part of it."""
+    """Read the header of the file `name`, which has `size` bytes. `read(offset, length)` fetches a part of it."""
     cursor = _Cursor(size, read)
     try:
         _check_start(name, cursor.peek(max(8, min(size, len(LFS_POINTER)))))
@@ -153,9 +158,12 @@ def _check_start(name: str, start: bytes) -> None:
 
 def _value(cursor: _Cursor, seen: Vocabularies) -> Any:
     (kind,) = cursor.numbers("I")
+    if kind == _STRING:
+        return cursor.text()
     if kind != _ARRAY:
-        return cursor.text() if kind == _STRING else _finite(cursor.numbers(_NUMBERS[kind])[0])
-    (kind,), count = cursor.numbers("I"), cursor.count("Q", MOST_ITEMS)
+        return _finite(cursor.numbers(_NUMBERS[kind])[0])
+    (kind,) = cursor.numbers("I")
+    count = cursor.count("Q", MOST_ITEMS)
     if kind == _STRING:
         _skip_vocabulary(cursor, count, seen)
     elif count <= _LONGEST_KEPT:
@@ -166,7 +174,7 @@ def _value(cursor: _Cursor, seen: Vocabularies) -> Any:
 
 
 def _finite(number: float) -> float | None:
-    """A snapshot is JSON."""
+    """Replace NaN and infinity with None, because snapshots are JSON, which has neither."""
     return number if math.isfinite(number) else None
 
 
@@ -177,18 +185,21 @@ def _skip_vocabulary(cursor: _Cursor, count: int, seen: Vocabularies) -> None:
     if key in seen:
         size, ending = seen[key]
         cursor.position = start + size - _SAMPLE
-        if cursor.allocate(_SAMPLE) == ending:
+        if cursor.read_bytes(_SAMPLE) == ending:
             return None
         cursor.position = start
     cursor.skip_texts(count)
     cursor.position -= _SAMPLE
-    seen[key] = (cursor.position + _SAMPLE - start, cursor.allocate(_SAMPLE))
+    seen[key] = (cursor.position + _SAMPLE - start, cursor.read_bytes(_SAMPLE))
     return None
 
 
 def _entry(file: str, cursor: _Cursor) -> tuple[str, Tensor, int]:
-    key, shape = cursor.text(), cursor.numbers("Q", cursor.count("I", 4))[::-1] or (1,)
-    (number,), offset = cursor.numbers("I"), cursor.count("Q", 2**48)
+    key = cursor.text()
+    dimensions = cursor.count("I", 4)
+    shape = cursor.numbers("Q", dimensions)[::-1] or (1,)
+    (number,) = cursor.numbers("I")
+    offset = cursor.count("Q", 2**48)
     if number not in _NAMES:
         raise AutosplitError(
             f"{file} has tensors of type {number}, which autosplit does not know. It is probably for a fork of "

@@ -17,6 +17,6 @@ class Headers:
     config: dict[str, Any]
     files: dict[str, dict[str, Tensor]]
     path: Path | None = None  # the folder, if the weights are on this machine
-    other_weights: tuple[str, ...] = ()  # other weights files beside the one that was named
+    other_weights: tuple[str, ...] = ()  # other weights files in the same folder as the one that was named
     source: str = ""  # the absolute path or hub id from which it can be read again
     revision: str | None = None  # set for every hub id

@@ -25,12 +25,12 @@ from autosplit.profiler.sources.source import has_safetensors, in_parallel, read
 
 TIMEOUT_SECONDS = 20
 RETRY_PAUSES = (0.5, 2.0)
-_SLOWEST = 4000  # bytes a second
+_SLOWEST_BYTES_PER_SECOND = 4000
 _MOST_FOLDERS = 64
 _OFFLINE_FIX = "To plan offline, give a downloaded folder or a snapshot from `autosplit inspect --save`."
 
 
-class _KeepTokenAtHome(urllib.request.HTTPRedirectHandler):
+class _StripTokenOnRedirect(urllib.request.HTTPRedirectHandler):
     """Weights are served from a CDN, which must not see the user's token."""
 
     def redirect_request(self, req: urllib.request.Request, *args: Any, **kwargs: Any) -> urllib.request.Request | None:
@@ -41,7 +41,7 @@ class _KeepTokenAtHome(urllib.request.HTTPRedirectHandler):
 
 
 class Repository:
-    """Requests go through urllib: huggingface_hub changes its HTTP client and exceptions between releases."""
+    """A hub repository. It uses urllib, because huggingface_hub's client and exceptions change between releases."""
 
     remote = True
 
@@ -50,12 +50,12 @@ class Repository:
         self.label = f"{repo} ({self.revision})"
         if constants.HF_HUB_OFFLINE:
             raise AutosplitError(f"{repo} is not a local path, and HF_HUB_OFFLINE forbids the hub. {_OFFLINE_FIX}")
-        self._opener = urllib.request.build_opener(_KeepTokenAtHome)
+        self._opener = urllib.request.build_opener(_StripTokenOnRedirect)
         self._token = get_token()
-        self._failure: AutosplitError | None = None  # after which no other file waits for its own timeout
+        self._failure: AutosplitError | None = None  # once set, later requests fail at once instead of timing out
         self._ref = quote(self.revision, safe="")
         self.sizes, folders = self._list("")
-        if not has_safetensors(self):  # large quants have a folder each
+        if not has_safetensors(self):  # a large GGUF quant is often in a folder of its own
             for sizes, _ in in_parallel(self._list, folders[:_MOST_FOLDERS]):
                 self.sizes |= {name: size for name, size in sizes.items() if name.lower().endswith(".gguf")}
 
@@ -91,7 +91,9 @@ class Repository:
         return json.loads(self._get(f"api/models/{self.repo}/{path}", None, explain=explain))
 
     def _get(self, path: str, span: tuple[int, int] | None, *, explain: bool = True) -> bytes:
-        headers = {"User-Agent": "autosplit"} | ({"Authorization": f"Bearer {self._token}"} if self._token else {})
+        headers = {"User-Agent": "autosplit"}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
         if span:
             headers["Range"] = f"bytes={span[0]}-{sum(span) - 1}"
         pauses = iter(RETRY_PAUSES)
@@ -102,23 +104,24 @@ class Repository:
                     return _body(response, span)
             except urllib.error.HTTPError as error:
                 error.close()
-                failure = self._refusal(error, explain)
-                passing = lasting = error.code == 429 or error.code >= 500
+                failure = self._explain_http_error(error, explain)
+                retryable = affects_all_files = error.code == 429 or error.code >= 500
             except (OSError, ValueError, http.client.HTTPException) as error:
                 reason = getattr(error, "reason", error)
                 failure = AutosplitError(
                     f"{self.repo} is not a local path, and the hub cannot be reached ({reason}). "
                     f"Check the connection if you are not offline. {_OFFLINE_FIX}"
                 )
-                passing = isinstance(reason, ConnectionResetError | http.client.IncompleteRead)
-                lasting = True
-            if not passing or (pause := next(pauses, None)) is None:
-                self._failure = failure if lasting else self._failure
+                retryable = isinstance(reason, ConnectionResetError | http.client.IncompleteRead)
+                affects_all_files = True
+            if not retryable or (pause := next(pauses, None)) is None:
+                if affects_all_files:
+                    self._failure = failure
                 raise failure
             time.sleep(pause)
         raise self._failure
 
-    def _refusal(self, error: urllib.error.HTTPError, explain: bool) -> AutosplitError:
+    def _explain_http_error(self, error: urllib.error.HTTPError, explain: bool) -> AutosplitError:
         code = error.headers.get("X-Error-Code", "")
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         if code == "GatedRepo":
@@ -153,11 +156,11 @@ def _body(response: http.client.HTTPResponse, span: tuple[int, int] | None) -> b
 
 
 def _read_in_time(response: http.client.HTTPResponse, most: int) -> bytes:
-    """The socket's timeout alone would let a trickle go on for ever."""
+    """Read up to `most` bytes at a minimum speed. The socket's timeout alone would let a trickle go on for ever."""
     data, started = bytearray(), time.monotonic()
     while len(data) < most and (piece := response.read1(min(most - len(data), 2**20))):
         data += piece
-        if time.monotonic() - started > TIMEOUT_SECONDS + len(data) / _SLOWEST:
+        if time.monotonic() - started > TIMEOUT_SECONDS + len(data) / _SLOWEST_BYTES_PER_SECOND:
             raise TimeoutError("timed out")
     if len(data) < most and response.length:
         raise http.client.IncompleteRead(bytes(data), response.length)
@@ -168,22 +171,23 @@ def read_hub(repo: str, revision: str | None, progress: Progress | None, quant: 
     """`quant` is a GGUF file, its folder or its tag."""
     source = Repository(repo, revision)
 
-    def place(first: str, headers: Headers) -> Headers:
+    def add_origin(first: str, headers: Headers) -> Headers:
         return replace(headers, source=f"{repo}/{first}", revision=source.revision)
 
-    quants = quants_in(source, place, bystanders=quant in source.sizes) if quant or not has_safetensors(source) else []
+    quants = []
+    if quant or not has_safetensors(source):
+        quants = quants_in(source, add_origin, include_all=quant in source.sizes)
     chosen = list(matching(quants, quant)) if quant else quants
     if len(chosen) == 1:
         return chosen[0].read(progress)
     if chosen:
         first = chosen[0]
-        tag = next(
-            (found[0] for found in TAG.finditer(first.name) if list(matching(quants, found[0])) == [first]), None
-        )
+        unique_tags = (found[0] for found in TAG.finditer(first.name) if list(matching(quants, found[0])) == [first])
+        tag = next(unique_tags, None)
         raise SeveralQuants(source.label, chosen, f"{repo}:{tag}" if tag else f"{repo}/{first.files[0]}")
     if quant and quants:
         raise AutosplitError(f"{repo} has no {quant}. It has {listed((each.name for each in quants), most=30)}.")
-    if quant and TAG.fullmatch(quant) and not revision:  # a branch, then
+    if quant and TAG.fullmatch(quant) and not revision:  # no GGUF file has this tag, so try it as a branch name
         return read_hub(repo, quant, progress)
     if quant:
         raise AutosplitError(f"{source.label} has no GGUF model {quant}. Check the name, or give only {repo}.")
@@ -194,7 +198,7 @@ def read_hub(repo: str, revision: str | None, progress: Progress | None, quant: 
 
 
 def download(headers: Headers) -> Path:
-    """The weights and the small files beside them, into the hub's usual cache. No code and no pickles."""
+    """Download the weights, JSON files and tokenizer into the hub's usual cache. Code and pickles are left out."""
     from huggingface_hub import snapshot_download
 
     wanted = [*map(glob.escape, headers.files), "*.json", "tokenizer.model"]
@@ -202,6 +206,6 @@ def download(headers: Headers) -> Path:
         folder = snapshot_download(
             headers.source, revision=headers.revision, allow_patterns=wanted, ignore_patterns="*/*"
         )
-    except Exception as error:  # its classes differ between releases
+    except Exception as error:  # huggingface_hub's exception classes differ between releases
         raise AutosplitError(f"Downloading {headers.source} failed: {error}\nTry again; it will resume.") from None
     return Path(folder)

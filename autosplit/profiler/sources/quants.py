@@ -15,9 +15,9 @@ from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.source import Source, missing_files, missing_shards, read_all
 
 _PART = re.compile(r"(?:-\d{5}-of-\d{5})?\.gguf", re.ASCII | re.IGNORECASE)
-_BYSTANDERS = re.compile(r"mmproj|(^|/)\._", re.IGNORECASE)
+_NON_MODEL_FILES = re.compile(r"mmproj|(^|/)\._", re.IGNORECASE)
 TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d(?:_\w+)?|B?F16|F32|[MN][XV]FP4\w*)", re.ASCII | re.IGNORECASE)
-Place = Callable[[str, Headers], Headers]  # adds where the model of that first file can be read again
+AddOrigin = Callable[[str, Headers], Headers]  # given a model's first file, records where to read the model again
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Quant:
 
 
 class SeveralQuants(AutosplitError):
-    """A place with more than one GGUF model, none of which was named."""
+    """A folder or repository holds more than one GGUF model, and the user did not name one."""
 
     def __init__(self, label: str, quants: list[Quant], example: str) -> None:
         names = listed((quant.name for quant in quants), most=30)
@@ -40,32 +40,33 @@ class SeveralQuants(AutosplitError):
         self.label, self.quants, self.example = label, quants, example
 
 
-def quants_in(source: Source, place: Place, *, bystanders: bool = False) -> list[Quant]:
-    """The smallest first."""
+def quants_in(source: Source, add_origin: AddOrigin, *, include_all: bool = False) -> list[Quant]:
+    """List the GGUF models, smallest first. Projectors and imatrix files are left out unless `include_all` is set."""
     sets: dict[str, list[str]] = {}
     for name in sorted(name for name in source.sizes if name.lower().endswith(".gguf")):
-        calibration = "imatrix" in name.lower() and not TAG.search(name)  # and not a quant that was made with it
-        if bystanders or not (calibration or _BYSTANDERS.search(name)):
+        # A name with both "imatrix" and a quant tag is a model that was quantized with one.
+        calibration = "imatrix" in name.lower() and not TAG.search(name)
+        if include_all or not (calibration or _NON_MODEL_FILES.search(name)):
             sets.setdefault(_stem(name), []).append(name)
     seen: gguf.Vocabularies = {}
     quants = (
-        Quant(files, sum(source.sizes[name] for name in files), partial(_read, source, files, place, seen))
+        Quant(files, sum(source.sizes[name] for name in files), partial(_read, source, files, add_origin, seen))
         for files in sets.values()
     )
     return sorted(quants, key=lambda quant: quant.nbytes)
 
 
 def matching(quants: list[Quant], wanted: str) -> Iterator[Quant]:
-    """By any of its files, by its folder, or by a tag such as Q4_K_M at the end of its name."""
+    """Yield the quants that `wanted` names: by a file, by a folder, or by a tag such as Q4_K_M that ends the name."""
     tag = re.compile(rf"(?:^|[-._/]){re.escape(wanted)}$", re.IGNORECASE)
     for quant in quants:
         if wanted in quant.files or tag.search(_stem(quant.files[0])) or quant.files[0].startswith(f"{wanted}/"):
             yield quant
 
 
-def read_one(source: Source, name: str, place: Place) -> Headers:
-    """A file of any name, such as one of Ollama's."""
-    return _read(source, [name], place, {}, None)
+def read_one(source: Source, name: str, add_origin: AddOrigin) -> Headers:
+    """Read a GGUF file whose name does not end in .gguf, such as one of Ollama's."""
+    return _read(source, [name], add_origin, {}, None)
 
 
 def _stem(name: str) -> str:
@@ -73,7 +74,7 @@ def _stem(name: str) -> str:
 
 
 def _read(
-    source: Source, files: list[str], place: Place, seen: gguf.Vocabularies, progress: Progress | None
+    source: Source, files: list[str], add_origin: AddOrigin, seen: gguf.Vocabularies, progress: Progress | None
 ) -> Headers:
     if missing := missing_shards(files):
         raise missing_files(source, missing)
@@ -83,9 +84,9 @@ def _read(
         raise AutosplitError(
             f"{files[0]} is one of {parts} parts. Keep them together, with names that end in -00001-of-{parts:05}.gguf."
         )
-    # The rest describes the model's origin and its tokenizer, and can hold paths.
+    # Keep only the architecture's keys. The others describe the model's origin and tokenizer, and can hold paths.
     architecture = settings.get("general.architecture")
     config = {key: value for key, value in settings.items() if key.startswith(f"{architecture}.")}
     config["general.architecture"] = architecture
     tensors = {name: header.tensors for name, header in headers.items()}
-    return place(files[0], Headers(_stem(files[0]).rpartition("/")[2], config, tensors))
+    return add_origin(files[0], Headers(_stem(files[0]).rpartition("/")[2], config, tensors))

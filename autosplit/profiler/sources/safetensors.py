@@ -11,7 +11,7 @@ from autosplit.common.errors import AutosplitError
 from autosplit.common.files import LFS_POINTER, has_too_many_values, too_large
 
 LARGEST_HEADER = 100_000_000  # the safetensors library's own limit
-MOST_TENSORS = 1_000_000  # in a model. The largest have 210,000
+MOST_TENSORS = 1_000_000  # per model; the largest real models have 210,000
 _ITEM_BYTES = {
     **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
     **dict.fromkeys(["I16", "U16", "F16", "BF16"], 2),
@@ -31,7 +31,7 @@ class Tensor(NamedTuple):
 
 
 class TensorKinds:
-    """Checks each distinct tensor once. A large MoE repeats a few kinds 100,000 times."""
+    """Validates and shares `Tensor` objects, because a large MoE repeats a few dtypes and shapes 100,000 times."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], Tensor] = {}

@@ -37,12 +37,12 @@ def write_snapshot(headers: Headers, path: Path) -> None:
     # Snapshots get shared, and this key often holds a path on someone's disk.
     config = {key: value for key, value in headers.config.items() if key != "_name_or_path"}
     top = {"kind": KIND, "schema_version": VERSION, "name": headers.name, "config": config}
-    files = ",\n".join(
-        f"{json.dumps(name)}: {{\n"
-        + ",\n".join(f"{json.dumps(key)}:{json.dumps(t, separators=(',', ':'))}" for key, t in tensors.items())
-        + "\n}"
-        for name, tensors in headers.files.items()
-    )  # one tensor to a line, so that snapshots can be compared
+    sections = []
+    for name, tensors in headers.files.items():
+        # One tensor to a line, so that snapshots can be compared with diff.
+        lines = [f"{json.dumps(key)}:{json.dumps(tensor, separators=(',', ':'))}" for key, tensor in tensors.items()]
+        sections.append(f"{json.dumps(name)}: {{\n" + ",\n".join(lines) + "\n}")
+    files = ",\n".join(sections)
     write_atomically(path, json.dumps(top, indent=2).removesuffix("\n}") + f',\n  "files": {{\n{files}\n}}}}\n')
 
 

@@ -14,9 +14,10 @@ from autosplit.profiler.sources.safetensors import MOST_TENSORS, Tensor, read_he
 
 _SHARD = re.compile(r"(.*-)(\d{1,5})(-of-)(\d{1,5})(\.safetensors|\.gguf)", re.ASCII | re.IGNORECASE)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-# Safetensors files that sit beside a model without being part of it.
-_BYSTANDERS = ("adapter_model", "cal_data", "hidden_states", "input_states", "consolidated", "._")
-_READERS = 8
+# Safetensors files that are often in a model's folder without being part of the model.
+_NON_MODEL_PREFIXES = ("adapter_model", "cal_data", "hidden_states", "input_states", "consolidated", "._")
+_READERS = 8  # threads
+_PROBLEMS_SHOWN = 5
 Header = TypeVar("Header")
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,12 +26,12 @@ Result = TypeVar("Result")
 class Source(Protocol):
     label: str  # how messages name the place
     sizes: dict[str, int]  # every file at its top level, and GGUF files one folder down
-    remote: bool  # then files are read in parallel
+    remote: bool  # a remote source's files are read in parallel
 
     def read(self, name: str, offset: int, length: int) -> bytes: ...
 
     def where_else(self) -> str:
-        """Other places to look when there are no weights here, as a sentence or nothing."""
+        """Return a sentence that suggests other places to look for the weights, or "" if there are none."""
         ...
 
 
@@ -45,10 +46,11 @@ def has_safetensors(source: Source) -> bool:
 
 
 def weight_sets(source: Source) -> list[list[str]]:
-    """The safetensors files, with the shards of each set together."""
+    """Group the safetensors files into sets, so that the shards of one checkpoint are together."""
     names = sorted(name for name in source.sizes if name.lower().endswith(".safetensors"))
     sets: dict[str, list[str]] = {}
-    for name in [name for name in names if not name.startswith(_BYSTANDERS)] or names:
+    model_files = [name for name in names if not name.startswith(_NON_MODEL_PREFIXES)]
+    for name in model_files or names:
         match = _SHARD.fullmatch(name)
         sets.setdefault(f"{match[1]}/{match[4]}" if match else name, []).append(name)
     if not sets:
@@ -62,8 +64,10 @@ def read_weights(source: Source, sets: list[list[str]], progress: Progress | Non
     if missing and len(sets) == 1:
         raise missing_files(source, missing)
     files = read_all(source, names, progress, read_header, len)
-    _check_for_rivals(source, sets, files)
-    if missing := missing or (_missing_from_index(source, names) if len(sets) > 1 else []):
+    if len(sets) > 1:
+        _reject_mixed_quantizations(source, sets, files)
+        missing = missing or _missing_from_index(source, names)
+    if missing:
         raise missing_files(source, missing)
     return files
 
@@ -96,7 +100,10 @@ def read_all(
     parse: Callable[[str, int, Callable[[int, int], bytes]], Header],
     count: Callable[[Header], int],
 ) -> dict[str, Header]:
-    """`count` gives a header's number of tensors."""
+    """Parse the header of every file, and report all the bad ones in one error.
+
+    `count` returns the number of tensors in a header.
+    """
 
     def read(name: str) -> Header | AutosplitError:
         try:
@@ -115,9 +122,12 @@ def read_all(
                 files[name] = result
             if progress:
                 progress(done, len(names))
-        if problems := list(dict.fromkeys(problems)):
-            more = [f"{len(problems) - 5} more files have faults too."] if len(problems) > 6 else problems[5:]
-            raise AutosplitError("\n".join(problems[:5] + more))
+        problems = list(dict.fromkeys(problems))
+        hidden = len(problems) - _PROBLEMS_SHOWN
+        if hidden > 1:
+            problems[_PROBLEMS_SHOWN:] = [f"{hidden} more files have faults too."]
+        if problems:
+            raise AutosplitError("\n".join(problems))
         return files
 
     if not source.remote:
@@ -128,7 +138,7 @@ def read_all(
 
 
 def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """In order. Unlike an executor's threads, these do not hold up Ctrl-C while a request stalls."""
+    """Map in threads, in order. Unlike an executor's threads, these do not block Ctrl-C if a request stalls."""
     from multiprocessing.pool import ThreadPool
 
     with ThreadPool(_READERS) as pool:
@@ -146,7 +156,10 @@ def missing_shards(shards: list[str]) -> list[str]:
 
 
 def _missing_from_index(source: Source, names: list[str]) -> list[str]:
-    """For shards with free-form names. EXL2 copies the source model's index, so one that names none of ours is moot."""
+    """Use the index to find missing shards whose names are not numbered.
+
+    An index that names none of the files is ignored, because EXL2 copies the index of the unquantized model.
+    """
     index = "model.safetensors.index.json"
     weight_map = _read_json(source, index).get("weight_map") if index in source.sizes else None
     wanted = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
@@ -158,15 +171,21 @@ def missing_files(source: Source, names: list[str]) -> AutosplitError:
     return AutosplitError(f"{source.label} is missing {listed(names)}. Download {them} into the same folder.")
 
 
-def _check_for_rivals(source: Source, sets: list[list[str]], files: Mapping[str, Mapping[str, Tensor]]) -> None:
-    owners: dict[str, int] = {}
-    rivals: set[int] = set()
-    for position, shards in enumerate(sets if len(sets) > 1 else []):
-        for key in (key for name in shards for key in files[name]):
-            if owners.setdefault(key, position) != position:
-                rivals |= {owners[key], position}
-    if rivals:
-        names = listed(sets[i][0] + (" (with its other shards)" if len(sets[i]) > 1 else "") for i in sorted(rivals))
+def _reject_mixed_quantizations(
+    source: Source, sets: list[list[str]], files: Mapping[str, Mapping[str, Tensor]]
+) -> None:
+    """Raise if two sets of files hold a tensor of the same name."""
+    first_set_with: dict[str, int] = {}
+    conflicting: set[int] = set()
+    for position, shards in enumerate(sets):
+        for name in shards:
+            for key in files[name]:
+                if first_set_with.setdefault(key, position) != position:
+                    conflicting |= {first_set_with[key], position}
+    if conflicting:
+        names = listed(
+            sets[i][0] + (" (with its other shards)" if len(sets[i]) > 1 else "") for i in sorted(conflicting)
+        )
         raise AutosplitError(
             f"{source.label} holds more than one quantization of the model: {names}. A loader would mix them. "
             "Move all but one to another folder, or name the file that you mean."
