@@ -1,4 +1,7 @@
-"""Settings for engines that use one card and keep the rest of a model on the host. Each has a file and a row."""
+"""Settings for engines that use one card and keep the rest of a model in system RAM.
+
+Each engine has a module in this package and an entry in ENGINES.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ _ALIASES = {"flexllmgen": "flexgen", "mixtral": "mixtral-offloading", "mlc-llm":
 
 @dataclass(frozen=True)
 class Offload:
-    """If nothing fits, the figures and settings are those that come closest."""
+    """The result of planning for an engine. If nothing fits, it has the figures and settings that come closest."""
 
     fits: bool
     problem: str | None
@@ -38,7 +41,7 @@ class Offload:
     gpu: str
     settings: dict[str, Any]
     lines: list[str]
-    gpu_bytes: int  # with CUDA's own
+    gpu_bytes: int  # including the CUDA context
     gpu_available_bytes: int
     pinned_bytes: int
     pinned_limit_bytes: int | None
@@ -53,10 +56,10 @@ class Offload:
 
 
 @dataclass(frozen=True)
-class _Budget:
+class _MemoryLimits:
     slot: Slot
     pinned: PinnedLimit
-    host: int | None
+    ram: int | None  # available system RAM, if it is known
 
     def on_gpu(self, candidate: Candidate) -> int:
         return min(self.slot.budget, candidate.gpu_limit or self.slot.budget)
@@ -66,10 +69,12 @@ class _Budget:
             yield f"The card is short by {format_size(short)}."
         if not self.pinned.allows(candidate.pinned_bytes):
             yield self.pinned.excess(candidate.pinned_bytes)
-        elif self.host is not None and candidate.host_bytes > self.host:
-            yield f"It needs {format_size(candidate.host_bytes)} of RAM, and {format_size(self.host)} is available."
+        elif self.ram is not None and candidate.ram_bytes > self.ram:
+            yield f"It needs {format_size(candidate.ram_bytes)} of RAM, and {format_size(self.ram)} is available."
 
     def best(self, engine: Engine, choices: Choices) -> Candidate:
+        """Return the first candidate that fits or, if none does, the one that comes closest."""
+
         def distance(each: Candidate) -> tuple[int, int]:
             return max(0, each.gpu_bytes - self.on_gpu(each)), each.pinned_bytes
 
@@ -85,17 +90,22 @@ def plan_offload(system: str, model: str, options: Options, choices: Choices) ->
     key = re.sub(r"[\s_]+", "-", system.strip().lower())
     if (key := _ALIASES.get(key, key)) not in ENGINES:
         raise AutosplitError(f"offload takes {listed(ENGINES, last='or')}, not {system!r}.{close_match(key, ENGINES)}")
-    for name in choices.keys() - set(ENGINES[key].options):
+    if unsupported := choices.keys() - set(ENGINES[key].options):
+        name = next(iter(unsupported))
         raise AutosplitError(f"{_flag(name)} is not for {key}, which takes {listed(map(_flag, ENGINES[key].options))}.")
     engine = ENGINES[key](model, options.get("revision"))
     machine = find_machine(options.get("gpus"), options.get("platform"))
     measurements = Measurements(machine)
     slot = slots_from(options, machine, [measurements.overhead_to_plan(card, None) for card in machine.cards])[0]
-    budget = _Budget(slot, PinnedLimit.of(machine, pinned_limit_from(options)), available_ram(machine))
+    budget = _MemoryLimits(slot, PinnedLimit.of(machine, pinned_limit_from(options)), available_ram(machine))
     best = budget.best(engine, choices)
     problems = list(budget.problems(best))
-    doubt = None if problems else budget.pinned.doubt(best.pinned_bytes)
-    one_card = [f"{engine.title} runs on GPU 0. CUDA_VISIBLE_DEVICES chooses another."] * (len(machine.cards) > 1)
+    warnings = list(machine.warnings)
+    if not problems and (pinning_warning := budget.pinned.doubt(best.pinned_bytes)):
+        warnings.append(pinning_warning)
+    assumptions = [*engine.assumptions(choices), f"CUDA takes {format_size(slot.overhead)}."]
+    if len(machine.cards) > 1:
+        assumptions.append(f"{engine.title} runs on GPU 0. CUDA_VISIBLE_DEVICES chooses another.")
     return Offload(
         fits=not problems,
         problem=" ".join(problems) or None,
@@ -108,16 +118,16 @@ def plan_offload(system: str, model: str, options: Options, choices: Choices) ->
         gpu_available_bytes=budget.on_gpu(best) + slot.overhead,
         pinned_bytes=best.pinned_bytes,
         pinned_limit_bytes=budget.pinned.size,
-        host_bytes=best.host_bytes,
+        host_bytes=best.ram_bytes,
         sizes=best.sizes,
         remedies=list(_remedies(engine, choices, budget, best)) if problems else [],
-        assumptions=[*engine.assumptions(choices), f"CUDA takes {format_size(slot.overhead)}.", *one_card],
-        warnings=[*machine.warnings, *filter(None, [doubt])],
+        assumptions=assumptions,
+        warnings=warnings,
     )
 
 
-def _remedies(engine: Engine, choices: Choices, budget: _Budget, closest: Candidate) -> Iterator[Remedy]:
-    """Those with flags have been planned, and fit."""
+def _remedies(engine: Engine, choices: Choices, budget: _MemoryLimits, closest: Candidate) -> Iterator[Remedy]:
+    """Yield what would make the model fit. Every remedy that has flags has been planned, and fits."""
     offered: list[Choices] = []
     for description, changes in engine.alternatives(choices):
         changed = {name: value for name, value in {**choices, **changes}.items() if value is not None}
@@ -129,10 +139,14 @@ def _remedies(engine: Engine, choices: Choices, budget: _Budget, closest: Candid
             gives = ", ".join(f"{name}={value}" for name, value in found.settings.items())
             yield Remedy(f"{description} by leaving {listed(sorted(dropped))} out, which gives {gives}")
         else:
-            words = ([_flag(name), str(value)][: 1 if value is True else 2] for name, value in changes.items())
-            yield Remedy(description, tuple(word for each in words for word in each))
+            flags = []
+            for name, value in changes.items():
+                flags.append(_flag(name))
+                if value is not True:
+                    flags.append(str(value))
+            yield Remedy(description, tuple(flags))
     if not budget.pinned.allows(closest.pinned_bytes):
-        ram = max(closest.host_bytes, int(2.5 * closest.pinned_bytes))  # of which WSL2 pins 40% at most
+        ram = max(closest.ram_bytes, int(2.5 * closest.pinned_bytes))  # WSL2 pins at most 40% of the RAM
         yield Remedy(f"{WAYS_OUT}. That would take {format_size(ram)} of RAM")
         yield from map(Remedy, engine.advice_on_pinning())
     elif not offered:

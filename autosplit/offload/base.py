@@ -1,4 +1,4 @@
-"""What an engine is asked, and what it answers."""
+"""The interface of an offloading engine."""
 
 from __future__ import annotations
 
@@ -17,29 +17,32 @@ class Candidate:
     """One way to set the engine up."""
 
     settings: dict[str, Any]
-    lines: list[str]  # to paste
-    gpu_bytes: int  # without CUDA's own
-    pinned_bytes: int = 0
-    host_bytes: int = 0  # pinned or not
-    sizes: dict[str, int] = field(default_factory=dict)  # the items worth showing
-    gpu_limit: int | None = None  # where the engine keeps to less than is free
+    lines: list[str]  # commands or code for the user to paste
+    gpu_bytes: int  # not counting the CUDA context
+    pinned_bytes: int = 0  # page-locked system RAM
+    ram_bytes: int = 0  # all system RAM, including the pinned part
+    sizes: dict[str, int] = field(default_factory=dict)  # the breakdown that the report shows
+    gpu_limit: int | None = None  # the engine's own cap on GPU memory, if it has one
 
 
 class Engine(ABC):
     title: ClassVar[str]
     options: ClassVar[tuple[str, ...]]
-    name: str  # the model's
+    name: str  # the model's name
 
     @abstractmethod
     def __init__(self, model: str, revision: str | None) -> None: ...
 
     @abstractmethod
     def candidates(self, choices: Choices, card: Card) -> Iterator[Candidate]:
-        """The best first."""
+        """Yield the setups that `choices` allow, the best first."""
 
     @abstractmethod
     def alternatives(self, choices: Choices) -> Iterator[tuple[str, Choices]]:
-        """Other choices that might fit, the least costly first. A value of None drops the user's choice."""
+        """Yield changes to `choices` that might fit, each with a description, the smallest sacrifice first.
+
+        A value of None removes the user's choice.
+        """
 
     @abstractmethod
     def assumptions(self, choices: Choices) -> list[str]: ...

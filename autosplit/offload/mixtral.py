@@ -1,4 +1,4 @@
-"""dvmazur/mixtral-offloading, at ce54518. It runs Mixtral 8x7B alone, quantized with HQQ."""
+"""dvmazur/mixtral-offloading, at ce54518. It runs only Mixtral 8x7B, quantized with HQQ."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from autosplit.profiler import read_model
 from autosplit.profiler.sources.folder import tensors_in
 
 _LAYERS, _EXPERTS, _HIDDEN, _WIDTH, _KV_WIDTH, _VOCABULARY = 32, 8, 4096, 14336, 1024, 32000
-_BUFFERS = 4  # buffer_size
+_BUFFERS = 4  # the engine's buffer_size: spare expert slots for swapping
 _ATTENTION_WEIGHTS = _LAYERS * 2 * _HIDDEN * (_HIDDEN + _KV_WIDTH)
 _FIRST_EXPERT = "model.layers.0.block_sparse_moe.experts.0.w1.W_q"
 
 
 def _hqq_bytes(weights: int, bits: int, group: int, scale_group: int) -> int:
-    """A byte each for a group's zero and scale, and two FP16 values for a group of scales."""
+    """Count the packed weights, a byte each for a group's zero and scale, and two FP16 values per group of scales."""
     return weights * bits // 8 + 2 * weights // group + 4 * weights // group // scale_group
 
 
@@ -42,17 +42,19 @@ class MixtralOffloading(Engine):
             raise AutosplitError(f"--offload-per-layer takes 0 to {_EXPERTS - 1}: a swap needs one expert on the card.")
         trunk = _hqq_bytes(_ATTENTION_WEIGHTS, 4, 64, 256) + 4 * _VOCABULARY * _HIDDEN
         cache = 4 * _LAYERS * _KV_WIDTH * context
-        # A prompt in one pass: the cache twice over, logits in FP16 and FP32, and one expert's three activations.
+        # The prompt runs in one pass. It needs two copies of the cache,
+        # logits in FP16 and FP32, and one expert's three activations.
         running = 2 * cache + context * (6 * _VOCABULARY + 6 * _WIDTH)
         loading = 2 * _ATTENTION_WEIGHTS  # build_model first makes FP16 attention on the card
         for offloaded in range(_EXPERTS) if given is None else [given]:
-            main, away = _LAYERS * (_EXPERTS - offloaded), _LAYERS * offloaded
-            experts = (main + _BUFFERS + 1) * segment_for(self._expert)  # one is the template
-            pinned = (away + _BUFFERS) * pinned_block(self._expert)
+            on_gpu = _LAYERS * (_EXPERTS - offloaded)
+            on_cpu = _LAYERS * offloaded
+            experts = (on_gpu + _BUFFERS + 1) * segment_for(self._expert)  # the extra one is the engine's template
+            pinned = (on_cpu + _BUFFERS) * pinned_block(self._expert)
             settings = {
                 "offload_per_layer": offloaded,
-                "main_size": main,
-                "offload_size": away,
+                "main_size": on_gpu,
+                "offload_size": on_cpu,
                 "buffer_size": _BUFFERS,
             }
             line = f"OffloadConfig({', '.join(f'{name}={value}' for name, value in settings.items())})"
@@ -85,7 +87,7 @@ class MixtralOffloading(Engine):
 
 
 def _expert_in(folder: Path) -> int | None:
-    """The engine's own checkpoint has a file for each expert."""
+    """Return the bytes of one expert if `folder` is the engine's own checkpoint, which has a file for each expert."""
     if not (index := folder / "model.safetensors.index.json").is_file():
         return None
     files = read_json(index, "Download it again.").get("weight_map")

@@ -16,8 +16,8 @@ from autosplit.profiler import read_model
 
 class _Quantization(NamedTuple):
     group: int  # weights that share a scale
-    packed: int  # the bytes of a group, without it
-    item: int  # of the type that it computes in
+    packed: int  # bytes per group, not counting the scale
+    item: int  # bytes per value of the compute type
     retired: bool = False  # only the builds of 2023 had it
 
 
@@ -30,9 +30,9 @@ _QUANTIZATIONS = {
     "q3f16_1": _Quantization(40, 16, 2),
 }
 _OFFERED = ("q0f16", "q4f16_1", "q3f16_1")
-_UTILIZATION = 0.85  # gpu_memory_utilization, which is of the total and not of what is free
+_UTILIZATION = 0.85  # gpu_memory_utilization, a share of the card's total memory and not of its free memory
 _CHUNKS, _CONTEXT_STEP, _LEAST_CONTEXT = (2048, 1024, 512, 256), 256, 1024
-_RETIRED_SCRATCH_TOKENS = 2048  # whatever the prompt and the settings
+_RETIRED_SCRATCH_TOKENS = 2048  # the builds of 2023 sized their attention scratch for this, whatever the prompt
 
 
 class Mlc(Engine):
@@ -46,14 +46,16 @@ class Mlc(Engine):
             raise AutosplitError(f"autosplit cannot size {checkpoint.architecture} for MLC LLM: only plain attention.")
 
     def candidates(self, choices: Choices, card: Card) -> Iterator[Candidate]:
-        """More bits come before more context, as long as that is a usable one."""
+        """Prefer more bits per weight to more context, as long as _LEAST_CONTEXT tokens fit."""
         limit = self._checkpoint.dimensions.max_context or 2048
         steps = range(round_up(limit, _CONTEXT_STEP) - _CONTEXT_STEP, _LEAST_CONTEXT - 1, -_CONTEXT_STEP)
         contexts = [choices["context"]] if "context" in choices else [limit, *steps]
-        for name in [_named(choices["quantization"])] if "quantization" in choices else _OFFERED:
+        names = [_named(choices["quantization"])] if "quantization" in choices else _OFFERED
+        chunks = [choices["chunk"]] if "chunk" in choices else _CHUNKS
+        for name in names:
             weights, largest = self._weights(_QUANTIZATIONS[name])
             for context in contexts:
-                for chunk in [choices["chunk"]] if "chunk" in choices else _CHUNKS:
+                for chunk in chunks:
                     yield self._candidate(name, weights, largest, context, min(chunk, context), card)
 
     def alternatives(self, choices: Choices) -> Iterator[tuple[str, Choices]]:
@@ -72,16 +74,16 @@ class Mlc(Engine):
         ]
 
     def _weights(self, quantization: _Quantization) -> tuple[int, tuple[int, int]]:
-        """Their bytes, and the shape of the largest matrix in a layer."""
+        """Return the bytes of all weights, and the shape of the largest matrix in a layer."""
         checkpoint, group = self._checkpoint, quantization.group
-        table = (checkpoint.dimensions.hidden, checkpoint.dimensions.vocabulary)
+        embeddings = (checkpoint.dimensions.hidden, checkpoint.dimensions.vocabulary)
+        tables = [embeddings, embeddings] if checkpoint.head else [embeddings]  # an untied head has the same shape
         shapes = [(matrix.inputs, matrix.outputs) for matrix in checkpoint.matrices()]
-        groups = sum(
-            -(-inputs // group) * outputs for inputs, outputs in [*shapes, *[table] * (1 + bool(checkpoint.head))]
-        )
+        groups = sum(round_up(inputs, group) // group * outputs for inputs, outputs in shapes + tables)
         inputs, outputs = max(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]))
-        gated = any(matrix.role == "gate" for matrix in checkpoint.matrices())  # it joins gate and up
-        return groups * (quantization.packed + quantization.item), (inputs, outputs * (1 + gated))
+        if any(matrix.role == "gate" for matrix in checkpoint.matrices()):
+            outputs *= 2  # MLC fuses the gate and up projections into one matrix
+        return groups * (quantization.packed + quantization.item), (inputs, outputs)
 
     def _candidate(
         self, name: str, weights: int, largest: tuple[int, int], context: int, chunk: int, card: Card
@@ -93,11 +95,12 @@ class Mlc(Engine):
             48 * MIB + 8 * chunk * (model.heads + 1) + 4 * chunk * model.head_dim * (model.heads + model.kv_heads)
         )
         workspaces += 4 * chunk + 2 * (2 * chunk + 1) * queries + int(16.125 * model.vocabulary)
-        unpacked = item * largest[0] * largest[1] * (quantization.group > 1)  # for a prompt; fused only for one token
+        # Prefill dequantizes a whole matrix at a time. Only single-token decoding has a fused kernel.
+        dequantized = item * largest[0] * largest[1] if quantization.group > 1 else 0
         # The engine doubles what its largest function needs.
-        temporaries = 2 * (unpacked + item * chunk * (4 * model.hidden + 2 * largest[1]))
+        temporaries = 2 * (dequantized + item * chunk * (4 * model.hidden + 2 * largest[1]))
         if quantization.retired:
-            temporaries = unpacked + 2 * 4 * model.heads * _RETIRED_SCRATCH_TOKENS**2
+            temporaries = dequantized + 2 * 4 * model.heads * _RETIRED_SCRATCH_TOKENS**2
         settings = {"quantization": name, "context_window_size": context, "prefill_chunk_size": chunk}
         lines = [
             f"mlc_llm convert_weight ... --quantization {name}",
@@ -111,9 +114,9 @@ class Mlc(Engine):
             "workspaces": workspaces,
             "temporary buffers (an estimate)": temporaries,
         }
-        limit = (
-            None if quantization.retired else int(_UTILIZATION * (card.total_bytes - hidden_bytes(card.total_bytes)))
-        )
+        limit = None
+        if not quantization.retired:
+            limit = int(_UTILIZATION * (card.total_bytes - hidden_bytes(card.total_bytes)))
         return Candidate(settings | {"mode": "interactive"}, lines, sum(sizes.values()), sizes=sizes, gpu_limit=limit)
 
 
