@@ -1,1 +1,1 @@
-"""text-generation-webui and TabbyAPI: the launcher, the hook that it starts them with, and their settings files."""
+"""Support for the hosts, text-generation-webui and TabbyAPI: the launcher, the hook, and their settings files."""

@@ -1,4 +1,4 @@
-"""The variables that carry the hook from the launcher to the host, and no further."""
+"""The environment variables that carry the hook from the launcher to the host, but not to the host's children."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _LAUNCH, _HOOK, _OWN_BASH_ENV = "AUTOSPLIT_RUN", "AUTOSPLIT_RUN_HOOK", "AUTOSPLI
 
 def with_hook(environment: Mapping[str, str], launch: dict[str, Any]) -> dict[str, str]:
     changed = dict(environment)
-    take_hook_out(changed)  # of an outer `autosplit run`
+    remove_hook(changed)  # in case this runs inside another `autosplit run`
     return changed | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), changed.get("PYTHONPATH")])),
         "BASH_ENV": str(STARTUP / "keep_path.sh"),
@@ -28,7 +28,7 @@ def launch_in(environment: Mapping[str, str]) -> dict[str, Any]:
     return dict(json.loads(environment[_LAUNCH]))
 
 
-def take_hook_out(environment: MutableMapping[str, str]) -> None:
+def remove_hook(environment: MutableMapping[str, str]) -> None:
     if environment.pop(_LAUNCH, None) is None:
         return
     hook = environment.pop(_HOOK, None)

@@ -1,4 +1,4 @@
-"""`autosplit run`: start a command so that the host in it gets the hook."""
+"""`autosplit run`: start a command so that autosplit's hook is installed in the host that it launches."""
 
 from __future__ import annotations
 
@@ -26,22 +26,22 @@ from autosplit.hosts.recognition import TABBY, WEBUI, host_in
 from autosplit.loaders.software import software_on
 
 _CLEARS_PATH = re.compile(rb'^([ \t@]*set[ \t]+)"?PYTHONPATH="?(?=[ \t]*\r?$)', re.IGNORECASE | re.MULTILINE)
-_DEAF_PYTHON = re.compile(r"-[bBdOqsuv]*[IES][A-Za-z]*")
+_FLAG_THAT_SKIPS_HOOK = re.compile(r"-[bBdOqsuv]*[IES][A-Za-z]*")
 
 
-def _doubts(command: Sequence[str]) -> Iterator[str]:
-    """Why the hook may find nothing to do."""
+def _hook_warnings(command: Sequence[str]) -> Iterator[str]:
+    """Yield the reasons why the hook may have no effect on this command."""
     folders = [Path.cwd(), *(Path(word).parent for word in command)]
     if not any(host_in(folder) or host_in(folder / WEBUI) for folder in folders):
         yield f"Neither {WEBUI} nor {TABBY} is here. If the command starts one, run it from that folder."
-    if Path(command[0]).name.lower().startswith("python") and _DEAF_PYTHON.fullmatch("".join(command[1:2])):
+    if Path(command[0]).name.lower().startswith("python") and _FLAG_THAT_SKIPS_HOOK.fullmatch("".join(command[1:2])):
         yield f"With {command[1]}, Python does not run autosplit's hook, so `auto` will not work. Leave it out."
 
 
 def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *, fit_context: bool) -> int:
-    """Except on Windows, the command takes this process's place, and so gets its signals and gives its exit status."""
+    """Run the command. Except on Windows it replaces this process, so signals and the exit status are its own."""
     program = _find(command[0])
-    # A checkout goes first, as it does for this process. A folder of installed packages keeps its place.
+    # The planner's process gets this process's import path. If autosplit's own folder is not on it, that goes first.
     path, own = [entry for entry in sys.path[1:] if entry], str(STARTUP.parents[2])
     launch = {
         "python": sys.executable,
@@ -58,8 +58,8 @@ def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *
             del environment["LLAMA_ARG_TENSOR_SPLIT"]
     else:
         environment = with_hook(os.environ, launch)
-        for doubt in _doubts(command):
-            warn(doubt)
+        for warning in _hook_warnings(command):
+            warn(warning)
     return _start(program, command, environment)
 
 
@@ -67,7 +67,7 @@ def _start(program: str, command: Sequence[str], environment: dict[str, str]) ->
     try:
         if sys.platform == "win32":
             return _wait_for(program, command[1:], environment)
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, which the command would inherit
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
             signal.signal(ignored, signal.SIG_DFL)
         os.execve(program, list(command), environment)
     except OSError as error:
@@ -77,7 +77,10 @@ def _start(program: str, command: Sequence[str], environment: dict[str, str]) ->
 
 
 def keeping_path(script: bytes) -> bytes | None:
-    """A copy of a batch file that clears PYTHONPATH, which keeps the hook and runs from anywhere. None for others."""
+    """Rewrite a batch file that clears PYTHONPATH so that it keeps the hook, and so that it runs from any folder.
+
+    Returns None if the file does not clear PYTHONPATH.
+    """
     if not _CLEARS_PATH.search(script):
         return None
     script = _CLEARS_PATH.sub(rb'\1"PYTHONPATH=%AUTOSPLIT_RUN_HOOK%"', script)
@@ -96,8 +99,10 @@ def _find(program: str) -> str:
 
 
 def _checked(options: Options) -> dict[str, Any]:
-    """A mistake should show now, and not at the first load."""
-    strategy_from(options), reserve_last_from(options), software_on([], options.get("assume"))
+    """Validate the options now, so that a mistake shows at launch and not at the first load."""
+    strategy_from(options)
+    reserve_last_from(options)
+    software_on([], options.get("assume"))
     checked: dict[str, Any] = dict(options)
     for name in ("reserve", "overhead"):
         for word in size_words(checked.get(name, [])):
@@ -110,7 +115,7 @@ def _checked(options: Options) -> dict[str, Any]:
 
 
 def _wait_for(program: str, arguments: Sequence[str], environment: dict[str, str]) -> int:
-    """The console sends Ctrl-C to the host as well, which then decides when to end."""
+    """Run the host on Windows. Ctrl-C is ignored here, because the console also sends it to the host."""
     path = Path(program).absolute()
     with tempfile.TemporaryDirectory() as scratch:
         if path.suffix.lower() in (".bat", ".cmd") and (copy := keeping_path(path.read_bytes())):

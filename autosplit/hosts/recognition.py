@@ -13,7 +13,7 @@ def host_in(folder: Path) -> str | None:
 
 
 def source_of(file: Path) -> str:
-    """Empty if it cannot be read."""
+    """Return the text of a file, or "" if it cannot be read."""
     try:
         return file.read_text(encoding="utf-8", errors="replace")
     except (OSError, ValueError):

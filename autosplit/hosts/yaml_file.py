@@ -64,18 +64,25 @@ class YamlFile:
         return values
 
     def with_values(self, key: str, values: Mapping[str, Any]) -> YamlFile:
-        """By the first edit that keeps every comment and reads back as wanted: anchors can spread a change."""
+        """Return the file with `values` set in the section `key`.
+
+        The least invasive edit is tried first. An edit is accepted only if it keeps every comment and parses to the
+        wanted content, because YAML anchors can spread a change to other sections.
+        """
         wanted = self.content | {key: self.section(key) | dict(values)}
         if wanted == self.content:
             return self
         edits = [self._by_lines if key in self.content else self._appended, self._rewritten]
         for edit in edits:
             text = edit(key, values)
-            text = _BOM * self.new.startswith(_BOM) + (text.replace("\n", "\r\n") if "\r\n" in self.new else text)
+            if "\r\n" in self.new:
+                text = text.replace("\n", "\r\n")
+            if self.new.startswith(_BOM):
+                text = _BOM + text
+            changed = replace(self, new=text)
+            lost_comments = _comments(self._plain) - _comments(changed._plain)
             try:
-                if (changed := replace(self, new=text)).content == wanted and not _comments(self._plain) - _comments(
-                    changed._plain
-                ):
+                if changed.content == wanted and not lost_comments:
                     return changed
             except AutosplitError:
                 continue
@@ -92,7 +99,7 @@ class YamlFile:
         return "\n".join(difflib.unified_diff(old, new, str(self.path), str(self.path), lineterm=""))
 
     def write(self) -> Path | None:
-        """Returns the backup, which never replaces an earlier one."""
+        """Write the file, and return the path of its backup. An earlier backup is never overwritten."""
         target, backup = self.path.resolve(), None
         try:
             if self.old is not None:
@@ -111,13 +118,17 @@ class YamlFile:
         return self.new.removeprefix(_BOM).replace("\r\n", "\n")
 
     def _appended(self, key: str, values: Mapping[str, Any]) -> str:
-        return self._plain + "\n" * (self._plain[-1:] not in ("", "\n")) + _dumped(_editor(), {key: dict(values)})
+        text = self._plain
+        if text and not text.endswith("\n"):
+            text += "\n"
+        return text + _dumped(_editor(), {key: dict(values)})
 
     def _by_lines(self, key: str, values: Mapping[str, Any]) -> str:
-        """For a section with a key on each line. All other lines stay as they are."""
+        """Edit a section that has one key on each line, and leave all other lines as they are."""
         lines, old = self._plain.removesuffix("\n").split("\n"), self.section(key)
         document = _editor().load(self._plain)
-        first, places = document.lc.key(key)[0], getattr(getattr(document[key], "lc", None), "data", None) or {}
+        first = document.lc.key(key)[0]
+        places = getattr(getattr(document[key], "lc", None), "data", None) or {}  # each key's line and column
         indent = next((place[1] for place in places.values()), 2)
         changed = {name: value for name, value in values.items() if name not in old or old[name] != value}
 
@@ -125,12 +136,15 @@ class YamlFile:
             return " " * indent + _dumped(_editor(), {name: values[name]}).rstrip()
 
         def end_of(start: int, column: int) -> int:
-            """After the last line of the entry that begins there. A list's dashes may stand under its key."""
+            """Return the index after the last line of the entry whose key is at line `start` and `column`."""
             end = start + 1
             for number in range(end, len(lines)):
                 text = lines[number].lstrip()
                 if text and not text.startswith("#"):
-                    if len(lines[number]) - len(text) + text.startswith("- ") <= column:
+                    depth = len(lines[number]) - len(text)
+                    if text.startswith("- "):  # a list's dashes may be in the same column as its key
+                        depth += 1
+                    if depth <= column:
                         break
                     end = number + 1
             return end

@@ -1,6 +1,7 @@
 """What runs inside the host. Only the standard library may be used: hosts pin old releases of our dependencies.
 
-sitecustomize.py lends the package for one import, so every module of ours has to be imported at the top.
+sitecustomize.py makes autosplit importable only while it imports this package. So code that runs in the host must
+import autosplit's modules at the top of the file, never inside a function.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from autosplit.hosts.environment import launch_in, take_hook_out
+from autosplit.hosts.environment import launch_in, remove_hook
 from autosplit.hosts.hook.session import Patches, Session
 from autosplit.hosts.hook.tabby import Tabby
 from autosplit.hosts.hook.webui import WebUI
@@ -30,30 +31,30 @@ def install() -> None:
     script = Path(sys.argv[0])
     host = host_in(script.parent)
     if host and script.name in _MAIN_SCRIPTS:
-        watcher.claim(host)
+        watcher.attach_to(host)
     elif not (host or host_in(Path()) or script.name in _INSTALLERS):
-        take_hook_out(os.environ)
+        remove_hook(os.environ)
 
 
 class _Watcher:
-    """Recognises the host by its first import, and patches each of its modules before any other can copy a name."""
+    """An import hook that recognises the host by its first import.
+
+    It patches each of the host's modules right after it is executed, before another module can import a name from it.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._patches: Patches | None = None
 
-    def claim(self, host: str) -> None:
-        take_hook_out(os.environ)
+    def attach_to(self, host: str) -> None:
+        remove_hook(os.environ)
         self._patches = _HOSTS[host](self._session).patches()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if (
-            self._patches is None
-            and path
-            and name.startswith(_PACKAGES)
-            and (host := host_in(Path(next(iter(path))).parent))
-        ):
-            self.claim(host)
+        if self._patches is None and path and name.startswith(_PACKAGES):
+            package_folder = Path(next(iter(path)))
+            if host := host_in(package_folder.parent):
+                self.attach_to(host)
         if (patch := (self._patches or {}).get(name)) is None:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))

@@ -20,9 +20,9 @@ from autosplit.common.text import printable
 
 Patches = dict[str, Callable[[ModuleType], None]]
 
-# Isolated, because the host's PYTHONPATH and folder are not for autosplit's interpreter.
+# This runs in isolated mode (-I), because the host's PYTHONPATH and folder are not for autosplit's interpreter.
 _SERVICE = "import sys; sys.path[:] = sys.argv[1:]; from autosplit.hosts.service import serve; serve()"
-_PATIENCE = 600.0  # seconds. The first load on new cards also tests copies between them
+_TIMEOUT_SECONDS = 600.0  # long, because the first load on new cards also tests copies between them
 _LOGPROBS = (
     "Log-probabilities or perplexity for a whole prompt need memory beyond the plan: autosplit run --reserve-last."
 )
@@ -37,23 +37,26 @@ class Unplanned(Exception):
 
 
 @dataclass
-class Load:
-    """One load, in the terms of `autosplit.plan`."""
+class HostLoad:
+    """A load that the host is about to make, translated into the arguments of `autosplit.plan`."""
 
     model: str
     options: dict[str, Any]
     spellings: dict[str, str]  # the host's names for our options
-    settings: dict[str, int] = field(default_factory=dict)  # these four are the fields of `Hosted`
+    settings: dict[str, int] = field(default_factory=dict)  # this field and the next three are those of `Hosted`
     draft_settings: dict[str, Any] = field(default_factory=dict)
     samples_on_first_card: bool = False
     has_settings: bool = True
-    may_shorten: bool = False  # the context, as if with --fit-context
+    may_shorten: bool = False  # the planner may shorten the context, as if --fit-context had been given
     seen: dict[str, bool] = field(default_factory=dict)  # whether a library is in use, where that is known for sure
+
+
+Load = HostLoad  # the name that hosts/llama_server.py imports
 
 
 @dataclass
 class Answer:
-    planned: bool  # or else the user's numbers were checked
+    planned: bool  # False if the user gave numbers, which were only checked
     split: str
     cache_tokens: int
     recipe: Recipe
@@ -67,7 +70,7 @@ class Session:
     def __init__(self, launch: dict[str, Any]) -> None:
         self.launch = launch
         self._said: set[str] = set()
-        self._distrusts_peers = False  # then they need no further test
+        self._peer_fix_in_use = False  # once it is, direct copies between the cards need no further test
 
     def say(self, text: str) -> None:
         print(printable(f"autosplit: {text}"), file=sys.stderr, flush=True)
@@ -80,14 +83,20 @@ class Session:
     def step_aside(self, reason: object) -> None:
         self.say_once(f"{str(reason).rstrip('.')}. This load is left to the host, with no split.")
 
-    def look_ahead(self, load: Load, word: str, *, in_child: bool = False) -> None:
-        """Raises Refused if the load would not fit even with the present model gone, which may be `in_child`."""
+    def look_ahead(self, load: HostLoad, word: str, *, in_child: bool = False) -> None:
+        """Before the current model is unloaded, raise Refused if the new one would not fit even without it.
+
+        `in_child` means that the current model runs in a child process, as llama-server does.
+        """
         reply = self._ask(load, word, preliminary=True, all_freed=in_child)
         if reply["outcome"] == "refused":
             self._refuse(f"{reply['message']}\nThe model that was loaded is still in place.")
 
-    def prepare(self, load: Load, value: Any) -> Answer:
-        """Plan for a word, or check numbers, with no model loaded. Raises Refused or Unplanned."""
+    def prepare(self, load: HostLoad, value: Any) -> Answer:
+        """Plan a split for a keyword, or check the user's numbers. No model may be loaded.
+
+        Raises Refused or Unplanned.
+        """
         release_memory()
         reply = self._ask(load, value, preliminary=False)
         if reply["outcome"] == "refused":
@@ -97,19 +106,24 @@ class Session:
         if reply["outcome"] in ("unplanned", "misspelt"):
             raise Unplanned(reply["message"])
         answer = Answer(reply["outcome"] == "planned", reply["split"], reply["cache_tokens"], Recipe(**reply["recipe"]))
-        self._distrusts_peers |= answer.recipe.peer_fix
-        for text in filter(None, [reply["message"], *reply["notes"]]):
-            self.say(text)
-        for warning in [*reply["warnings"], *[_LOGPROBS] * (answer.planned and answer.adapter.in_python)]:
+        if answer.recipe.peer_fix:
+            self._peer_fix_in_use = True
+        for text in [reply["message"], *reply["notes"]]:
+            if text:
+                self.say(text)
+        for warning in reply["warnings"]:
             self.say_once(f"warning: {warning}")
-        for assumption in reply["assumptions"] * answer.planned:
-            self.say_once(f"assumed: {assumption}")
+        if answer.planned:
+            if answer.adapter.in_python:
+                self.say_once(f"warning: {_LOGPROBS}")
+            for assumption in reply["assumptions"]:
+                self.say_once(f"assumed: {assumption}")
         if answer.adapter.in_python and (answer.planned or not answer.recipe.device_map):
             self._set_up(answer.adapter)
         return answer
 
     def _set_up(self, adapter: Adapter) -> None:
-        """Its variables and the peer fix. Importing torch is left to the host."""
+        """Apply the plan's environment variables and the peer-copy fix. Importing torch is left to the host."""
         try:
             if "torch" in sys.modules:
                 adapter.start_cuda()
@@ -119,17 +133,21 @@ class Session:
         except (AutosplitError, ImportError) as error:
             self.say(f"warning: {error}")
 
-    def _ask(self, load: Load, value: Any, *, preliminary: bool, all_freed: bool = False) -> dict[str, Any]:
-        holdings = {card: [free, held, held * preliminary] for card, (free, held) in cuda.holdings().items()}
+    def _ask(self, load: HostLoad, value: Any, *, preliminary: bool, all_freed: bool = False) -> dict[str, Any]:
+        holdings = {}
+        for card, (free, reserved) in cuda.holdings().items():
+            releasable = reserved if preliminary else 0  # in a look-ahead, the current model is still to be unloaded
+            holdings[card] = [free, reserved, releasable]
         here = {"python": sys.executable, "path": [str(entry) for entry in sys.path], "pid": os.getpid()}
         request = asdict(load) | here | {"launch": self.launch, "value": value, "holdings": holdings}
         request["all_freed"] = all_freed
+        request["probe"] = not (preliminary or self._peer_fix_in_use)
         try:
             done = subprocess.run(
                 [self.launch["python"], "-I", "-c", _SERVICE, *self.launch["path"]],
-                input=json.dumps(request | {"probe": not (preliminary or self._distrusts_peers)}, default=str).encode(),
+                input=json.dumps(request, default=str).encode(),
                 capture_output=True,
-                timeout=_PATIENCE,
+                timeout=_TIMEOUT_SECONDS,
             )
             if done.returncode == 0:
                 return dict(json.loads(done.stdout.splitlines()[-1]))
@@ -139,13 +157,13 @@ class Session:
         return {"outcome": "unplanned", "message": f"The planner failed ({problem}). Please report this."}
 
     def _refuse(self, message: str) -> None:
-        """At start-up nothing catches it, and the message is all that the user needs."""
+        """Print the message and raise Refused. If nothing catches that, as at start-up, its traceback is hidden."""
         self.say(message)
-        if not getattr(usual := sys.excepthook, "hides_refusals", False):
+        if not getattr(original_hook := sys.excepthook, "hides_refusals", False):
 
             def quietly(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
                 if not isinstance(error, Refused):
-                    usual(kind, error, trace)
+                    original_hook(kind, error, trace)
 
             quietly.hides_refusals = True  # type: ignore[attr-defined]
             sys.excepthook = quietly
@@ -153,7 +171,7 @@ class Session:
 
 
 def release_memory() -> None:
-    """No host does this after a failed load, which then dooms the next."""
+    """Free what earlier loads left on the cards. No host does this after a failed load, so the next would fail too."""
     if cuda.has_started():
         for adapter in ADAPTERS.values():
             adapter.forget_models()

@@ -13,7 +13,7 @@ from typing import Any
 
 from autosplit.common.split_words import AUTO, is_blank, word_in
 from autosplit.common.units import PAGE_TOKENS
-from autosplit.hosts.hook.session import Load, Patches, Refused, Session, Unplanned
+from autosplit.hosts.hook.session import HostLoad, Patches, Refused, Session, Unplanned
 
 SPELLINGS = {
     "--context": "max_seq_len",
@@ -24,20 +24,20 @@ SPELLINGS = {
 }
 SEQUENCES, STATE_SLOTS = 128, 4  # the defaults of max_batch_size, without and with recurrent states
 _DRAFT_TOKENS = 4
-_QUANTIZED = re.compile(r"Q[468]|[2-8]\s*,\s*[2-8]")  # anything else means FP16 to it
+_QUANTIZED = re.compile(r"Q[468]|[2-8]\s*,\s*[2-8]")  # anything else means FP16 to TabbyAPI
 
 
 class Tabby:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._given = _take_word(sys.argv)
-        self._word = self._given or (AUTO if session.launch["fit_context"] else None)
+        self._command_line_keyword = _pop_keyword(sys.argv)
+        self._default_keyword = self._command_line_keyword or (AUTO if session.launch["fit_context"] else None)
 
     def patches(self) -> Patches:
         return {"common.model": self._patch}
 
     def _patch(self, module: Any) -> None:
-        if self._given and (config := getattr(module, "config", None)):  # flags outrank config.yml
+        if self._command_line_keyword and (config := getattr(module, "config", None)):  # flags outrank config.yml
             config.model.gpu_split = []
             config.model_defaults.pop("gpu_split", None)
         self._patch_inline_loading(module)
@@ -46,7 +46,7 @@ class Tabby:
         @functools.wraps(merge)
         async def apply_load_defaults(model_path: Path, **kwargs: Any) -> Any:
             settings = await merge(model_path, **kwargs)
-            return await _off_the_loop(self._resolved, model_path, settings)
+            return await _in_thread(self._resolved, model_path, settings)
 
         module.apply_load_defaults = apply_load_defaults
         if (load := getattr(module, "load_model_gen", None)) is None:
@@ -54,10 +54,10 @@ class Tabby:
 
         @functools.wraps(load)
         async def load_model_gen(model_path: Path, **kwargs: Any) -> AsyncIterator[Any]:
-            working = getattr(module, "container", None)
-            if getattr(working, "loaded", False) and _folder_of(working) != Path(model_path).resolve():
-                await _off_the_loop(self._look_ahead, model_path, await merge(model_path, **kwargs))
-            del working  # or it would outlive its unloading
+            current_model = getattr(module, "container", None)
+            if getattr(current_model, "loaded", False) and _folder_of(current_model) != Path(model_path).resolve():
+                await _in_thread(self._look_ahead, model_path, await merge(model_path, **kwargs))
+            del current_model  # this reference would keep the old model alive after it is unloaded
             steps = load(model_path, **kwargs)
             try:
                 async for step in steps:
@@ -82,57 +82,59 @@ class Tabby:
 
         module.load_model = load_model
 
-    def _word_for(self, settings: dict[str, Any]) -> str | None:
+    def _keyword_for(self, settings: dict[str, Any]) -> str | None:
         split = settings.get("gpu_split")
-        return self._word if is_blank(split) else word_in(split)
+        return self._default_keyword if is_blank(split) else word_in(split)
 
     def _look_ahead(self, model: Path, settings: dict[str, Any]) -> None:
-        if word := self._word_for(settings):
+        if keyword := self._keyword_for(settings):
             with suppress(Unplanned):
-                self._session.look_ahead(_load_of(model, settings, planning=True), word)
+                self._session.look_ahead(_load_of(model, settings, planning=True), keyword)
 
     def _resolved(self, model: Path, settings: dict[str, Any]) -> dict[str, Any]:
-        word, draft = self._word_for(settings), dict(settings.get("draft_model") or {})
+        keyword, draft = self._keyword_for(settings), dict(settings.get("draft_model") or {})
         if word_in(draft.get("draft_gpu_split")):
             draft["draft_gpu_split"] = []
-        settings = {**settings, "draft_model": draft, **({"gpu_split": []} if word else {})}
-        if not word and is_blank(settings.get("gpu_split")):
+        settings = {**settings, "draft_model": draft}
+        if keyword:
+            settings["gpu_split"] = []
+        if not keyword and is_blank(settings.get("gpu_split")):
             self._session.say_once("TabbyAPI splits this model itself. To have it planned, add --gpu-split auto.")
             return settings
         try:
             answer = self._session.prepare(
-                _load_of(model, settings, planning=bool(word)), word or settings["gpu_split"]
+                _load_of(model, settings, planning=bool(keyword)), keyword or settings["gpu_split"]
             )
         except Unplanned as reason:
-            if word:
+            if keyword:
                 self._session.step_aside(reason)
             return settings
         if not answer.planned:
             return settings
         recipe = answer.recipe
-        # With one card it ignores a split, and a draft's own would clash with its reserve.
+        # With one card TabbyAPI ignores a split, and a draft split would clash with TabbyAPI's reserve.
         if recipe.draft_recipe and len(recipe.cards) > 1:
             draft["draft_gpu_split"] = recipe.draft_recipe.split
         sizes = {"max_seq_len": recipe.context, "cache_size": answer.cache_tokens, "chunk_size": recipe.chunk}
         return settings | sizes | {"gpu_split": recipe.split, "gpu_split_auto": False}
 
 
-def _take_word(argv: list[str]) -> str | None:
-    """Out of the command line, where TabbyAPI would reject it."""
-    word, position = None, 1
+def _pop_keyword(argv: list[str]) -> str | None:
+    """Remove `--gpu-split auto` or `profile:NAME` from argv, where TabbyAPI would reject it. Returns the keyword."""
+    keyword, position = None, 1
     while position < len(argv):
         flag, joined, value = argv[position].partition("=")
         found = word_in(value if joined else argv[position + 1 : position + 2])
         if flag in ("--gpu-split", "--gpu_split") and found:
-            word = found
+            keyword = found
             del argv[position : position + (1 if joined else 2)]
         else:
             position += 1
-    return word
+    return keyword
 
 
-def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> Load:
-    """ExllamaV3Container.create."""
+def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLoad:
+    """Translate TabbyAPI's settings as its ExllamaV3Container.create reads them. Raises Unplanned."""
     draft = settings.get("draft_model") or {}
     mode = draft.get("draft_mode") or "model"
     draft_name = draft.get("draft_model_name") if mode == "model" else None
@@ -144,26 +146,29 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> Load:
         f"drafting by {mode}": mode not in ("model", "ngram", "disabled"),
         "around a draft_gpu_split of your own": planning and draft_name and draft_split and not word_in(draft_split),
     }
-    for what in filter(unplanned.get, unplanned):
-        raise Unplanned(f"autosplit does not plan {what}")
+    for what, is_in_use in unplanned.items():
+        if is_in_use:
+            raise Unplanned(f"autosplit does not plan {what}")
     try:
         context, cache = (max(0, int(settings.get(name) or 0)) for name in ("max_seq_len", "cache_size"))
         chunk = max(PAGE_TOKENS, int(settings.get("chunk_size") or 2048))
         sequences = int(settings.get("max_batch_size") or 0)
-        guessed = int(draft.get("draft_num_tokens") or _DRAFT_TOKENS) if draft_name or mode == "ngram" else 0
+        draft_tokens = int(draft.get("draft_num_tokens") or _DRAFT_TOKENS) if draft_name or mode == "ngram" else 0
     except (TypeError, ValueError) as error:
         raise Unplanned(f"A size in this model's settings is not a number ({error})") from None
     options = {
         "loader": "exllamav3",
-        "context": context or None,  # the model's own
+        "context": context or None,  # None means the model's own limit
         "cache_tokens": cache or None,
         "cache": _cache(settings.get("cache_mode")),
         "chunk": chunk,
         "vision": bool(settings.get("vision")),
         "draft": draft_name and str(Path(draft.get("draft_model_dir") or "models", draft_name).absolute()),
     }
-    more = {"sequences": sequences or SEQUENCES, "state_slots": sequences or STATE_SLOTS, "draft_tokens": guessed}
-    return Load(str(Path(model).absolute()), options, SPELLINGS, more, {"cache": _cache(draft.get("draft_cache_mode"))})
+    more = {"sequences": sequences or SEQUENCES, "state_slots": sequences or STATE_SLOTS, "draft_tokens": draft_tokens}
+    return HostLoad(
+        str(Path(model).absolute()), options, SPELLINGS, more, {"cache": _cache(draft.get("draft_cache_mode"))}
+    )
 
 
 def _cache(mode: object) -> str:
@@ -174,6 +179,6 @@ def _folder_of(container: Any) -> Path:
     return Path(getattr(container, "model_dir", "")).resolve()
 
 
-async def _off_the_loop(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The server keeps answering while the planner runs."""
+async def _in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a function off the event loop, so that the server keeps answering while the planner runs."""
     return await importlib.import_module("asyncio").to_thread(function, *arguments)

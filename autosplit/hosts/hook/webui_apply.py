@@ -1,4 +1,4 @@
-"""What the web UI has no argument for: a device map, and a draft's own split. Each change lasts for one load."""
+"""Applying what the web UI has no argument for: a device map, and a draft's split. Each patch lasts for one load."""
 
 from __future__ import annotations
 
@@ -27,26 +27,29 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
 
 
 @contextmanager
 def applied(answer: Answer, args: Any) -> Iterator[None]:
     recipe = answer.recipe
     with ExitStack() as changes:
-        if getattr(args, "autosplit", False):  # ExLlamaV2's own, which would override the split
+        if getattr(args, "autosplit", False):  # ExLlamaV2's own autosplit would override the split
             changes.enter_context(replaced(args, "autosplit", False))
         if "torch" in sys.modules and answer.adapter.is_installed():
             if recipe.device_map:
-                _hand_over_map(answer, changes)
+                _inject_device_map(answer, changes)
             elif recipe.loader == "exllamav2" and recipe.draft_recipe:
                 _place_v2_draft(recipe.draft_recipe, changes)
             elif recipe.loader == "exllamav3" and (recipe.draft or recipe.vision):
-                _place_v3_companions(recipe, changes)
+                _place_v3_draft_and_vision(recipe, changes)
         yield
 
 
-def _hand_over_map(answer: Answer, changes: ExitStack) -> None:
+def _inject_device_map(answer: Answer, changes: ExitStack) -> None:
     package, class_name, method = _MAP_ENTRIES[answer.recipe.loader]
     kind = getattr(importlib.import_module(package), class_name)
     load = getattr(kind, method)
@@ -58,7 +61,7 @@ def _hand_over_map(answer: Answer, changes: ExitStack) -> None:
         model = load(*args, **kept | planned)
         if answer.recipe.peer_fix:
             copy_through_host(model)
-        for move in ("to", "cuda"):  # with which the host would now gather the model on one card
+        for move in ("to", "cuda"):  # the host calls these next, which would move the whole model to one card
             changes.enter_context(replaced(model, move, lambda *args, **kwargs: model))
         return model
 
@@ -66,7 +69,7 @@ def _hand_over_map(answer: Answer, changes: ExitStack) -> None:
 
 
 def _place_v2_draft(draft: Recipe, changes: ExitStack) -> None:
-    """Left to itself, it would fill the room that the main model needs for a long prompt."""
+    """Load the draft with its planned split, or it would fill the room that the main model needs for a long prompt."""
 
     def load_as_planned(model: Any, cache: Any, *args: Any, **kwargs: Any) -> None:
         model.load(draft.split)
@@ -75,10 +78,11 @@ def _place_v2_draft(draft: Recipe, changes: ExitStack) -> None:
     changes.enter_context(replaced(importlib.import_module("exllamav2").ExLlamaV2, "load_autosplit", load_as_planned))
 
 
-def _place_v3_companions(recipe: Recipe, changes: ExitStack) -> None:
-    """The host gives the draft the main model's split, and the vision tower none."""
+def _place_v3_draft_and_vision(recipe: Recipe, changes: ExitStack) -> None:
+    """Place both as planned. The host would give the draft the main model's split, and the vision tower no device."""
     kind = importlib.import_module("exllamav3").Model
-    load, drafts = kind.load, [draft for draft in [recipe.draft_recipe] if draft]
+    load = kind.load
+    drafts = [recipe.draft_recipe] if recipe.draft_recipe else []  # emptied once the draft has been loaded
 
     def load_as_planned(model: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("use_per_device"):

@@ -1,4 +1,4 @@
-"""From the web UI's arguments, in any era, to what the planner is asked."""
+"""Translating the web UI's arguments, in any of its releases, into a request to the planner."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from autosplit.hosts.hook import webui_llama
-from autosplit.hosts.hook.session import Load, Unplanned
+from autosplit.hosts.hook.session import HostLoad, Unplanned
 from autosplit.hosts.recognition import source_of
 
 SEQUENCES, STATE_SLOTS = 256, 16  # ExLlamaV3's defaults in Generator and Cache, which the web UI keeps
 _LOADERS = {name: name for name in ("exllama", "exllamav2", "exllamav3", "autogptq", "transformers")}
 _LOADERS["huggingface"] = "transformers"
 _DEFAULT_CONTEXT = 8192  # for a --ctx-size of 0
-_V3_QUANTIZED = re.compile(r"q[2-8](_q[2-8])?")  # anything else means FP16 to it
-_MODES = {  # the arguments with which a loader does something that is not planned
+_V3_QUANTIZED = re.compile(r"q[2-8](_q[2-8])?")  # anything else means FP16 to the web UI
+_UNPLANNED_MODES = {  # the arguments with which a loader does something that is not planned
     "exllamav2": ("enable_tp",),
     "exllamav3": ("enable_tp",),
     "autogptq": ("cpu", "cpu_memory", "triton", "checkpoint", "disable_exllama", "disable_exllamav2"),
@@ -40,14 +40,14 @@ def context_name(args: Any) -> str:
     return "ctx_size" if hasattr(args, "ctx_size") else "max_seq_len"
 
 
-def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
+def load_of(host_loader: str | None, model: str, shared: Any) -> HostLoad:
     if not is_planned(host_loader):
         raise Unplanned(f"autosplit does not plan for the loader {host_loader}")
     if is_llama(host_loader):
         return webui_llama.load_of_llama(model, shared.args)
     args, name = shared.args, str(host_loader).lower()
     loader, wrapped = _LOADERS[name.removesuffix("_hf")], name.endswith("_hf")
-    for mode in _MODES.get(loader, ()):
+    for mode in _UNPLANNED_MODES.get(loader, ()):
         if getattr(args, mode, None):
             raise Unplanned(f"autosplit does not plan {host_loader} with {mode}")
     folder = Path(args.model_dir, model).absolute()
@@ -56,14 +56,15 @@ def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
         "--gpu-split": "--gpu-split",
     }
     options = {"loader": loader, "context": getattr(args, context_name(args), None) or _DEFAULT_CONTEXT}
-    load = Load(str(folder), options, spellings, samples_on_first_card=wrapped or not loader.startswith("exllama"))
+    load = HostLoad(str(folder), options, spellings, samples_on_first_card=wrapped or not loader.startswith("exllama"))
     if loader in ("exllama", "autogptq"):
         load.model = str(_last_weights_file(folder))
     if loader in ("exllama", "exllamav2") and wrapped and getattr(args, "cfg_cache", False):
         load.settings["cache_copies"] = 2
     if loader in ("exllamav2", "exllamav3"):
         options["cache"] = _cache(args, loader)
-        spellings.update({"--cache": "--cache_type"} if hasattr(args, "cache_type") else {})
+        if hasattr(args, "cache_type"):
+            spellings["--cache"] = "--cache_type"
         options["draft"] = None if wrapped else _draft(args)
     draft_context = {"context": size} if (size := getattr(args, "ctx_size_draft", 0)) else {}
     load.may_shorten = not loader.startswith("exllama") and not _context_was_chosen(model, shared)
@@ -85,27 +86,28 @@ def load_of(host_loader: str | None, model: str, shared: Any) -> Load:
         attention = getattr(args, "attn_implementation", None) or "sdpa"
         if attention not in ("sdpa", "flash_attention_2"):
             raise Unplanned(f"autosplit does not plan {host_loader} with {attention} attention")
-        options["flash_attn"] = attention != "sdpa" or getattr(args, "use_flash_attention_2", None) or None
+        uses_flash = attention != "sdpa" or getattr(args, "use_flash_attention_2", None)
+        options["flash_attn"] = uses_flash or None
         load.settings["bfloat16"] = bool(getattr(args, "bf16", False))
     return load
 
 
 def _context_was_chosen(model: str, shared: Any) -> bool:
-    """The page has no box for it beside the loaders that take a map, and copies it from the model's config."""
-    name, read = (
-        context_name(shared.args),
-        getattr(sys.modules.get("modules.models_settings"), "get_model_metadata", None),
-    )
+    """Whether the user chose the context, for a loader that takes a device map.
+
+    The page has no context box for those loaders, and copies the value from the model's config.
+    """
+    name = context_name(shared.args)
     context = getattr(shared.args, name, None)
-    if name in getattr(shared, "provided_arguments", ()) and context == getattr(
-        getattr(shared, "original_args", None), name, None
-    ):
+    context_at_start = getattr(getattr(shared, "original_args", None), name, None)
+    if name in getattr(shared, "provided_arguments", ()) and context == context_at_start:
         return True
-    return not (read and read(model).get(name) == context)
+    read_metadata = getattr(sys.modules.get("modules.models_settings"), "get_model_metadata", None)
+    return not (read_metadata and read_metadata(model).get(name) == context)
 
 
 def _last_weights_file(folder: Path) -> Path:
-    """These loaders take the last that they find, unless they are shards."""
+    """Return the last weights file, which the web UI gives to ExLlama and AutoGPTQ, or the folder if it has shards."""
     files = list(folder.glob("*.safetensors"))
     return files[-1] if len(files) > 1 and "-of-" not in files[-1].name else folder
 
@@ -116,17 +118,23 @@ def _cache(args: Any, loader: str) -> str:
         return cache if _V3_QUANTIZED.fullmatch(cache) else "fp16"
     if hasattr(args, "cache_type"):
         return cache
-    return "fp8" if getattr(args, "cache_8bit", False) else "q4" if getattr(args, "cache_4bit", False) else cache
+    if getattr(args, "cache_8bit", False):
+        return "fp8"
+    if getattr(args, "cache_4bit", False):
+        return "q4"
+    return cache
 
 
 def _draft(args: Any) -> str | None:
     name = getattr(args, "model_draft", None) or "none"
-    folders = (Path(name), Path(args.model_dir, name)) if name.lower() != "none" else ()
+    if name.lower() == "none":
+        return None
+    folders = (Path(name), Path(args.model_dir, name))
     return next((str(folder.absolute()) for folder in folders if folder.is_dir()), None)
 
 
 def _attention_libraries(args: Any) -> dict[str, bool]:
-    """An installed flash-attn often fails to import, so ExLlamaV2 itself is asked."""
+    """Ask ExLlamaV2 which attention libraries it found, because an installed flash-attn often fails to import."""
     seen = {}
     if "torch" in sys.modules:
         try:

@@ -13,7 +13,10 @@ _HERE = Path(__file__).resolve().parent
 
 
 def _install() -> None:
-    """The package is lent without its dependencies, and its name is left free for a copy that the host may have."""
+    """Import the hook without autosplit's dependencies, then remove autosplit from sys.modules.
+
+    That leaves the name free, in case the host has its own copy of autosplit.
+    """
     package = sys.modules["autosplit"] = type(sys)("autosplit")
     package.__path__ = [str(_HERE.parent.parent)]
     try:
@@ -24,7 +27,7 @@ def _install() -> None:
     hook.install()
 
 
-def _run_the_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     from importlib.machinery import PathFinder
 
     spec = PathFinder.find_spec("sitecustomize")
@@ -40,4 +43,4 @@ try:
     elif "AUTOSPLIT_RUN" in os.environ:
         sys.stderr.write("autosplit: this Python is older than 3.10, so `auto` will not work in it.\n")
 finally:
-    _run_the_hidden_one()
+    _run_shadowed_sitecustomize()
