@@ -31,17 +31,20 @@ def main(args: list[str] | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except OSError as error:  # such as a full disk, or a folder that may not be entered
-        note("error", f"{error.strerror or error}{f': {error.filename}' * bool(error.filename)}. {_SYSTEM_FIX}")
+        where = f": {error.filename}" if error.filename else ""
+        note("error", f"{error.strerror or error}{where}. {_SYSTEM_FIX}")
         if error.errno == errno.ENOSPC:
             discard_output()
         sys.exit(BAD_INPUT)
     finally:
         if args is None:
-            gc.freeze()  # spares the collections at exit
+            gc.freeze()  # skips garbage collection at exit, which saves time
 
 
 def _warn_of_second_gpus(words: list[str]) -> None:
-    if sum(word.partition("=")[0] == "--gpus" for word in takewhile(lambda word: word != "--", words)) > 1:
+    own_words = takewhile(lambda word: word != "--", words)
+    flags = [word.partition("=")[0] for word in own_words]
+    if flags.count("--gpus") > 1:
         note("warning", "Only the last --gpus counted. List all cards in one, as in --gpus 4090,3060.")
 
 

@@ -58,7 +58,8 @@ def doctor(
     if model is None and (unused := [name for name in _PLANNING if name in options]):
         raise AutosplitError(f"--{unused[0].replace('_', '-')} is for planning, so it needs a log and --model.")
     findings = _examine(options, probe, as_json) if log is None else _explain(log, model, options, as_json)
-    raise typer.Exit(int(any(finding.severity == "fault" for finding in findings)))
+    has_fault = any(finding.severity == "fault" for finding in findings)
+    raise typer.Exit(1 if has_fault else 0)
 
 
 def _examine(options: Options, probe: bool, as_json: bool) -> Sequence[Finding]:
@@ -66,17 +67,22 @@ def _examine(options: Options, probe: bool, as_json: bool) -> Sequence[Finding]:
     from autosplit.doctor.probes import run_probes
     from autosplit.loaders.software import find_interpreter, find_software
 
+    def announce(step: str) -> None:
+        if not as_json:
+            note("probe", f"{step}...")
+
     python = options.get("python")
     checkup = check_machine(find_software(python, options.get("assume")))
     if probe and checkup.machine:
         interpreter = find_interpreter(python) if python else sys.executable
-        run_probes(checkup, checkup.machine, interpreter, lambda step: None if as_json else note("probe", f"{step}..."))
+        run_probes(checkup, checkup.machine, interpreter, announce)
     findings = sorted(checkup.findings, key=lambda finding: finding.severity)
     if as_json:
         show_json(_document(findings, checks=checkup.seen))
     else:
         seen = (wrap(text, f"  {name:<15}", " " * 17) for name, text in checkup.seen.items())
-        show("\n".join(["This machine", "", *seen, "", *(_lines(findings) if findings else ["  Nothing is wrong."])]))
+        found = _lines(findings) if findings else ["  Nothing is wrong."]
+        show("\n".join(["This machine", "", *seen, "", *found]))
     return findings
 
 
@@ -114,10 +120,10 @@ def _document(findings: Sequence[Finding], **more: Any) -> dict[str, Any]:
 def _lines(findings: Sequence[Finding]) -> Iterator[str]:
     quoted: set[str] = set()
     for number, finding in enumerate(findings, 1):
-        yield from [""] * (number > 1)
-        yield wrap(
-            f"{finding.cause}{' (note)' * (finding.severity == 'note')}: {finding.summary}", f"{number}. ", "   "
-        )
+        if number > 1:
+            yield ""
+        label = f"{finding.cause} (note)" if finding.severity == "note" else finding.cause
+        yield wrap(f"{label}: {finding.summary}", f"{number}. ", "   ")
         yield from (wrap(line, "   > ", "   > ") for line in finding.evidence if line not in quoted)
         yield wrap(f"Fix: {finding.fix}", "   ", "   ")
         quoted.update(finding.evidence)

@@ -20,6 +20,7 @@ _COUNTS = ("context", "chunk", "batch", "prompt_len", "gen_len")
 
 
 def _own(engines: str, text: str, metavar: str | None = None, **more: Any) -> Any:
+    """Make an option that only some engines take. Its help text starts with their names."""
     return typer.Option(metavar=metavar, help=f"{engines}: {text}", **more)
 
 
@@ -72,8 +73,10 @@ def _lines(result: Offload, engine: str) -> Iterator[str]:
         ["Memory", "GiB", ""],
         ["On the GPU, with CUDA", _gib(result.gpu_bytes), f"of {format_size(result.gpu_available_bytes)}"],
     ]
-    rows += [["Pinned on the host", _gib(result.pinned_bytes), limit]] * bool(result.pinned_bytes)
-    rows += [["In the host's RAM, in all", _gib(result.host_bytes), ""]] * bool(result.host_bytes)
+    if result.pinned_bytes:
+        rows.append(["Pinned on the host", _gib(result.pinned_bytes), limit])
+    if result.host_bytes:
+        rows.append(["In the host's RAM, in all", _gib(result.host_bytes), ""])
     rows += [["The parts, wherever they lie", "", ""]]
     rows += [[f"  {name}", _gib(size), ""] for name, size in result.sizes.items() if size]
     yield from ("", *(line.rstrip() for line in table(rows, left=1)))

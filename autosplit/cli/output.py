@@ -17,14 +17,17 @@ _PLAIN = str.maketrans("·█▓▒░", ".#=+-")
 
 
 def wrap(text: str, first: str = "", rest: str = "") -> str:
-    """Paths and flags stay in one piece, so that they can be copied."""
+    """Wrap text without breaking paths or flags, so that they can be copied."""
     return textwrap.fill(
         text, WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
     )
 
 
 def continued(line: str) -> Iterator[str]:
-    """A flag stays with its values. Python and the shell both go on after a backslash."""
+    """Break a long command into lines that end in a backslash, which both Python and the shell accept.
+
+    A flag stays on the same line as its values.
+    """
     first, *pieces = re.split(r" (?=-)|(?<=,) ", line)
     current = f"  {first}"
     for piece in pieces:
@@ -49,14 +52,16 @@ def show(text: str, stream: TextIO | None = None) -> None:
 
 
 def discard_output() -> None:
-    """Or the last flush fails again."""
+    """Redirect standard output to the null device, so that Python's flush at exit does not fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def note(kind: str, text: str) -> None:
     """Logs get each message on one line; only a terminal gets it wrapped."""
     lines = f"{kind}: {text}".split("\n")
-    show("\n".join(wrap(line, rest="  ") for line in lines) if sys.stderr.isatty() else "\n".join(lines), sys.stderr)
+    if sys.stderr.isatty():
+        lines = [wrap(line, rest="  ") for line in lines]
+    show("\n".join(lines), sys.stderr)
 
 
 def show_json(content: dict[str, Any]) -> None:

@@ -50,12 +50,10 @@ def list_profiles(as_json: Json = False) -> None:
         )
     if as_json:
         show_json({"schema_version": SCHEMA_VERSION, "profiles": found})
+    elif found:
+        show("\n".join(table(rows, left=3)))
     else:
-        show(
-            "\n".join(table(rows, left=3))
-            if found
-            else "There are no profiles. `autosplit plan --save NAME` saves one."
-        )
+        show("There are no profiles. `autosplit plan --save NAME` saves one.")
 
 
 @app.command("show")
@@ -66,13 +64,12 @@ def show_profile(name: Name, as_json: Json = False) -> None:
         show_json(profile.model_dump(mode="json"))
         return
     settings = profile.settings.model_dump(exclude_none=True)
-    facts = {
-        "Model": " ".join(filter(None, [profile.model.source, profile.model.revision])),
-        **({"Draft": f"{profile.draft.source}, split {profile.draft_split}"} if profile.draft else {}),
-        "Loader": " ".join(filter(None, [profile.loader.name, profile.loader.release])),
-        "Cards": f"{', '.join(card.name for card in profile.cards)} ({profile.platform})",
-        "Settings": " ".join(f"{key}={value}" for key, value in settings.items()),
-    }
+    facts = {"Model": " ".join(filter(None, [profile.model.source, profile.model.revision]))}
+    if profile.draft:
+        facts["Draft"] = f"{profile.draft.source}, split {profile.draft_split}"
+    facts["Loader"] = " ".join(filter(None, [profile.loader.name, profile.loader.release]))
+    facts["Cards"] = f"{', '.join(card.name for card in profile.cards)} ({profile.platform})"
+    facts["Settings"] = " ".join(f"{key}={value}" for key, value in settings.items())
     heading = title(name, profile.model.name, "verified" if profile.verified else "not verified")
     lines = [wrap(value, f"  {label:<10}", " " * 12) for label, value in facts.items()]
     show("\n".join([heading, "", f"  {split_words(profile.loader.name, profile.split)}", "", *lines]))
@@ -110,9 +107,11 @@ def apply_profile(
             note("dry run", "Nothing was written.")
         else:
             backup = change.file.write()
-            note("written", f"{change.file.path}." + f" The old file is {backup}." * bool(backup))
-            note(
-                "next", "Load the model again." if webui is None else "Restart the web UI, which reads it at start-up."
-            )
+            about_backup = f" The old file is {backup}." if backup else ""
+            note("written", f"{change.file.path}.{about_backup}")
+            if webui is None:
+                note("next", "Load the model again.")
+            else:
+                note("next", "Restart the web UI, which reads it at start-up.")
     for warning in change.warnings:
         note("warning", warning)

@@ -1,4 +1,4 @@
-"""The reports for people. Each fits 80 columns."""
+"""The human-readable reports. Each fits in 80 columns."""
 
 from __future__ import annotations
 
@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from autosplit.api.verification import Verification
 
 _KERNEL_SWITCHES = ("--no_flash_attn", "--no_xformers")
-_BAR = 48
+_BAR = 48  # the width of a card's memory bar
+# Column widths in the table of cards. A card's name is clipped to make room for the list of its layers.
 _SHORTEST_NAME, _NAME, _NAME_AND_LAYERS = 9, 18, 31
 
 
 def table(rows: Sequence[Sequence[str]], *, left: int) -> list[str]:
-    """The first `left` columns are text and the others figures."""
+    """Lay out rows in columns. The first `left` columns are aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  " + "  ".join(cell.ljust(widths[i]) if i < left else cell.rjust(widths[i]) for i, cell in enumerate(row))
@@ -47,7 +48,9 @@ def plan_report(plan: Plan, *, judged: bool = False) -> str:
 
 
 def _plan_title(plan: Plan) -> str:
-    tokens = f"{plan.batch} x " * (plan.batch > 1) + f"{plan.context:,} tokens"
+    tokens = f"{plan.context:,} tokens"
+    if plan.batch > 1:
+        tokens = f"{plan.batch} x {tokens}"
     return title(plan.model, plan.format, loader_named(plan.loader).title, tokens, f"{plan.cache.upper()} cache")
 
 
@@ -65,7 +68,8 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     yield _plan_title(plan)
     yield ""
     if not plan.fits:
-        yield wrap(f"{f'{_split_words(plan)} does' if judged else 'Does'} not fit. {plan.problem}", "  ", "  ")
+        verdict = f"{_split_words(plan)} does not fit." if judged else "Does not fit."
+        yield wrap(f"{verdict} {plan.problem}", "  ", "  ")
     elif judged:
         yield f"  {_split_words(plan)} fits."
     elif plan.device_map:
@@ -76,10 +80,14 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
         context, cache = host_options
-        words = [_split_words(plan), context, str(plan.context), *[cache, plan.cache] * (plan.cache != "fp16")]
-        # Where nothing is known, a plan holds either way. Otherwise the split depends on these.
-        kernels = [flag for flag in plan.flags if flag in _KERNEL_SWITCHES] * ("--no_flash_attn" in plan.flags)
-        yield from continued(" ".join([*words, *kernels]))
+        words = [_split_words(plan), context, str(plan.context)]
+        if plan.cache != "fp16":
+            words += [cache, plan.cache]
+        # If it is unknown whether flash-attn is installed, the plan holds either way and no switch is shown.
+        # A plan with --no_flash_attn holds only with its kernel switches.
+        if "--no_flash_attn" in plan.flags:
+            words += [flag for flag in plan.flags if flag in _KERNEL_SWITCHES]
+        yield from continued(" ".join(words))
     if plan.draft_split and plan.fits:
         yield wrap(f"and for the draft, {plan.draft_model}: {plan.draft_split}", "  ", "  ")
     yield ""
@@ -88,22 +96,27 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     yield wrap(_context_line(plan), "  ", "  ")
     if plan.env and plan.fits:
         yield ""
-        order = " (these cards differ, so their order has to be fixed)" * ("CUDA_VISIBLE_DEVICES" in plan.env)
-        yield f"  Set{order}:"
+        if "CUDA_VISIBLE_DEVICES" in plan.env:
+            yield "  Set (these cards differ, so their order has to be fixed):"
+        else:
+            yield "  Set:"
         yield from (f"  {name}={_short_uuids(value)}" for name, value in plan.env.items())
     yield from remedy_lines(plan.remedies)
 
 
 def _short_uuids(value: str) -> str:
-    """CUDA takes any prefix that tells the cards apart."""
+    """Shorten a list of GPU UUIDs. CUDA accepts any prefixes that tell the cards apart."""
     short = [word[:12] for word in value.split(",")]
     return ",".join(short) if value.startswith("GPU-") and len(set(short)) == len(short) else value
 
 
 def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:
-    yield from ("", "  What would fit:") if remedies else ()
+    if remedies:
+        yield ""
+        yield "  What would fit:"
     for number, remedy in enumerate(remedies, 1):
-        yield wrap(remedy.description + ":."[not remedy.flags], f"  {number}. ", "     ")
+        ending = ":" if remedy.flags else "."
+        yield wrap(remedy.description + ending, f"  {number}. ", "     ")
         if remedy.flags:
             yield wrap(" ".join(remedy.flags), " " * 7, " " * 7)
 
@@ -128,8 +141,15 @@ def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
         yield line
         yield from (" " * heading.index("Layers") + words for words in more)
         if gpu.contents:
-            short = f" short by {format_size(-gpu.headroom_bytes)}" * (gpu.headroom_bytes < 0)
-            yield f"    {_bar(gpu)}{short or f' keeps {format_size(gpu.reserve_bytes)}' * bool(gpu.reserve_bytes)}"
+            yield f"    {_bar(gpu)}{_bar_caption(gpu)}"
+
+
+def _bar_caption(gpu: GpuPlan) -> str:
+    if gpu.headroom_bytes < 0:
+        return f" short by {format_size(-gpu.headroom_bytes)}"
+    if gpu.reserve_bytes:
+        return f" keeps {format_size(gpu.reserve_bytes)}"
+    return ""
 
 
 def _parts(gpu: GpuPlan) -> list[int]:
@@ -146,7 +166,9 @@ def _bar(gpu: GpuPlan) -> str:
 def _context_line(plan: Plan) -> str:
     line = f"The cache takes {format_size(plan.cache_bytes_per_token)} per token. "
     if not plan.max_context:
-        return line + f"No context fits{' with this cache size and batch' * (plan.cache_tokens != plan.context)}."
+        if plan.cache_tokens != plan.context:
+            return line + "No context fits with this cache size and batch."
+        return line + "No context fits."
     line += f"Longest context: {plan.max_context:,} tokens"
     if plan.max_context == plan.model_max_context:
         return f"{line}, the model's limit."
@@ -168,7 +190,8 @@ def verification_report(result: Verification) -> str:
     lines += [line.rstrip() for line in table(rows, left=1)]
     if result.peer_copies:
         copies = ", ".join(f"{copy.source} to {copy.target} {copy.result}" for copy in result.peer_copies)
-        fixed = " They went through the host instead." * any(copy.result != "ok" for copy in result.peer_copies)
+        all_ok = all(copy.result == "ok" for copy in result.peer_copies)
+        fixed = "" if all_ok else " They went through the host instead."
         lines += ["", wrap(f"Direct copies: {copies}.{fixed}", "  ", "  ")]
     if result.error:
         lines += ["", wrap(f"The loader said: {clip(result.error, 4 * WIDTH)}", "  ", "  ")]
@@ -177,23 +200,24 @@ def verification_report(result: Verification) -> str:
 
 def inspection_report(model: dict[str, Any]) -> str:
     layers = model["layers"]
-    experts = [f"{model['experts']} experts"] * bool(model["experts"])
+    experts = [f"{model['experts']} experts"] if model["experts"] else []
     lines = [title(model["model"], model["architecture"], model["format_label"], f"{len(layers)} layers", *experts), ""]
     head = "tied to the embeddings" if model["tied_head"] else format_size(model["head_bytes"])
     per_token, context, files = model["cache_bytes_per_token"], model["model_max_context"], len(model["files"])
-    windows = ", or less where a loader keeps only the sliding window" * any(
-        x["attention"] == "sliding" for x in layers
-    )
+    if per_token is None:
+        cache = f"not sized: {listed(model['unsized_attention'])}"
+    else:
+        cache = f"{format_size(per_token)} per token in FP16"
+        if any(layer["attention"] == "sliding" for layer in layers):
+            cache += ", or less where a loader keeps only the sliding window"
     facts = {
-        "Total": f"{format_size(model['total_bytes'])} in {files} file{'s' * (files > 1)}",
+        "Total": f"{format_size(model['total_bytes'])} in {files} {'files' if files > 1 else 'file'}",
         "Layers": format_size(sum(layer["bytes"] for layer in layers)),
         "Embeddings": format_size(model["embedding_bytes"]),
         "Head": head,
         "Other": format_size(model["other_bytes"]),
         "Attention": f"{model['heads']} heads of {model['head_dim']}, {model['kv_heads']} for keys and values",
-        "Cache": f"{format_size(per_token)} per token in FP16{windows}"
-        if per_token is not None
-        else f"not sized: {listed(model['unsized_attention'])}",
+        "Cache": cache,
         "Context": f"{context:,} tokens" if context else "not given in config.json",
     }
     lines += [wrap(value, f"  {name:<12}", " " * 14) for name, value in facts.items()]
