@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from autosplit.api.saving import load_profile, save_profile
     from autosplit.api.verification import GpuMeasurement, PeerCopy, Verification, verify
     from autosplit.common.errors import AutosplitError
-    from autosplit.profiles import Profile
+    from autosplit.profiles.format import Profile
     from autosplit.solver.remedies import Remedy
 
 __version__ = "0.1.0"
@@ -35,22 +35,24 @@ __all__ = [
     "save_profile",
     "verify",
 ]
-# The lightest first. A name is imported when it is first used, so that planning waits for nothing else.
-_HOMES = (
-    "common.errors",
-    "api.result",
-    "api.planning",
-    "api.saving",
-    "api.resolving",
-    "api.loading",
-    "api.verification",
-)
+# A name is imported when it is first used, so that planning waits for nothing else.
+_MODULES = {
+    "common.errors": ("AutosplitError",),
+    "solver.remedies": ("Remedy",),
+    "profiles.format": ("Profile",),
+    "api.result": ("DoesNotFit", "DraftPlan", "GpuPlan", "Plan"),
+    "api.planning": ("check", "plan"),
+    "api.saving": ("load_profile", "save_profile"),
+    "api.resolving": ("resolve_split",),
+    "api.loading": ("Loaded", "load"),
+    "api.verification": ("GpuMeasurement", "PeerCopy", "Verification", "verify"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    for home in (*_HOMES, "profiles") if name in __all__ else ():
-        if hasattr(module := import_module(f"autosplit.{home}"), name):
-            return globals().setdefault(name, getattr(module, name))
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"autosplit.{module}"), name))
     raise AttributeError(f"module 'autosplit' has no attribute {name!r}")
 
 

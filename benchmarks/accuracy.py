@@ -65,7 +65,7 @@ def row(*cells):
 
 def print_plans(records):
     row("Loader", "Plans", "Ran", "Misses tried", "Failed", "Predicted over measured: median", "Nine in ten")
-    for name, title in [*((name, row.loader.title) for name, row in LOADERS.items()), (None, "**All**")]:
+    for name, title in [*((name, info.title) for name, info in LOADERS.items()), (None, "**All**")]:
         if own := [each for each in records if name in (None, each["loader"])]:
             misses = [each["miss_failed"] for each in own if each["miss_failed"] is not None]
             excess = sorted(ours / real - 1 for each in own if each["ran"] for ours, real in each["peaks"])

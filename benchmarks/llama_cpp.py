@@ -13,12 +13,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import autosplit
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from autosplit.common.units import MIB
-from autosplit.loaders.rule import runs
 from support.checkpoints.gguf_files import snapshot_of
+from support.costs import compute_buffers
 from support.rig.harness import require_rig
-from support.rig.llama_cpp import compute_buffers
+from support.rig.llama_cpp import random_compute_buffers
 
 OLD = {"platform": "linux", "flash_attn": False, "context": 8192}
 # The cards, then the logged weights, cache and compute buffer of each.
@@ -27,7 +27,6 @@ LOGS = [
     ("2x3090", [2113.28, 2290.21], [544, 480], [640.01, 640.02]),
     ("8x4090", [647.03, 483.59, 483.59, 499.06, 483.59, 499.06, 499.06, 808.49], [160, *[128] * 6, 96], [640.01] * 8),
 ]
-HALVES = [(0, 41), (41, 81)]
 OUTCOMES = [
     ("ran", "llama-3-70b", {}, "1,1", {"gpus": "2x3090"}),
     ("ran", "llama-3-70b", {}, "1,1", {"gpus": "2x4090"}),
@@ -43,15 +42,15 @@ def errors(ours, theirs):
 
 def published(file):
     for gpus, *logged in LOGS:
-        job = Job.prepare(snapshot_of("llama-3-8b", file), OLD | {"gpus": gpus})
-        outcome = job.planner.judge(job.asked_settings, ",".join("1" * len(logged[0]))).shown
-        spans, size = enumerate(runs(outcome.placement)), job.planner.loader.compute_bytes
-        compute = [size(outcome.settings, *span, first=not card) for card, span in spans]
+        request = read_request(snapshot_of("llama-3-8b", file), OLD | {"gpus": gpus})
+        split = ",".join("1" * len(logged[0]))
+        outcome = request.planner.judge(request.asked_settings, split).shown
+        compute = compute_buffers(request, request.asked_settings, split)
         ours = [cost.weights for cost in outcome.costs], [cost.cache for cost in outcome.costs], compute
         print("| Llama-3-8B", gpus, *map(errors, ours, logged), "", sep=" | ")
     # Nemotron 51B's layers are not published with its log, but its widest are the 70B's.
-    job = Job.prepare(snapshot_of("llama-3-70b", file), OLD | {"gpus": "2x3090", "context": 10016})
-    compute = [job.planner.loader.compute_bytes(job.asked_settings, *span, first=not span[0]) for span in HALVES]
+    request = read_request(snapshot_of("llama-3-70b", file), OLD | {"gpus": "2x3090", "context": 10016})
+    compute = compute_buffers(request, request.asked_settings, "1,1")
     print("| Nemotron 51B | 2x3090 | | |", errors(compute, [1335.56, 1335.57]), "|")
     for outcome, name, changes, split, options in OUTCOMES:
         plan = autosplit.check(snapshot_of(name, file, **changes), split, **OLD | options)
@@ -60,7 +59,7 @@ def published(file):
 
 def random_shapes(seeds, scratch):
     with ProcessPoolExecutor() as pool:
-        cases = list(pool.map(compute_buffers, seeds, [scratch] * len(seeds)))
+        cases = list(pool.map(random_compute_buffers, seeds, [scratch] * len(seeds)))
     below = 0
     for title, kinds in (("All on the cards", [False]), ("With a part on the host", [True]), ("Both", [False, True])):
         sizes = [pair for offloads, pairs in cases if offloads in kinds for pair in pairs]

@@ -9,9 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from autosplit.common.units import GIB, MIB
-from autosplit.loaders.rule import runs
+from autosplit.loaders.contract.layout import runs
+from autosplit.loaders.hf.forward import generation_trace
 from support.checkpoints import write_snapshot_of
 
 
@@ -67,21 +68,26 @@ GENERATING = [
 ]
 
 
+def tensors_alive(loader, settings, run, prompt, cache):
+    """Beside the weights, at the worst moment of `generate` on an A100."""
+    replays = loader._replays
+    trace = generation_trace(replays.model, loader._conditions(settings).runtime((8, 0)), replays.share_of(run), prompt)
+    caches = 2 * cache if replays.model.release.holds_previous_cache else cache
+    return max(trace.peak_live, caches) + replays.weights.blocks[1].scratch
+
+
 def figures(row, snapshot):
     """Our peak, and our figure for what was measured: the memory at rest, or the tensors alive for that prompt."""
-    job = Job.prepare(snapshot, dict(row.options))
-    settings, loader = job.settings_at(row.options["context"]), job.planner.loader
-    outcome = job.planner.plan(settings).shown
+    request = read_request(snapshot, dict(row.options))
+    settings = request.settings_at(row.options["context"])
+    outcome = request.planner.plan(settings).shown
     peak = comparable = 0
-    for slot, cost, (start, stop) in zip(job.planner.slots, outcome.costs, runs(outcome.placement), strict=True):
+    for budget, cost, run in zip(request.planner.budgets, outcome.costs, runs(outcome.placement), strict=True):
         if cost is None:
             continue
-        held = cost.cache
-        if row.prompt:
-            trace = loader._trace(job.settings_at(row.prompt + 2), loader._run(start, stop), (8, 0))
-            doubled = loader._model.version < (4, 42)
-            held = max(trace.peak_live, cost.cache * (1 + doubled)) + loader._weights.parts[1].scratch
-        peak, comparable = peak + cost.total + slot.overhead, comparable + cost.weights + held + slot.overhead
+        held = tensors_alive(request.loader, settings, run, row.prompt, cost.cache) if row.prompt else cost.cache
+        peak += cost.total + budget.overhead
+        comparable += cost.weights + held + budget.overhead
     return peak, comparable
 
 

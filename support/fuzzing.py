@@ -11,15 +11,16 @@ from functools import cache
 from pathlib import Path
 
 from autosplit import AutosplitError
-from autosplit.api.inspection import describe_checkpoint
-from autosplit.api.job import Job
-from autosplit.api.planning import plan_job
+from autosplit.api.inspection import sizes_of_model
+from autosplit.api.presenting import present
+from autosplit.api.request import read_request
+from autosplit.api.solving import solve
 from autosplit.common.files import parse_json
 from autosplit.common.units import parse_count, parse_size
 from autosplit.doctor.causes import diagnose
 from autosplit.doctor.evidence import Setting
 from autosplit.doctor.log_text import Log, decode
-from autosplit.loaders.llama_cpp.slots import parse_shares
+from autosplit.loaders.llama_cpp import parse_shares
 from autosplit.loaders.split_text import parse_max_memory, parse_split
 from autosplit.profiler.model import describe_model
 from autosplit.profiler.sources import gguf, safetensors
@@ -33,8 +34,8 @@ FORMATS = ("gptq", "exl2", "exl3", "fp16")
 
 def _plan(headers):
     checkpoint = describe_model(headers)
-    json.dumps(describe_checkpoint(checkpoint), allow_nan=False)
-    plan = plan_job(Job.prepare(checkpoint, {"gpus": "2x3090", "platform": "linux", "context": 256}))
+    json.dumps(sizes_of_model(checkpoint), allow_nan=False)
+    plan = present(solve(read_request(checkpoint, {"gpus": "2x3090", "platform": "linux", "context": 256})))
     assert all(gpu.weights_bytes >= 0 and gpu.cache_bytes >= 0 for gpu in plan.gpus)
 
 

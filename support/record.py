@@ -88,7 +88,7 @@ _HOST_SETTINGS = {
     "exllama": [{"cache_copies": 2}],
     "exllamav2": [{"cache_copies": 2}, {"loads_first": True}],
     "exllamav3": [{"state_slots": 16, "sequences": 16}, {"loads_first": True, "draft_tokens": 3}],
-    "llama.cpp": [{"sequences": 4}, {"whole_windows": True}, {"shifts": True}],
+    "llama.cpp": [{"sequences": 4}, {"swa_full": True}, {"context_shift": True}],
     "transformers": [{"bfloat16": True}],
 }
 _SERVICE = "from autosplit.hosts.service import serve; serve()"

@@ -11,7 +11,7 @@ import pytest
 
 import autosplit
 from autosplit import AutosplitError
-from autosplit.api.saving import Saved
+from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.profiles import profile_names, remove_profile
 from support.checkpoints import write_snapshot_of
 
@@ -84,7 +84,7 @@ def test_the_verified_mark_stays_with_what_was_tried(saved, machine):
 
 
 def test_a_verification_does_not_mark_a_plan_that_was_saved_meanwhile(saved, machine):
-    in_use = Saved.open("daily")
+    in_use = ProfileInUse.open("daily")
     autosplit.save_profile("daily", replace(saved[0], context=4096))
     in_use.mark_verified(True)
     assert not autosplit.load_profile("daily").verified

@@ -1,1 +1,1 @@
-"""The public functions and Plan: the only place that joins the steps."""
+"""The public functions. Each goes in a straight line: read the request, solve it, and present the result."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import cast
 
-from autosplit.api.job import Job
-from autosplit.api.options import Options, count_of
+from autosplit.api.request import Request, read_request
+from autosplit.api.solving import best_context, plan_verdict, usable_up_to
 from autosplit.common.errors import AutosplitError
 from autosplit.hardware import find_machine
+from autosplit.options import Options
 from autosplit.profiler.model import describe_model
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.quants import Quant
@@ -27,35 +27,34 @@ class QuantPlan:
     problem: str | None = None  # why it could not be planned at all
 
 
-def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Job]:
-    """Also the job of the largest that fits, or else of the smallest."""
+def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Request]:
+    """Also returns the request for the largest that fits, or else for the smallest."""
     machine, progress = find_machine(options.get("gpus"), options.get("platform")), options.get("progress")
-    found = [_read(quants[0])]  # the others can then skip its vocabulary
-    for checkpoint in in_parallel(_read, quants[1:]):
-        found.append(checkpoint)
+    models = [_read(quants[0])]  # it goes first, so that the others can skip the vocabulary that they share
+    for model in in_parallel(_read, quants[1:]):
+        models.append(model)
         if progress:
-            progress(len(found), len(quants))
-    plans, errors = [], []
-    jobs: list[Job] = []
-    for quant, checkpoint in zip(quants, found, strict=True):
+            progress(len(models), len(quants))
+    plans, errors, best = [], [], None
+    for quant, model in zip(quants, models, strict=True):
         known = (quant.name, quant.files[0], quant.nbytes)
         try:
-            if isinstance(checkpoint, AutosplitError):
-                raise checkpoint
-            job = Job.prepare(checkpoint, cast(Options, dict(options)), machine=machine)
-            settings = job.settings_at(count_of(job.options, "context") or job.best_context())
+            if isinstance(model, AutosplitError):
+                raise model
+            request = read_request(model, options, machine=machine)
+            settings = request.settings_at(request.asked_context or best_context(request))
         except AutosplitError as error:
             errors.append(error)
             plans.append(QuantPlan(*known, problem=str(error)))
             continue
-        verdict, longest = job.plan(settings), job.usable_up_to(job.model_limit)
-        jobs += [job] * (verdict.fits or not jobs)
-        plans.append(
-            QuantPlan(*known, verdict.fits, settings.context, longest, verdict.split if verdict.fits else None)
-        )
-    if len(errors) == len(quants):  # such as a mistake in the options
+        verdict, longest = plan_verdict(request, settings), usable_up_to(request, request.model_max_context)
+        if verdict.fits or best is None:
+            best = request
+        split = verdict.split if verdict.fits else None
+        plans.append(QuantPlan(*known, verdict.fits, settings.context, longest, split))
+    if best is None:  # every one failed, as with a mistake in the options
         raise errors[0]
-    return plans, jobs[-1]
+    return plans, best
 
 
 def _read(quant: Quant) -> ModelSpec | AutosplitError:

@@ -5,49 +5,67 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autosplit.api.result import GpuPlan
-from autosplit.loaders.base import Block, Cost
-from autosplit.loaders.rule import runs
-from autosplit.solver.planner import Planner, Verdict
+from autosplit.loaders.contract.cost import Cost
+from autosplit.loaders.contract.layout import CPU, Block
+from autosplit.solver.planner import Planner
+from autosplit.solver.verdict import Verdict
 
 
 def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
-    plans, outcome = [], verdict.shown
-    for index, (slot, (start, stop)) in enumerate(zip(planner.slots, runs(outcome.placement), strict=True)):
-        on_host = planner.loader.host_blocks(outcome.settings)
-        blocks, used = planner.loader.blocks[max(start, on_host) : stop], outcome.costs[index] is not None
-        guests = ["draft"] * bool(verdict.draft and verdict.draft.shown.costs[index])
-        guests += ["vision"] * (outcome.settings.vision and start == 0 < stop)
-        cost, free = outcome.costs[index] or Cost(0, 0, 0), slot.card.free_bytes
-        guests += ["host's work"] * bool(cost.total and not blocks and not guests)
-        blocked = index == 0 and planner.first_card_short > 0
-        overhead = slot.overhead * (used or blocked)
-        beside = slot.beside * (used or blocked)
-        is_last = start < stop == len(planner.loader.blocks)
-        reserve = slot.reserve + planner.reserve_last * is_last if used else min(slot.reserve, free) * (not blocked)
+    plans, outcome, all_blocks = [], verdict.shown, planner.loader.blocks
+    on_cards = [shards for device, shards in outcome.layout.items() if device != CPU]
+    for index, (budget, shards, own_cost) in enumerate(zip(planner.budgets, on_cards, outcome.costs, strict=True)):
+        positions = [position for shard in shards for position in shard.blocks]
+        blocks, cost, free = (
+            [all_blocks[position] for position in positions],
+            own_cost or Cost(),
+            budget.card.free_bytes,
+        )
+        contents = [*_name_blocks(blocks), *_companions_on(index, positions, planner, verdict)]
+        if cost.total and not contents:  # it runs prompts through the weights in system RAM
+            contents = ["host's work"]
+        if own_cost is not None:
+            overhead, beside, reserve = budget.overhead, budget.beside_models, budget.reserve
+            if len(all_blocks) - 1 in positions:
+                reserve += planner.policy.reserve_last
+        elif budget.short_when_empty:
+            overhead, beside, reserve = budget.overhead, budget.beside_models, 0
+        else:
+            overhead, beside, reserve = 0, 0, min(budget.reserve, free)
+        peak = cost.total + beside + overhead
         plans.append(
             GpuPlan(
                 index=index,
-                uuid=slot.card.uuid,
-                name=slot.card.name,
-                layers=sum(block.has_cache for block in blocks),
-                contents=", ".join(filter(None, [_contents(blocks), *guests])),
+                uuid=budget.card.uuid,
+                name=budget.card.name,
+                layers=sum(1 for block in blocks if block.has_cache),
+                contents=", ".join(contents),
                 available_bytes=free,
                 weights_bytes=cost.weights,
                 cache_bytes=cost.cache,
                 working_bytes=cost.working + beside,
                 overhead_bytes=overhead,
-                peak_bytes=cost.total + beside + overhead,
+                peak_bytes=peak,
                 reserve_bytes=reserve,
-                headroom_bytes=free - cost.total - beside - overhead - reserve,
+                headroom_bytes=free - peak - reserve,
             )
         )
     return plans
 
 
-def _contents(blocks: Sequence[Block]) -> str:
-    """Layers are named by their attention, whose MLP may lie on the next card."""
-    layers = [block.layer for block in blocks if block.has_cache]
-    words = [f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])] if layers else []
-    words = words or [f"MLP {block.layer}" for block in blocks if block.kind == "mlp"]
+def _companions_on(card: int, blocks: Sequence[int], planner: Planner, verdict: Verdict) -> list[str]:
+    roles = [each.member.role for each in verdict.companions if each.shown.costs[card]]
+    for member in planner.deployment.components:
+        if member.loader.component(member.role, verdict.settings).block in blocks:
+            roles.append(member.role)
+    return roles
+
+
+def _name_blocks(blocks: Sequence[Block]) -> list[str]:
+    """A layer is named where its attention is. Its MLP may be on the next card."""
+    if layers := [block.layer for block in blocks if block.has_cache]:
+        middle = [f"{layers[0]}-{layers[-1]}" if len(layers) > 1 else str(layers[0])]
+    else:
+        middle = [f"MLP {block.layer}" for block in blocks if block.kind == "mlp"]
     ends = [block.kind for block in blocks if block.layer is None]
-    return ", ".join([*(kind for kind in ends if kind != "head"), *words, *(kind for kind in ends if kind == "head")])
+    return [*(kind for kind in ends if kind != "head"), *middle, *(kind for kind in ends if kind == "head")]

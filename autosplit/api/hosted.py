@@ -1,22 +1,16 @@
-"""How a load inside a host differs from one that `autosplit.load` makes."""
+"""How a load inside a host, such as text-generation-webui, differs from one that `autosplit.load` makes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from autosplit.loaders.base import Settings
 from autosplit.loaders.software import Software
 
 
-@dataclass(frozen=True)
-class Hosted:
+class Hosted(NamedTuple):
     software: Software
-    samples_on_first_card: bool = False  # it generates through transformers
-    settings: dict[str, int] = field(default_factory=dict)  # fields of Settings that have no option
-    draft_settings: dict[str, Any] = field(default_factory=dict)  # where the draft's differ from the main model's
-    has_settings: bool = True  # or else a profile fills in those that were not given
-
-    def applied_to(self, settings: Settings) -> Settings:
-        changes: dict[str, Any] = dict(self.settings)
-        return replace(settings, **changes)
+    samples_on_first_card: bool  # it generates through transformers
+    settings: Mapping[str, Any]  # fields of the loader's settings that have no option
+    companion_settings: Mapping[str, Mapping[str, Any]]  # by role, where they differ from the main model's
+    has_settings: bool  # for the model. If not, a profile fills in those that were not given

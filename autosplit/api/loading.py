@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from autosplit.adapters import cuda
 from autosplit.adapters.table import ADAPTERS, adapter_for
-from autosplit.api.job import Job
-from autosplit.api.options import Options, PathLike
 from autosplit.api.origin import log
-from autosplit.api.planning import plan_job
+from autosplit.api.planning import fitting_plan
+from autosplit.api.presenting import present
+from autosplit.api.request import Request, read_request
 from autosplit.api.result import DoesNotFit, Plan
+from autosplit.api.solving import judge, solution_of, solve
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import Progress, progress_bar
 from autosplit.common.text import listed
 from autosplit.hardware import find_machine
-from autosplit.hardware.machine import Card, Holding, Machine
-from autosplit.solver.planner import Slot
+from autosplit.hardware.machine import Holding, Machine
+from autosplit.options import Options, PathLike
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -51,39 +52,38 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
     if options.get("python"):
         raise AutosplitError("load runs in this interpreter. Leave python= out, or call it from that one.")
     progress = options.pop("progress", None)
-    job = Job.prepare(model, options, here=True)
-    job = with_weights(_with_contexts_paid(job, job.machine))
+    request = read_request(model, options, in_this_python=True)
+    request = with_weights(_with_open_contexts(request, request.machine))
     last_try = False
     while True:
-        plan = plan_job(job)
-        if not plan.fits:
-            raise DoesNotFit(plan)
+        plan = fitting_plan(request)
         with progress_bar("Loading") as bar:
             result = _attempt(plan, progress or bar)
         if isinstance(result, Loaded):
             return result
-        if last_try or not job.machine.live:
-            _give_up(job, plan, result)
+        if last_try or not request.machine.live:
+            _give_up(request, plan, result)
         log().warning("Memory ran out while loading. Reading the cards again for a new plan.")
-        job, last_try = _with_contexts_paid(job, find_machine()), True
+        request, last_try = _with_open_contexts(request, find_machine()), True
 
 
-def with_weights(job: Job) -> Job:
+def with_weights(request: Request) -> Request:
     """A hub model is downloaded, but only once it is known to fit."""
-    if not ADAPTERS[job.planner.loader.name].in_python:
-        adapter_for(plan_job(job)._origin.recipe).require()
-    absent = [loader for loader in job.loaders if not loader.checkpoint.headers.path]
-    for headers in (loader.checkpoint.headers for loader in absent):
+    if not ADAPTERS[request.loader.info.name].in_python:
+        adapter_for(present(solve(request))._origin.recipe).require()
+    loaders = (member.loader for member in request.planner.deployment.with_own_split)
+    absent = [loader for loader in loaders if not loader.model.headers.path]
+    for headers in (loader.model.headers for loader in absent):
         if not headers.revision:
             raise AutosplitError(f"A snapshot has no weights. Give the folder of {headers.name}.")
-    if absent and not (plan := plan_job(job)).fits:
-        raise DoesNotFit(plan)
+    if absent:
+        fitting_plan(request)
     for loader in absent:
         from autosplit.profiler.sources.hub import download
 
-        headers = loader.checkpoint.headers
-        loader.checkpoint = replace(loader.checkpoint, headers=replace(headers, path=download(headers)))
-    return job
+        headers = loader.model.headers
+        loader.model = replace(loader.model, headers=replace(headers, path=download(headers)))
+    return request
 
 
 def _attempt(plan: Plan, progress: Progress | None) -> Loaded | _RanOut:
@@ -109,22 +109,23 @@ def _attempt(plan: Plan, progress: Progress | None) -> Loaded | _RanOut:
         return _RanOut(str(error), usable)
 
 
-def _with_contexts_paid(job: Job, now: Machine) -> Job:
-    return job.with_contexts_paid(now, os.getpid(), {card: Holding(*sizes) for card, sizes in cuda.holdings().items()})
+def _with_open_contexts(request: Request, now: Machine) -> Request:
+    holdings = {card: Holding(*sizes) for card, sizes in cuda.holdings().items()}
+    return request.with_open_contexts(now, os.getpid(), holdings)
 
 
-def _give_up(job: Job, plan: Plan, failure: _RanOut) -> NoReturn:
+def _give_up(request: Request, plan: Plan, failure: _RanOut) -> NoReturn:
     """Judge the split that failed by the memory that was really there."""
-
-    def as_found(index: int, slot: Slot) -> Card:
-        return replace(
-            slot.card, free_bytes=min(slot.card.free_bytes, failure.usable.get(index, 2**60) + slot.overhead)
-        )
-
-    job = job.with_cards([as_found(index, slot) for index, slot in enumerate(job.planner.slots)])
-    verdict = job.judge(job.settings_at(plan.context), plan.split or "", plan._origin.placement, plan.draft_split)
+    cards = list(request.machine.cards)
+    for index, usable in failure.usable.items():
+        free = min(cards[index].free_bytes, usable + request.planner.budgets[index].overhead)
+        cards[index] = replace(cards[index], free_bytes=free)
+    request = request.with_cards(cards)
+    split = plan._origin.placement if plan.device_map else plan.split or ""
+    companion_splits = {"draft": plan.draft_split} if plan.draft_split else {}
+    verdict = judge(request, request.settings_at(plan.context), split, companion_splits)
     if not verdict.fits:
-        raise DoesNotFit(job.result(verdict, judged=False))
+        raise DoesNotFit(present(solution_of(request, verdict)))
     raise AutosplitError(
         f"{plan.model} ran out of memory although its plan fits. Leave room with reserve='1GB', and please report the "
         f"output of `autosplit verify --json`. PyTorch said: {failure.message}"

@@ -9,11 +9,11 @@ from itertools import permutations
 from typing import TYPE_CHECKING, cast
 
 from autosplit.adapters.recipe import Recipe
-from autosplit.api.options import Options, peer_fix_from
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements, PeerResult
-from autosplit.loaders.rule import Placement
+from autosplit.loaders.contract.layout import Placement
 from autosplit.loaders.software import Software
+from autosplit.options import Options, value_of
 from autosplit.profiler.model.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ PeerResults = dict[tuple[int, int], PeerResult]
 
 
 def log() -> Logger:
-    """Like the adapters, it is imported on demand: the plan command has no use for either."""
+    """logging is imported on demand, as the adapters are, because the plan command needs neither."""
     import logging
 
     return logging.getLogger("autosplit")
@@ -40,16 +40,16 @@ def adapter_for(recipe: Recipe) -> Adapter:
 @dataclass(frozen=True)
 class Origin:
     options: Options
-    checkpoint: ModelSpec
+    model: ModelSpec
     machine: Machine
     software: Software
-    recipe: Recipe  # with the peer fix as planning knew it, without a probe
+    recipe: Recipe  # its peer fix goes by earlier tests. Planning runs none
     placement: Placement
     draft: ModelSpec | None = None
 
     @cached_property
     def adapter(self) -> Adapter:
-        """For use in this process, so this is where peer copies get their test."""
+        """The adapter for a load in this process. Copies between the cards are tested first, if they have not been."""
         adapter_for(self.recipe).require()
         measurements = Measurements(self.machine)
         recipe, _ = self.with_peers_tested(sys.executable, measurements, again=False)
@@ -58,7 +58,9 @@ class Origin:
         return adapter_for(recipe)
 
     def with_peers_tested(self, python: str, measurements: Measurements, *, again: bool) -> tuple[Recipe, PeerResults]:
-        if peer_fix_from(self.options) is not None or not (self.machine.live and adapter_for(self.recipe).in_python):
+        if value_of(self.options, "peer_fix") is not None or not (
+            self.machine.live and adapter_for(self.recipe).in_python
+        ):
             return self.recipe, {}
         from autosplit.adapters.peer_probe import probe
 
@@ -72,6 +74,14 @@ class Origin:
             if result != "ok":
                 log().info("Direct copies from GPU %d to GPU %d: %s. They go through the host.", source, target, result)
         return replace(self.recipe, peer_fix=needs_fix(results)), results
+
+
+def card_order(machine: Machine) -> dict[str, str]:
+    """The variable that fixes the order of unequal cards. Only their UUIDs do so under any CUDA_DEVICE_ORDER."""
+    uuids = [card.uuid for card in machine.cards if card.uuid]
+    if machine.cards_differ and len(uuids) == len(machine.cards):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+    return {}
 
 
 def known_peers(measurements: Measurements, machine: Machine, used: list[int]) -> PeerResults:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from autosplit.api.job import Job
-from autosplit.api.options import Options, PathLike, check_keywords
 from autosplit.api.origin import log
-from autosplit.api.planning import check, miss_without_map, plan_job
+from autosplit.api.planning import check, fitting_plan, miss_without_map
+from autosplit.api.request import read_request
 from autosplit.api.result import DoesNotFit
 from autosplit.common.errors import AutosplitError
 from autosplit.common.split_words import is_blank, profile_in, word_in
 from autosplit.loaders import loader_named
+from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.split_text import Given, parse_split
+from autosplit.options import Options, PathLike, check_keywords
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,11 +31,9 @@ def resolve_split(value: Given | None, model: PathLike | None = None, **options:
         return _checked(value, model, options)
     if (profile := profile_in(word)) is not None:
         options["profile"] = profile
-    job = Job.prepare(model, options)
-    plan = plan_job(job, choose_context=False)  # the caller could not learn of another context
-    if not plan.fits:
-        raise DoesNotFit(plan)
-    if miss := miss_without_map(job, plan):
+    request = read_request(model, options)
+    plan = fitting_plan(request, choose_context=False)  # the caller could not learn of another context
+    if miss := miss_without_map(request, plan):
         raise AutosplitError(miss)
     for warning in plan.warnings:
         log().warning(warning)
@@ -42,7 +41,8 @@ def resolve_split(value: Given | None, model: PathLike | None = None, **options:
 
 
 def _checked(numbers: Given, model: PathLike | None, options: Options) -> str:
-    shares = loader_named(name).takes_shares if (name := options.get("loader")) else str(model).endswith(".gguf")
+    name = options.get("loader")
+    shares = loader_named(name).split.kind is SplitKind.SHARES if name else str(model).endswith(".gguf")
     text = parse_split(numbers, None, shares=shares).text
     if model is not None:
         try:

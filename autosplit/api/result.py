@@ -37,7 +37,7 @@ class GpuPlan:
 
 
 class _Applies(ABC):
-    """For building a model yourself."""
+    """The methods with which a program applies a plan to a model that it builds itself."""
 
     @property
     def load_kwargs(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class DraftPlan(_Applies):
 @dataclass(frozen=True)
 class Plan(_Applies):
     fits: bool
-    problem: str | None  # why not
+    problem: str | None  # why it does not fit
     model: str
     format: str
     loader: str
@@ -92,7 +92,7 @@ class Plan(_Applies):
     batch: int
     cache_tokens: int
     chunk: int | None  # None where a prompt is read in one pass
-    gpu_layers: int | None  # these two are None unless the loader can leave a part on the host
+    gpu_layers: int | None  # these two are None unless the loader can leave a part in system RAM
     cpu_moe: int | None
     strategy: str
     vision: bool
@@ -136,7 +136,7 @@ class Plan(_Applies):
 
     def _adapter(self) -> Adapter:
         self._recipe()
-        if "adapter" not in vars(self._origin):  # only the first use
+        if "adapter" not in vars(self._origin):  # the warnings are logged only at the first use
             for warning in self.warnings:
                 log().warning(warning)
         return self._origin.adapter
@@ -153,6 +153,10 @@ class Plan(_Applies):
         }
 
 
+def remedy_in_one_line(remedy: Remedy) -> str:
+    return f"{remedy.description}: {' '.join(remedy.flags)}" if remedy.flags else remedy.description
+
+
 class DoesNotFit(AutosplitError):
     """No split runs the model with these settings. `plan` shows the placement that comes closest."""
 
@@ -162,5 +166,5 @@ class DoesNotFit(AutosplitError):
         self.remedies = plan.remedies
 
     def __str__(self) -> str:
-        lines = (f"- {each.description}" + f": {' '.join(each.flags)}" * bool(each.flags) for each in self.remedies)
+        lines = (f"- {remedy_in_one_line(remedy)}" for remedy in self.remedies)
         return "\n".join([f"{self.plan.model} does not fit. {self.plan.problem}", *lines])

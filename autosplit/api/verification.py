@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from autosplit.adapters.cuda import card_named_in
 from autosplit.adapters.recipe import Recipe
-from autosplit.api.job import Job
 from autosplit.api.loading import with_weights
-from autosplit.api.options import Options, PathLike
-from autosplit.api.planning import plan_job
-from autosplit.api.result import SCHEMA_VERSION, DoesNotFit, Plan
+from autosplit.api.planning import fitting_plan
+from autosplit.api.request import Request, read_request
+from autosplit.api.result import SCHEMA_VERSION, Plan
 from autosplit.common.errors import AutosplitError, OptionError
 from autosplit.common.text import listed
 from autosplit.common.units import format_size
 from autosplit.hardware import find_machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders.software import find_interpreter
+from autosplit.options import Options, PathLike
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -93,33 +93,31 @@ def run_verification(model: PathLike | None, options: Options, announce: Callabl
         machine = find_machine(None, options.get("platform"))
     except OptionError as error:
         raise AutosplitError(f"{error.cause} verify needs real cards; `autosplit plan` takes described ones.") from None
-    job = with_weights(Job.prepare(model, options, machine=machine))
-    plan = plan_job(job)
-    if not plan.fits:
-        raise DoesNotFit(plan)
-    chosen = job.options.get("python")
-    python, measurements = find_interpreter(chosen) if chosen else sys.executable, Measurements(job.machine)
+    request = with_weights(read_request(model, options, machine=machine))
+    plan = fitting_plan(request)
+    chosen = request.options.get("python")
+    python, measurements = find_interpreter(chosen) if chosen else sys.executable, Measurements(request.machine)
     if len(plan._origin.recipe.used_cards) > 1:
         announce("testing copies between the cards")
     recipe, peers = plan._origin.with_peers_tested(python, measurements, again=True)
     trial = _run_trial(python, recipe, announce)
 
-    gpus = _measured(job, plan, trial)
-    for card, gpu in zip(job.machine.cards, gpus, strict=True):
+    gpus = _measured(request, plan, trial)
+    for card, gpu in zip(request.machine.cards, gpus, strict=True):
         if gpu.measured_overhead_bytes is not None:
             measurements.remember_overhead(card, trial["torch"], gpu.measured_overhead_bytes)
-    ok, summary = _conclusion(job, gpus, trial)
-    if job.saved and plan._from_profile:
+    ok, summary = _conclusion(request, gpus, trial)
+    if request.profile and plan._from_profile:
         try:
-            job.saved.mark_verified(ok)
+            request.profile.mark_verified(ok)
         except AutosplitError as error:
             measurements.warnings.append(f"The result was not recorded in the profile. {error}")
     versions = {
         "autosplit": __version__,
-        **job.software.releases,
+        **request.software.releases,
         "torch": trial.get("torch"),
-        "driver": job.machine.driver,
-        "platform": job.machine.platform,
+        "driver": request.machine.driver,
+        "platform": request.machine.platform,
     }
     copies = [PeerCopy(*pair, result) for pair, result in peers.items()]
     warnings = [warning for warning in measurements.warnings if warning not in plan.warnings]
@@ -152,22 +150,22 @@ def _run_trial(python: str, recipe: Recipe, announce: Callable[[str], None]) -> 
     return trial
 
 
-def _measured(job: Job, plan: Plan, trial: dict[str, Any]) -> list[GpuMeasurement]:
+def _measured(request: Request, plan: Plan, trial: dict[str, Any]) -> list[GpuMeasurement]:
     # A program that grew during the trial must not be remembered as CUDA's overhead.
     later = {card.uuid: card.free_bytes for card in find_machine().cards}
     peaks, usable = (dict(enumerate(trial.get(key, []))) for key in ("peaks", "usable"))
     gpus = []
-    for gpu, slot in zip(plan.gpus, job.planner.slots, strict=True):
+    for gpu, budget in zip(plan.gpus, request.planner.budgets, strict=True):
         free, left = min(gpu.available_bytes, later.get(gpu.uuid, 0)), usable.get(gpu.index)
         overhead = None if left is None else max(0, free - left)
         peak = peaks[gpu.index] + overhead if overhead is not None and gpu.contents else None
         gpus.append(
-            GpuMeasurement(gpu.index, gpu.name, gpu.available_bytes, gpu.peak_bytes, peak, slot.overhead, overhead)
+            GpuMeasurement(gpu.index, gpu.name, gpu.available_bytes, gpu.peak_bytes, peak, budget.overhead, overhead)
         )
     return gpus
 
 
-def _conclusion(job: Job, gpus: list[GpuMeasurement], trial: dict[str, Any]) -> tuple[bool, str]:
+def _conclusion(request: Request, gpus: list[GpuMeasurement], trial: dict[str, Any]) -> tuple[bool, str]:
     over = [gpu for gpu in gpus if (gpu.measured_overhead_bytes or 0) > gpu.predicted_overhead_bytes]
     lesson = ""
     if over:
@@ -175,7 +173,7 @@ def _conclusion(job: Job, gpus: list[GpuMeasurement], trial: dict[str, Any]) -> 
         allowed = format_size(over[0].predicted_overhead_bytes, fine=True)
         again = (
             "Plan again with no --overhead, here or in a profile"
-            if job.options.get("overhead") is not None
+            if request.options.get("overhead") is not None
             else "Plan again"
         )
         lesson = f" CUDA took {sizes}, where the plan allowed {allowed}. {again}: later plans allow for it."
@@ -186,7 +184,7 @@ def _conclusion(job: Job, gpus: list[GpuMeasurement], trial: dict[str, Any]) -> 
     if "failure" in trial:
         return False, f"The loader failed while {trial['phase']}, not for lack of GPU memory."
     spilled = [gpu.index for gpu in gpus if (gpu.measured_peak_bytes or 0) > gpu.available_bytes]
-    if spilled and job.machine.platform != "linux":
+    if spilled and request.machine.platform != "linux":
         return False, f"It ran, but GPU {listed(spilled)} spilled into system RAM, which is slow.{lesson}"
     return True, f"It loaded as planned and ran a prompt that fills the context.{lesson}"
 

@@ -8,12 +8,10 @@ from typing import Annotated
 import typer
 
 import autosplit
-from autosplit.api.inspection import describe_checkpoint
-from autosplit.api.options import Options
+from autosplit.api.inspection import sizes_of_model
 from autosplit.api.result import DoesNotFit
 from autosplit.api.verification import not_attempted, run_verification
 from autosplit.cli import doctor_command, offload_command, profile_commands, reports
-from autosplit.cli.flags import SHARED
 from autosplit.cli.options import Json, Model, OptionalModel, Save, with_options
 from autosplit.cli.output import note, show, show_json
 from autosplit.cli.plan_command import PRINTABLE, READING, answer, save_if_it_fits, show_notes, show_plan
@@ -21,6 +19,7 @@ from autosplit.common.files import user_path
 from autosplit.common.progress import progress_bar
 from autosplit.common.text import listed
 from autosplit.hardware import find_machine
+from autosplit.options import OPTIONS, Options
 from autosplit.profiler import read_model
 from autosplit.profiler.sources.snapshot import write_snapshot
 
@@ -93,7 +92,7 @@ def check(
 
 
 @app.command()
-@with_options(*(name for name in SHARED if name not in ("gpus", "platform")))
+@with_options(*(name for name in OPTIONS if name not in ("gpus", "platform")))
 def verify(options: Options, model: OptionalModel = None, save: Save = None, as_json: Json = False) -> None:
     """Load for real, fill the context, and compare with the plan. Later plans use what it measures."""
     if save is not None:
@@ -117,7 +116,7 @@ def verify(options: Options, model: OptionalModel = None, save: Save = None, as_
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-@with_options("gpus", "platform", "assume", "peer_fix", "reserve", "reserve_last", "overhead", "strategy")
+@with_options("gpus", "platform", "assume", *(name for name, option in OPTIONS.items() if option.about_cards))
 def run(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="After --, how you start the host.")],
     options: Options,
@@ -141,11 +140,14 @@ def inspect(
 ) -> None:
     """Show a model's per-layer sizes."""
     with progress_bar(READING) as progress:
-        checkpoint = read_model(model, options.get("revision"), progress)
+        spec = read_model(model, options.get("revision"), progress)
     if save is not None:
-        write_snapshot(checkpoint.headers, user_path(save))
-    description = describe_checkpoint(checkpoint)
-    show_json(description) if as_json else show(reports.inspection_report(description))
+        write_snapshot(spec.headers, user_path(save))
+    description = sizes_of_model(spec)
+    if as_json:
+        show_json(description)
+    else:
+        show(reports.inspection_report(description))
     if save is not None:
         note("saved", save)
 

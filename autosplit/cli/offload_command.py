@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from autosplit.api.options import Options
 from autosplit.cli.options import Json, with_options
 from autosplit.cli.output import continued, show, show_json, wrap
 from autosplit.cli.reports import notes, remedy_lines, table, title
 from autosplit.common.units import GIB, format_size, parse_count
+from autosplit.options import Options
 
 if TYPE_CHECKING:
     from autosplit.offload import Offload

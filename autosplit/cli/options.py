@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from autosplit.cli.flags import SHARED, Flag
+from autosplit.options import OPTIONS, table
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A folder, a weights file, a hub id or a header snapshot.")]
 OptionalModel = Annotated[
@@ -22,9 +22,9 @@ Save = Annotated[str | None, Option(metavar="NAME", help="Save the plan as a pro
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def _annotation(flag: Flag) -> Any:
-    option = Option(*flag.spellings, metavar=flag.metavar, help=flag.help, hidden=not flag.help, show_default=False)
-    return Annotated[str | None, option] if flag.metavar else Annotated[bool | None, option]
+def _annotation(row: table.Option) -> Any:
+    option = Option(*row.spellings, metavar=row.kind.metavar, help=row.help, hidden=not row.help, show_default=False)
+    return Annotated[str | None, option] if row.kind.metavar else Annotated[bool | None, option]
 
 
 Command = Callable[..., None]
@@ -32,7 +32,7 @@ Command = Callable[..., None]
 
 def with_options(*names: str) -> Callable[[Command], Command]:
     """Give a command the shared options (all, or those named), gathered in its `options` argument."""
-    names = names or tuple(SHARED)
+    names = names or tuple(OPTIONS)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -44,7 +44,7 @@ def with_options(*names: str) -> Callable[[Command], Command]:
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [
             *own,
-            *(inspect.Parameter(n, keyword, default=None, annotation=_annotation(SHARED[n])) for n in names),
+            *(inspect.Parameter(n, keyword, default=None, annotation=_annotation(OPTIONS[n])) for n in names),
         ]
         gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

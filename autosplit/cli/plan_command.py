@@ -6,32 +6,33 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import autosplit
-from autosplit.api.job import Job
-from autosplit.api.options import Options
-from autosplit.api.planning import miss_without_map, plan_job
+from autosplit.api.planning import miss_without_map
+from autosplit.api.presenting import present
+from autosplit.api.request import read_request
 from autosplit.api.result import DoesNotFit, Plan
+from autosplit.api.solving import solve
 from autosplit.cli import reports
-from autosplit.cli.flags import SHARED
 from autosplit.cli.output import note, show, show_json
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import progress_bar
 from autosplit.common.text import listed
+from autosplit.options import OPTIONS, Options, flag_of
 from autosplit.profiler.sources.quants import SeveralQuants
 
 PRINTABLE = ("split", "flags", "python")
 READING = "Reading headers"
-_VALUES = {f"--{name.replace('_', '-')}": name for name, flag in SHARED.items() if flag.metavar}
+_VALUES = {flag_of(name): name for name, option in OPTIONS.items() if option.kind.metavar}
 _VALUES |= {"--save": "save", "--print": "only"}
-_SWITCHES = {"--json": ("as_json", True)} | {
-    word: (name, not position)
-    for name, flag in SHARED.items()
-    for spelling in flag.spellings
+_SWITCHES = {"--json": ("as_json", True)} | {  # a spelling is --on, or --on/--off
+    word: (name, position == 0)
+    for name, option in OPTIONS.items()
+    for spelling in option.spellings
     for position, word in enumerate(spelling.split("/"))
 }
 
 
 def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:
-    """Those of `show_plan`. None leaves a mistake, or a call for help, to typer."""
+    """The arguments for `show_plan`. None if there is a mistake or a call for help, which typer then handles."""
     found: dict[str, Any] = {}
     remaining = iter(words)
     for word in remaining:
@@ -55,30 +56,31 @@ def show_plan(options: Options, model: str | None, save: str | None, only: str |
     if only is not None and (only not in PRINTABLE or as_json):
         raise AutosplitError(f"--print takes {listed(PRINTABLE, last='or')}, and does not go with --json.")
     with progress_bar(READING) as options["progress"]:
-        # A bare split has nowhere to say which context it was made for.
         try:
-            job = Job.prepare(model, options)
+            request = read_request(model, options)
         except SeveralQuants as several:
             if only or save is not None:
                 raise
             from autosplit.cli.quant_list import show_quants
 
             show_quants(several, options, as_json)
-        result = plan_job(job, choose_context=only != "split")
+        # A bare split has nowhere to say which context it was made for, so it gets the loader's default.
+        result = present(solve(request, choose_context=only != "split"))
     save_if_it_fits(save, result)
     if only is None:
         answer(result, as_json, judged=False)
     if only == "flags" and result.split and not result.flags:
         raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
-    if only != "python" and (miss := miss_without_map(job, result)):
+    if only != "python" and (miss := miss_without_map(request, result)):
         note("error", miss)
         raise SystemExit(1)
     if result.split:
         show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
         if only == "python" and not result._origin.recipe.folder:
             note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
-        for name, value in result.env.items() if only != "python" else ():
-            note("set", f"{name}={value}")
+        if only != "python":  # the program sets them itself
+            for name, value in result.env.items():
+                note("set", f"{name}={value}")
         if only in ("split", "flags") and result.draft_split:
             note("draft split", result.draft_split)
         if only == "split" and not {"context", "profile"} & set(options):

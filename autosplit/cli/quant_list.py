@@ -7,10 +7,11 @@ from dataclasses import asdict
 from typing import NoReturn
 
 from autosplit.api.comparing import compare
-from autosplit.api.options import Options, count_of
-from autosplit.api.planning import plan_job
+from autosplit.api.presenting import present
+from autosplit.api.solving import solve
 from autosplit.cli.output import show, show_json, wrap
 from autosplit.cli.reports import clip, gib, notes, table, title
+from autosplit.options import Options, value_of
 from autosplit.profiler.sources.quants import SeveralQuants
 
 
@@ -18,13 +19,15 @@ def show_quants(several: SeveralQuants, options: Options, as_json: bool) -> NoRe
     plans, best = compare(several.quants, options)
     fits = any(plan.fits for plan in plans)
     if as_json:
-        show_json({**plan_job(best).to_dict(), "quants": [asdict(plan) for plan in plans]})
+        show_json({**present(solve(best)).to_dict(), "quants": [asdict(plan) for plan in plans]})
         raise SystemExit(0 if fits else 1)
     common = os.path.commonprefix([plan.name for plan in plans])  # noqa: RUF071 - these are not paths
-    shared, context = max(common.rfind(mark) for mark in "-.") + 1, count_of(options, "context")
+    shared, context = max(common.rfind(mark) for mark in "-.") + 1, value_of(options, "context")
     rows = [["Quant", "GiB", f"Fits {context:,}" if context else "Fits", "Longest context"]]
     for plan in plans:
-        verdict = "?" if plan.problem else "yes" if plan.fits else "no"
+        verdict = "yes" if plan.fits else "no"
+        if plan.problem:
+            verdict = "?"
         longest = f"{plan.max_context:,}" if plan.max_context else "-"
         rows.append([clip(plan.name[shared:], 36), gib(plan.size_bytes), verdict, longest])
     advice = f"Name one for its flags, or for what would make it fit, as in {several.example}"

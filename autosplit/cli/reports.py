@@ -14,6 +14,7 @@ from autosplit.common.text import listed
 from autosplit.common.units import GIB, MIB, format_size
 from autosplit.hardware.machine import Machine
 from autosplit.loaders import loader_named
+from autosplit.loaders.contract.info import SplitKind
 from autosplit.solver.remedies import Remedy
 
 if TYPE_CHECKING:
@@ -55,8 +56,9 @@ def _plan_title(plan: Plan) -> str:
 
 
 def split_words(loader: str, split: str) -> str:
-    if not loader_named(loader).takes_map:
-        return f"{loader_named(loader).split_flag} {split}"
+    syntax = loader_named(loader).split
+    if syntax.kind is not SplitKind.DEVICE_MAP:
+        return f"{syntax.flag} {split}"
     return f"max_memory of {', '.join(f'{round(float(number), 2):g}' for number in split.split(','))} GiB"
 
 
@@ -75,11 +77,11 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     elif plan.device_map:
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"
-    elif not (host_options := loader_named(plan.loader).host_options):
+    elif not (webui_flags := loader_named(plan.loader).webui_flags):
         yield from continued(" ".join(plan.flags))
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
-        context, cache = host_options
+        context, cache = webui_flags
         words = [_split_words(plan), context, str(plan.context)]
         if plan.cache != "fp16":
             words += [cache, plan.cache]

@@ -5,6 +5,10 @@ class AutosplitError(Exception):
     """Bad input or an unusable machine. The message names the cause and the fix."""
 
 
+class Unsupported(AutosplitError):
+    """autosplit cannot plan this model for this loader. It may for another."""
+
+
 class OptionError(AutosplitError):
     """An error whose advice names a command-line option.
 

@@ -146,7 +146,7 @@ def _loaders(software: Software, seen: dict[str, str]) -> Iterator[Finding]:
         yield Finding("loaders", "No loader is installed in this Python.", fix, severity="note")
     elif not software.release("torch") or "+cpu" in (software.release("torch") or ""):
         yield Finding("loaders", "The loaders have no CUDA build of PyTorch.", "Install one, as pytorch.org shows.")
-    for loader in (row.loader for row in LOADERS.values()):
+    for loader in LOADERS.values():
         version = software.version(loader.package)
         if version and ".".join(map(str, version)) not in loader.checked_releases:
             summary = f"autosplit was checked against {loader.package} {listed(loader.checked_releases)}, not yours."

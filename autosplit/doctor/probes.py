@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from autosplit.adapters.child import ChildStopped, run_task
 from autosplit.adapters.peer_probe import START_SECONDS, probe
-from autosplit.api.explain import card_order
+from autosplit.api.origin import card_order
 from autosplit.common.text import listed
 from autosplit.common.units import GIB, format_size
 from autosplit.doctor.finding import Finding

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from autosplit.api.job import Job
-from autosplit.api.options import Options
-from autosplit.api.planning import plan_job
-from autosplit.api.result import Plan
+from autosplit.api.presenting import present
+from autosplit.api.request import Request, read_request
+from autosplit.api.result import Plan, remedy_in_one_line
+from autosplit.api.solving import judge, solve
 from autosplit.common.errors import AutosplitError
 from autosplit.common.units import GIB, MIB
 from autosplit.doctor.causes import TORCH_MESSAGE
@@ -20,6 +20,8 @@ from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import hidden_bytes
 from autosplit.hosts.hook.llama_arguments import llama_load, settings_in
 from autosplit.hosts.hook.session import Unplanned
+from autosplit.loaders.contract.info import SplitKind
+from autosplit.options import Options
 from autosplit.profiler import read_model
 
 _ABOUT_FIT = ("split", "context", "vram", "unknown")
@@ -34,8 +36,8 @@ def with_plan(
         except AutosplitError as error:
             return [replace(findings[0], fix=str(error)), *findings[1:]], None
     logged: dict[str, Any] = {"context": setting.context, "cache": setting.cache, "loader": setting.loader}
-    checkpoint = read_model(model, given.get("revision"))
-    if checkpoint.format == "gguf":
+    spec = read_model(model, given.get("revision"))
+    if spec.format == "gguf":
         logged |= _llama_options(log)
     logged = {name: value for name, value in logged.items() if value and name not in given}
     notes = [
@@ -44,16 +46,16 @@ def with_plan(
     if "gpus" not in given and (cards := _cards_from(log, setting)):
         logged["gpus"] = cards
         notes.append(f"The cards are taken from the log: {cards}. --gpus overrides it.")
-    job = Job.prepare(checkpoint, cast(Options, {**logged, **given}))
-    plan = plan_job(job, choose_context=False)
+    request = read_request(spec, cast(Options, {**logged, **given}))
+    plan = present(solve(request, choose_context=False))
     plan = replace(plan, assumptions=[*notes, *plan.assumptions])
     if not findings or findings[0].cause not in _ABOUT_FIT:
         return findings, plan
-    return _settled(findings, job, plan, setting), plan
+    return _settled(findings, request, plan, setting), plan
 
 
 def _llama_options(log: Log) -> dict[str, Any]:
-    """From the last command line in the log."""
+    """The options of the last llama.cpp command line in the log."""
     lines = (line.split() for line in reversed(log.text.splitlines()) if " -" in line)
     given = next((found for words in lines if len(found := settings_in(words, {})) > 1 and "MODEL" in found), None)
     with suppress(Unplanned):
@@ -63,7 +65,7 @@ def _llama_options(log: Log) -> dict[str, Any]:
 
 
 def _cards_from(log: Log, setting: Setting) -> str | None:
-    """Only where this machine has none. PyTorch shows a card without the part that the driver hides."""
+    """The cards in the log, if this machine has none. PyTorch gives their sizes less what the driver hides."""
     with suppress(AutosplitError):
         find_machine()
         return None
@@ -74,22 +76,23 @@ def _cards_from(log: Log, setting: Setting) -> str | None:
     return f"{setting.cards or 1}x{min(whole, total + hidden_bytes(whole) + 10 * MIB) // MIB}MB"
 
 
-def _settled(findings: list[Finding], job: Job, plan: Plan, setting: Setting) -> list[Finding]:
+def _settled(findings: list[Finding], request: Request, plan: Plan, setting: Setting) -> list[Finding]:
     first, tokens = findings[0], f"{plan.context:,} tokens"
-    known = "context" in job.options
+    known = "context" in request.options
     if plan.fits:
         way = "the device map below" if plan.device_map else f"--gpu-split {plan.split}"
-        way = " ".join(plan.flags) if job.planner.loader.takes_shares else way
+        way = " ".join(plan.flags) if request.loader.info.split.kind is SplitKind.SHARES else way
         fix = f"Use {way} for {tokens}. The longest context that fits is {plan.max_context:,} tokens."
         numbers = ",".join(map(str, setting.split))
-        was_wrong = 1 < len(setting.split) <= len(plan.gpus) and not job.judge(job.asked_settings, numbers).fits
+        was_wrong = (
+            1 < len(setting.split) <= len(plan.gpus) and not judge(request, request.asked_settings, numbers, {}).fits
+        )
         cause = "split" if was_wrong and (known or first.cause != "context") else first.cause
         if cause == "vram" and len(plan.gpus) > 1:
             cause = "split"
         summary = f"The model fits these cards at {tokens}, but not as it was split."
     else:
-        remedies = (f"{each.description}{': ' * bool(each.flags)}{' '.join(each.flags)}" for each in plan.remedies)
-        fix = ". Or: ".join(remedies) + "."
+        fix = ". Or: ".join(map(remedy_in_one_line, plan.remedies)) + "."
         cause = "context" if plan.max_context >= 512 else "vram"
         summary = f"No split runs this model at {tokens}. {plan.problem}"
     if first.cause == "unknown" and cause == "unknown":

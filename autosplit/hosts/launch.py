@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from autosplit.api.options import Options, reserve_last_from, size_words, strategy_from
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import user_path
 from autosplit.common.split_words import word_in
@@ -24,6 +23,9 @@ from autosplit.hosts.hook.session import Refused
 from autosplit.hosts.llama_server import planned_command, server_position
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in
 from autosplit.loaders.software import software_on
+from autosplit.options import OPTIONS, Options, flag_of, value_of
+from autosplit.options.table import SIZES
+from autosplit.options.values import size_words
 
 _CLEARS_PATH = re.compile(rb'^([ \t@]*set[ \t]+)"?PYTHONPATH="?(?=[ \t]*\r?$)', re.IGNORECASE | re.MULTILINE)
 _FLAG_THAT_SKIPS_HOOK = re.compile(r"-[bBdOqsuv]*[IES][A-Za-z]*")
@@ -100,13 +102,13 @@ def _find(program: str) -> str:
 
 def _checked(options: Options) -> dict[str, Any]:
     """Validate the options now, so that a mistake shows at launch and not at the first load."""
-    strategy_from(options)
-    reserve_last_from(options)
     software_on([], options.get("assume"))
     checked: dict[str, Any] = dict(options)
-    for name in ("reserve", "overhead"):
-        for word in size_words(checked.get(name, [])):
-            parse_size(word, f"--{name}")
+    for name, value in checked.items():
+        value_of(options, name)
+        if OPTIONS[name].kind is SIZES:  # the number of cards is not known yet
+            for word in size_words(value):
+                parse_size(word, flag_of(name))
     if "gpus" in checked or "platform" in checked:
         find_machine(options.get("gpus"), options.get("platform"))
     if "gpus" in checked and os.path.isfile(file := user_path(checked["gpus"])):  # noqa: PTH113 - never raises

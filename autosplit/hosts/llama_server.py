@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autosplit.api.saving import Saved
+from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.common.errors import AutosplitError
 from autosplit.common.split_words import AUTO, profile_in, word_in
 from autosplit.common.text import close_match
 from autosplit.hosts.hook.llama_arguments import SPELLINGS, llama_load, settings_in, with_plan, without_split
-from autosplit.hosts.hook.session import Load, Session, Unplanned
+from autosplit.hosts.hook.session import HostLoad, Session, Unplanned
 
 _SET_BY = {"cache": {"CACHE_TYPE_K"}, "chunk": {"UBATCH", "BATCH"}, "batch": {"N_PARALLEL", "CTX_SIZE"}}
 
 
 def server_position(command: Sequence[str]) -> int | None:
-    """It may follow a wrapper such as `nice`, but not a host's script."""
+    """Where llama-server is in the command. It may follow a wrapper such as `nice`, but not a host's script."""
     for position, word in enumerate(command):
         if Path(word).name.lower().removesuffix(".exe") == "llama-server":
             return position
@@ -29,17 +29,15 @@ def server_position(command: Sequence[str]) -> int | None:
 
 
 def planned_command(command: Sequence[str], position: int, launch: dict[str, Any]) -> list[str]:
-    """Raises Refused, once the remedies have been shown."""
+    """The command with the plan's flags. If nothing fits, it shows the remedies and raises Refused."""
     program, words, session = command[: position + 1], command[position + 1 :], Session(launch)
     given = settings_in(words, os.environ)
-    value = given.get("TENSOR_SPLIT") or AUTO * launch["fit_context"]
+    value = given.get("TENSOR_SPLIT") or (AUTO if launch["fit_context"] else "")
     word = word_in(value)
     if word and (profile := profile_in(word)) is not None and not given.keys() & {"MODEL", "HF_REPO"}:
-        source, revision = Saved.open(profile).model()
-        words = [
-            *words,
-            *(["-hf", *_hub_file(str(source))] if revision and str(source).endswith(".gguf") else ["-m", str(source)]),
-        ]
+        source, revision = ProfileInUse.open(profile).model()
+        is_on_the_hub = revision and str(source).endswith(".gguf")
+        words = [*words, "-hf", *_hub_file(str(source))] if is_on_the_hub else [*words, "-m", str(source)]
         given = settings_in(words, os.environ)
     if not word and re.search("[a-zA-Z]", value):
         raise AutosplitError(f"--tensor-split takes numbers, auto or profile:NAME.{close_match(value, [AUTO])}")
@@ -65,7 +63,7 @@ def _hub_file(source: str) -> list[str]:
     return [f"{owner}/{name}", "-hff", file]
 
 
-def _leave_to_profile(load: Load, given: dict[str, str]) -> None:
+def _leave_to_profile(load: HostLoad, given: dict[str, str]) -> None:
     load.has_settings = load.may_shorten = False
     for option, names in _SET_BY.items():
         if not given.keys() & names:
@@ -74,7 +72,7 @@ def _leave_to_profile(load: Load, given: dict[str, str]) -> None:
         load.settings["sequences"] = 0
 
 
-def _follow_download(load: Load, given: dict[str, str]) -> None:
+def _follow_download(load: HostLoad, given: dict[str, str]) -> None:
     """With -hf the server takes Q4_K_M if there is one, and a vision projector without being asked."""
     from autosplit.profiler.sources.hub import Repository
 

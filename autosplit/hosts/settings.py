@@ -11,19 +11,19 @@ from typing import Any
 from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.scalarstring import SingleQuotedScalarString
 
-from autosplit.api.job import Job
-from autosplit.api.options import PathLike
+from autosplit.api.presenting import present
+from autosplit.api.profile_in_use import ProfileInUse
+from autosplit.api.request import Request, read_request
 from autosplit.api.result import Plan
-from autosplit.api.saving import Saved
+from autosplit.api.solving import judge_profile, solution_of
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.hosts.hook.webui_llama import planned_arguments
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in, source_of
 from autosplit.hosts.yaml_file import YamlFile
 from autosplit.loaders import loader_named
-from autosplit.loaders.exllamav3.layers import cache_bits
-from autosplit.loaders.split_text import parse_split
-from autosplit.loaders.vision import tower_modules
+from autosplit.loaders.exllamav3 import cache_bits
+from autosplit.options import PathLike
 
 _WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
 _WEBUI_LOADERS["llama.cpp"] = "llama_cpp_server"
@@ -52,12 +52,14 @@ def for_webui(profile: PathLike, root: Path, models: Path | None) -> Change:
     models = models or root / ("user_data/models" if "user_data" in flags else "models")
     if not models.is_dir():
         raise AutosplitError(f"There is no folder {models}. Give the web UI's with --model-dir.")
-    saved = Saved.open(profile)
+    saved = ProfileInUse.open(profile)
     folder = _find_model(saved, models)
-    job, plan = _saved_plan(saved, folder)
+    request, plan = _saved_plan(saved, folder)
     instead = f"Start the web UI with `autosplit run`, and give it the split profile:{saved.path.stem}."
     loader = _WEBUI_LOADERS.get(plan.loader)
-    if plan.device_map and not (loader and job.planner.judge(job.settings_at(plan.context), plan.split or "").fits):
+    if plan.device_map and not (
+        loader and request.planner.judge(request.settings_at(plan.context), plan.split or "").fits
+    ):
         raise AutosplitError(f"This plan is a device map, which the web UI's settings cannot hold. {instead}")
     if plan.draft_split:
         raise AutosplitError(f"The web UI's settings cannot give a draft its own split. {instead}")
@@ -65,19 +67,20 @@ def for_webui(profile: PathLike, root: Path, models: Path | None) -> Change:
         raise AutosplitError(f"This release of the web UI has no loader {loader}. Save a profile for one that it has.")
     usual_chunk = plan.chunk in (None, min(_WEBUI_CHUNK, plan.cache_tokens), _WEBUI_CHUNK)
     if plan.loader == "llama.cpp":
-        values = _llama_values(job, plan, flags, instead)
-    elif plan.batch > 1 or not usual_chunk or job.options.get("cache_tokens"):
+        values = _llama_values(request, plan, flags, instead)
+    elif plan.batch > 1 or not usual_chunk or request.options.get("cache_tokens"):
         raise AutosplitError("The web UI has no --batch, --chunk or --cache-tokens. Save the profile without them.")
     else:
-        values = {"loader": loader, **_webui_values(job, plan, flags)}
+        values = {"loader": loader, **_webui_values(request, plan, flags)}
     file, name = YamlFile.read(models / "config-user.yaml"), folder.name if folder else saved.profile.model.name
-    name = next(iter(job.planner.loader.checkpoint.headers.files)) if plan.loader == "llama.cpp" else name
+    name = next(iter(request.loader.model.headers.files)) if plan.loader == "llama.cpp" else name
     matching = [key for key in file.content if _matches(key, name)]
     for key in matching:
         resets = {each: off for each, off in _WEBUI_RESETS.items() if file.section(key).get(each, off) != off}
         values |= resets | values
-    warnings = [*_common_warnings(saved, plan), *_webui_warnings(job, plan, root)]
-    warnings += [f"{name} is not in {models}. The settings apply once a model of that name is."] * (folder is None)
+    warnings = [*_common_warnings(saved, plan), *_webui_warnings(request, plan, root)]
+    if folder is None:
+        warnings.append(f"{name} is not in {models}. The settings apply once a model of that name is.")
     return Change(file.with_values(_key_for(name, matching, file), values), warnings)
 
 
@@ -85,7 +88,7 @@ def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
     _require(TABBY, root, "--tabby")
     config = YamlFile.read(root / "config.yml")
     models = models or root / str(config.section("model").get("model_dir") or "models")
-    saved = Saved.open(profile)
+    saved = ProfileInUse.open(profile)
     if (folder := _find_model(saved, models)) is None:
         raise AutosplitError(f"{saved.profile.model.name} is not in {models}. Put it there, or give --model-dir.")
     _, plan = _saved_plan(saved, folder)
@@ -135,35 +138,35 @@ def _require(host: str, root: Path, option: str) -> None:
         raise AutosplitError(f"{option}: {root} is not {host}'s folder. Give the one that holds its {script}.")
 
 
-def _find_model(saved: Saved, models: Path) -> Path | None:
-    """Where it lies or is linked among the host's models, or else under a name that the hosts' downloaders give it."""
+def _find_model(saved: ProfileInUse, models: Path) -> Path | None:
+    """The profile's model among the host's: the same folder or a link to it, or else one that is named like it."""
     model, source = saved.profile.model, Path(saved.model()[0]).resolve()
     if model.source.lower().endswith(".gguf"):
         return next((file for file in models.rglob("*.gguf") if file.name == source.name), None)
     source = source.parent if source.suffix == ".safetensors" else source
     folders = [folder for pattern in ("*", "*/*", "*/*/*") for folder in models.glob(pattern) if folder.is_dir()]
     from_hub = model.source.replace("/", "_")
-    names = [*[f"{from_hub}_{model.revision}", from_hub] * bool(model.revision), source.name, model.name]
+    names = [f"{from_hub}_{model.revision}", from_hub] if model.revision else []
+    names += [source.name, model.name]
     same = (folder for folder in folders if folder.resolve() == source)
     return next(same, None) or next((folder for name in names for folder in folders if folder.name == name), None)
 
 
-def _saved_plan(saved: Saved, folder: Path | None) -> tuple[Job, Plan]:
-    """On the profile's own cards, because the host may be holding the real ones."""
+def _saved_plan(saved: ProfileInUse, folder: Path | None) -> tuple[Request, Plan]:
+    """The profile's split, checked on its own cards, because the host may be using the real ones."""
     model = None if folder is None or saved.profile.model.source.endswith(".safetensors") else folder
-    job = Job.prepare(model, {"profile": saved.path}, machine=saved.described_machine())
-    if job.planner.loader.checkpoint.fingerprint != saved.profile.model.fingerprint:
+    request = read_request(model, {"profile": saved.path}, machine=saved.described_machine())
+    if request.loader.model.fingerprint != saved.profile.model.fingerprint:
         raise AutosplitError(
             f"{folder or saved.profile.model.source} is not the model that the profile was saved for. Plan it again."
         )
-    split = parse_split(saved.profile.split, len(job.machine.cards), shares=True).text
-    verdict = job.judge(job.asked_settings, split, saved.placement(job), saved.draft_split(job))
-    if not (plan := job.result(verdict, judged=True)).fits:
+    plan = present(solution_of(request, judge_profile(request, request.asked_settings, saved), checked=True))
+    if not plan.fits:
         raise AutosplitError(f"The profile's split does not fit its own cards. {plan.problem} Plan it again.")
-    return job, plan
+    return request, plan
 
 
-def _webui_values(job: Job, plan: Plan, flags: str) -> dict[str, Any]:
+def _webui_values(request: Request, plan: Plan, flags: str) -> dict[str, Any]:
     if plan.device_map:
         sizes = {f"gpu_memory_{card}": round(size * 1024) for card, size in enumerate(plan._origin.recipe.split)}
         return sizes | {
@@ -182,17 +185,17 @@ def _webui_values(job: Job, plan: Plan, flags: str) -> dict[str, Any]:
             raise AutosplitError(f"This release of the web UI has no {plan.cache} cache. Save a profile with another.")
         values |= {name: plan.cache == cache for cache, name in switches.items()}
     if plan.loader == "exllamav2":
-        kernels = job.kernels.choices
+        kernels = plan._origin.recipe.kernels
         values |= {"no_flash_attn": "flash" not in kernels, "no_xformers": "xformers" not in kernels}
     return values
 
 
-def _llama_values(job: Job, plan: Plan, flags: str, instead: str) -> dict[str, Any]:
+def _llama_values(request: Request, plan: Plan, flags: str, instead: str) -> dict[str, Any]:
     if "ubatch" not in flags or "parallel" not in flags:
         raise AutosplitError(f"This release of the web UI cannot set llama.cpp's ubatch and slots. {instead}")
-    if job.settings.attention != "flash":
+    if "flash" not in plan._origin.recipe.kernels:
         raise AutosplitError("The web UI always uses flash attention. Save the profile without --no-flash-attn.")
-    if plan.cpu_moe not in (0, len(job.planner.loader.checkpoint.layers)):
+    if plan.cpu_moe not in (0, len(request.loader.model.layers)):
         raise AutosplitError(
             f"The web UI's settings keep all experts on the host or none. {instead} "
             f"Add --extra-flags n-cpu-moe={plan.cpu_moe}."
@@ -202,18 +205,18 @@ def _llama_values(job: Job, plan: Plan, flags: str, instead: str) -> dict[str, A
     return values | {"ubatch_size": plan.chunk, "parallel": plan.batch, "cpu_moe": bool(plan.cpu_moe)}
 
 
-def _common_warnings(saved: Saved, plan: Plan) -> Iterator[str]:
+def _common_warnings(saved: ProfileInUse, plan: Plan) -> Iterator[str]:
     if saved.profile.loader.release is None and loader_named(plan.loader).uses_torch:
         yield f"The profile does not know the host's release of {plan.loader}. Save it with --python set to the host's."
     if plan.peer_fix and saved.profile.settings.peer_fix is True and plan.loader != "exllama":
         yield "The host's settings cannot carry the peer fix. `autosplit run` applies it."
 
 
-def _webui_warnings(job: Job, plan: Plan, root: Path) -> Iterator[str]:
+def _webui_warnings(request: Request, plan: Plan, root: Path) -> Iterator[str]:
     for file in (root / "user_data/CMD_FLAGS.txt", root / "CMD_FLAGS.txt"):
         if flags := _WEBUI_OVERRIDES.findall(re.sub(r"(?m)^\W*#.*", "", source_of(file))):
             yield f"At start-up, {listed(f'--{flag}' for flag in flags)} in {file} will outrank these settings."
-    if plan.loader == "exllamav3" and not plan.vision and tower_modules(job.planner.loader.checkpoint):
+    if plan.loader == "exllamav3" and not plan.vision and request.loader.model.vision_modules:
         yield "The web UI always loads the vision tower, and the profile has no room for it. Save it with --vision."
     if "slots" in plan._origin.recipe.options:
         yield "The web UI keeps state for 16 sequences, and the profile for one. `autosplit run` plans for that."
@@ -227,7 +230,7 @@ def _matches(pattern: object, name: str) -> bool:
 
 
 def _key_for(name: str, matching: list[Any], file: YamlFile) -> str:
-    """Keys are regexes, and the last match wins. The page's own key is the name as it is, which may match nothing."""
+    """The key to write the settings under. The web UI reads keys as regexes, and the last one that matches wins."""
     exact = re.sub(r"[.^$*+?{}\[\]\\|()]", r"\\\g<0>", name) + "$"
     if matching and str(matching[-1]).lower().lstrip("^") in (exact.lower(), f"{name}$".lower()):
         return str(matching[-1])

@@ -24,7 +24,7 @@ _PAGES = (PAGE, SMALL_SEGMENT)
 
 _MOST_HOLES = 12
 
-# A block is one integer, its size above its address, so that a sorted list gives best fit.
+# A block is packed into one integer, with its size in the high bits, so that a sorted list gives the best fit.
 _SHIFT = 56
 _ADDRESS = (1 << _SHIFT) - 1
 
@@ -44,13 +44,13 @@ class Allocator:
     """The two pools of one stream on one card."""
 
     def __init__(self, capacity: int | None = None, holes: Iterable[int] = ()) -> None:
-        """`holes` are gaps in segments that were reserved, and counted, elsewhere."""
-        self.capacity = capacity  # idle segments are released to stay below this
+        """`holes` are free gaps in segments that the caller has already counted, such as those among the weights."""
+        self.capacity = capacity  # the card's limit. Idle segments are returned to stay below it
         self.reserved = self.peak = 0
-        self.idle = 0  # in segments that hold nothing, which PyTorch returns before it gives up
-        self.needed = 0  # the most that could not have been returned
+        self.idle = 0  # bytes in segments that hold no tensor, which PyTorch returns before it runs out
+        self.peak_held = 0  # the peak without idle segments
         self._free: tuple[list[int], list[int]] = ([], [])  # large, small
-        self._edges: dict[int, int] = {}  # free blocks by their start, and by the complement of their end
+        self._edges: dict[int, int] = {}  # free blocks by `start` and by `~end`, to merge neighbours
         self._segments: set[int] = set()
         self._next_address = 0
         for size in holes:
@@ -62,10 +62,11 @@ class Allocator:
 
     @property
     def held(self) -> int:
+        """Bytes in segments that hold a tensor."""
         return self.reserved - self.idle
 
     def allocate(self, size: int) -> int:
-        """Allocate, and return the block for `give`."""
+        """Returns the block, for `free`."""
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
         small = size <= SMALL_LIMIT
         free, edges, wanted = self._free[small], self._edges, size << _SHIFT
@@ -79,8 +80,8 @@ class Allocator:
             del edges[start], edges[~(start + room)]
             if block in self._segments:
                 self.idle -= room
-                if self.reserved - self.idle > self.needed:
-                    self.needed = self.reserved - self.idle
+                if self.reserved - self.idle > self.peak_held:
+                    self.peak_held = self.reserved - self.idle
         if room - size <= (0 if small else SMALL_LIMIT):  # should_split
             return block
         rest = edges[start + size] = edges[~(start + room)] = block - wanted + size
@@ -104,7 +105,7 @@ class Allocator:
             self.idle += end - start
 
     def keep(self, sizes: Iterable[int]) -> None:
-        """Allocate for good. A negative size is a passing tensor, from which the next one is converted."""
+        """Allocates tensors that stay. A negative size is a temporary, freed once the next tensor is made from it."""
         source = 0
         for size in sizes:
             block = self.allocate(abs(size)) if size else 0
@@ -113,7 +114,7 @@ class Allocator:
             source = block if size < 0 else 0
 
     def copied(self, capacity: int | None = None) -> Allocator:
-        """Its peak starts anew."""
+        """A copy whose peak starts again from what it holds."""
         twin = copy(self)
         twin.capacity = capacity
         twin._free, twin._segments = (list(self._free[0]), list(self._free[1])), set(self._segments)
@@ -121,7 +122,7 @@ class Allocator:
         return twin
 
     def has_room(self, size: int) -> bool:
-        """Without a new segment."""
+        """Whether `size` can be allocated without a new segment."""
         free = self._free[size <= SMALL_LIMIT]
         return bool(free) and free[-1] >> _SHIFT >= size
 
@@ -138,11 +139,11 @@ class Allocator:
         self.idle = 0
 
     def holes(self) -> tuple[int, ...]:
-        """The largest gaps between long-lived tensors, more than a forward pass has tensors to put in."""
+        """The largest free gaps between tensors. A forward pass has too few tensors to use more of them."""
         return tuple(block >> _SHIFT for block in self._free[0] if block not in self._segments)[-_MOST_HOLES:]
 
     def _new_segment(self, size: int) -> int:
-        """Planning spends most of its time here and in `take`, so neither makes a call that it can spare."""
+        """Planning spends most of its time here and in `allocate`, so both avoid function calls."""
         if self.capacity is not None and self.reserved + size > self.capacity:
             if self.idle:
                 self.empty_cache()
@@ -153,28 +154,28 @@ class Allocator:
         reserved = self.reserved = self.reserved + size
         if reserved > self.peak:
             self.peak = reserved
-        if reserved - self.idle > self.needed:
-            self.needed = reserved - self.idle
+        if reserved - self.idle > self.peak_held:
+            self.peak_held = reserved - self.idle
         return block
 
 
 class ExpandableAllocator:
-    """The same with expandable segments, while the card has room: each pool is one range that grows at its end."""
+    """The allocator with expandable segments, on a card with room. Each pool is one range that grows at its end."""
 
     def __init__(self) -> None:
-        self._gaps: tuple[list[int], list[int]] = ([], [])  # large, small
+        self._free: tuple[list[int], list[int]] = ([], [])  # large, small
         self._edges: tuple[dict[int, int], dict[int, int]] = ({}, {})  # as in Allocator
-        self._ends, self._most = [0, 0], [0, 0]
+        self._ends, self._highest_ends = [0, 0], [0, 0]
 
     @property
     def peak(self) -> int:
-        return sum(map(round_up, self._most, _PAGES))
+        return sum(map(round_up, self._highest_ends, _PAGES))
 
     @property
     def held(self) -> int:
         """What stays after `empty_cache`, which returns whole pages."""
         held = sum(map(round_up, self._ends, _PAGES))
-        for gaps, page in zip(self._gaps, _PAGES, strict=True):
+        for gaps, page in zip(self._free, _PAGES, strict=True):
             for gap in gaps[bisect_left(gaps, page << _SHIFT) :]:
                 start = gap & _ADDRESS
                 held -= (start + (gap >> _SHIFT)) // page * page - round_up(start, page)
@@ -182,21 +183,21 @@ class ExpandableAllocator:
 
     def copied(self) -> ExpandableAllocator:
         twin = ExpandableAllocator()
-        twin._gaps = (list(self._gaps[0]), list(self._gaps[1]))
+        twin._free = (list(self._free[0]), list(self._free[1]))
         twin._edges = (dict(self._edges[0]), dict(self._edges[1]))
-        twin._ends, twin._most = list(self._ends), list(self._most)
+        twin._ends, twin._highest_ends = list(self._ends), list(self._highest_ends)
         return twin
 
     def allocate(self, size: int) -> int:
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
         small, wanted = size <= SMALL_LIMIT, size << _SHIFT
-        gaps, edges = self._gaps[small], self._edges[small]
+        gaps, edges = self._free[small], self._edges[small]
         position = bisect_left(gaps, wanted)
         if position == len(gaps):
             start = self._ends[small]
             end = self._ends[small] = start + size
-            if end > self._most[small]:
-                self._most[small] = end
+            if end > self._highest_ends[small]:
+                self._highest_ends[small] = end
             return wanted | start
         gap = gaps.pop(position)
         start, room = gap & _ADDRESS, gap >> _SHIFT
@@ -209,7 +210,7 @@ class ExpandableAllocator:
     def free(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
         small, end = size <= SMALL_LIMIT, start + size
-        gaps, edges = self._gaps[small], self._edges[small]
+        gaps, edges = self._free[small], self._edges[small]
         if after := edges.pop(end, 0):
             del gaps[bisect_left(gaps, after)]
             end += after >> _SHIFT

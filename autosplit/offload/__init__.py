@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from autosplit.api.options import Options, pinned_limit_from, slots_from
+from autosplit.api.budgets import budgets_from
 from autosplit.api.result import SCHEMA_VERSION
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import close_match, listed
@@ -23,7 +23,8 @@ from autosplit.offload.base import Candidate, Choices, Engine
 from autosplit.offload.flexgen import FlexGen
 from autosplit.offload.mixtral import MixtralOffloading
 from autosplit.offload.mlc import Mlc
-from autosplit.solver.planner import Slot
+from autosplit.options import Options, value_of
+from autosplit.solver.budget import CardBudget
 from autosplit.solver.remedies import Remedy
 
 ENGINES: dict[str, type[Engine]] = {"flexgen": FlexGen, "mixtral-offloading": MixtralOffloading, "mlc": Mlc}
@@ -57,12 +58,12 @@ class Offload:
 
 @dataclass(frozen=True)
 class _MemoryLimits:
-    slot: Slot
+    gpu: CardBudget
     pinned: PinnedLimit
     ram: int | None  # available system RAM, if it is known
 
     def on_gpu(self, candidate: Candidate) -> int:
-        return min(self.slot.budget, candidate.gpu_limit or self.slot.budget)
+        return min(self.gpu.available, candidate.gpu_limit or self.gpu.available)
 
     def problems(self, candidate: Candidate) -> Iterator[str]:
         if (short := candidate.gpu_bytes - self.on_gpu(candidate)) > 0:
@@ -79,7 +80,7 @@ class _MemoryLimits:
             return max(0, each.gpu_bytes - self.on_gpu(each)), each.pinned_bytes
 
         misses = []
-        for candidate in engine.candidates(choices, self.slot.card):
+        for candidate in engine.candidates(choices, self.gpu.card):
             if not any(self.problems(candidate)):
                 return candidate
             misses.append(candidate)
@@ -96,14 +97,14 @@ def plan_offload(system: str, model: str, options: Options, choices: Choices) ->
     engine = ENGINES[key](model, options.get("revision"))
     machine = find_machine(options.get("gpus"), options.get("platform"))
     measurements = Measurements(machine)
-    slot = slots_from(options, machine, [measurements.overhead_to_plan(card, None) for card in machine.cards])[0]
-    budget = _MemoryLimits(slot, PinnedLimit.of(machine, pinned_limit_from(options)), available_ram(machine))
+    gpu = budgets_from(options, machine, [measurements.overhead_to_plan(card, None) for card in machine.cards])[0]
+    budget = _MemoryLimits(gpu, PinnedLimit.of(machine, value_of(options, "pinned_limit")), available_ram(machine))
     best = budget.best(engine, choices)
     problems = list(budget.problems(best))
     warnings = list(machine.warnings)
     if not problems and (pinning_warning := budget.pinned.doubt(best.pinned_bytes)):
         warnings.append(pinning_warning)
-    assumptions = [*engine.assumptions(choices), f"CUDA takes {format_size(slot.overhead)}."]
+    assumptions = [*engine.assumptions(choices), f"CUDA takes {format_size(gpu.overhead)}."]
     if len(machine.cards) > 1:
         assumptions.append(f"{engine.title} runs on GPU 0. CUDA_VISIBLE_DEVICES chooses another.")
     return Offload(
@@ -111,11 +112,11 @@ def plan_offload(system: str, model: str, options: Options, choices: Choices) ->
         problem=" ".join(problems) or None,
         system=key,
         model=engine.name,
-        gpu=slot.card.name,
+        gpu=gpu.card.name,
         settings=best.settings,
         lines=best.lines,
-        gpu_bytes=best.gpu_bytes + slot.overhead,
-        gpu_available_bytes=budget.on_gpu(best) + slot.overhead,
+        gpu_bytes=best.gpu_bytes + gpu.overhead,
+        gpu_available_bytes=budget.on_gpu(best) + gpu.overhead,
         pinned_bytes=best.pinned_bytes,
         pinned_limit_bytes=budget.pinned.size,
         host_bytes=best.ram_bytes,

@@ -12,9 +12,10 @@ from pathlib import Path
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.common.units import GIB, round_up
+from autosplit.hardware.generations import USUAL_CAPABILITY
 from autosplit.hardware.machine import Card
-from autosplit.loaders.attention import USUAL_CAPABILITY, blas_workspace
 from autosplit.memory.allocator import SMALL_SEGMENT, Allocator, pinned_block, segment_for
+from autosplit.memory.kernels import blas_workspace
 from autosplit.memory.trace import Trace
 from autosplit.offload.base import Candidate, Choices, Engine
 from autosplit.profiler import read_model

@@ -42,7 +42,7 @@ class Mlc(Engine):
     def __init__(self, model: str, revision: str | None) -> None:
         self._checkpoint = checkpoint = read_model(model, revision)
         self.name = checkpoint.name
-        if checkpoint.unsized_attention or any(not matrix.format for matrix in checkpoint.matrices()):
+        if checkpoint.unusual_mixers or any(not matrix.format for matrix in checkpoint.matrices()):
             raise AutosplitError(f"autosplit cannot size {checkpoint.architecture} for MLC LLM: only plain attention.")
 
     def candidates(self, choices: Choices, card: Card) -> Iterator[Candidate]:

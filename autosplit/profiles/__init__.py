@@ -6,76 +6,17 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
 
-from pydantic import Field
-
-from autosplit.common.documents import Document, validate
+from autosplit.common.documents import validate
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import check_version, read_json, unreadable, user_path, write_atomically
 from autosplit.common.home import home
 from autosplit.common.text import close_match, listed
+from autosplit.profiles.format import KIND, VERSION, Profile
 
-KIND, VERSION = "autosplit-profile", 1
 _NAME = re.compile(r"\w([\w.+ -]{0,78}[\w+-])?")
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d) *(\..*)?", re.IGNORECASE)
-_Split = Annotated[str, Field(pattern=r"^ *\d+(\.\d*)?( *, *\d+(\.\d*)?)* *$")]
 _FIX = "It was left as it is. Correct it, or delete it and save the profile again."
-
-
-class SavedModel(Document):
-    name: str
-    source: str  # a path (relative ones start at the profile) or a hub id
-    revision: str | None = None
-    fingerprint: str
-
-
-class SavedCard(Document):
-    name: str
-    total_bytes: int
-    uuid: str | None = None
-
-
-class SavedLoader(Document):
-    name: str
-    release: str | None = None
-
-
-class SavedSettings(Document):
-    """The options of `plan`, under the same names."""
-
-    context: int | str
-    cache: str | None = None
-    batch: int | str | None = None
-    cache_tokens: int | str | None = None
-    chunk: int | str | None = None
-    gpu_layers: int | str | None = None
-    cpu_moe: int | str | None = None
-    flash_attn: bool | None = None
-    vision: bool | None = None
-    strategy: str | None = None
-    reserve: str | float | None = None
-    reserve_last: str | float | None = None
-    overhead: str | float | None = None
-    pinned_limit: str | float | None = None
-    peer_fix: bool | Literal["auto"] | None = None
-    python: str | None = None
-    assume: str | None = None
-
-
-class Profile(Document):
-    kind: Literal["autosplit-profile"] = "autosplit-profile"
-    schema_version: int = VERSION
-    split: _Split
-    draft_split: _Split | None = None
-    verified: bool = False
-    blocks: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # on each card, where the plan is a device map
-    model: SavedModel
-    draft: SavedModel | None = None
-    loader: SavedLoader
-    settings: SavedSettings
-    platform: str
-    cards: Annotated[tuple[SavedCard, ...], Field(min_length=1)]  # in CUDA's order
 
 
 def profile_names() -> list[str]:

@@ -1,1 +1,1 @@
-"""Exact placement, the longest context and remedies. Nothing here names a loader."""
+"""Searches over layouts: a split, the longest context, and remedies. It knows loaders only by their contract."""

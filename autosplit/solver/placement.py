@@ -1,7 +1,7 @@
-"""Contiguous runs of blocks on cards in a fixed order.
+"""Runs of consecutive blocks on cards in a fixed order.
 
-All of it rests on one property of a cost: a run never needs less than a part of itself. Then
-taking each card as far as it goes is never worse than stopping short, and the results are exact.
+Everything here rests on one property of costs: adding a block to a card never lowers its memory use. Then filling each
+card as far as it goes is never worse than stopping short, and the results are exact.
 """
 
 from __future__ import annotations
@@ -10,20 +10,20 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 
-from autosplit.loaders.rule import Placement, runs
+from autosplit.loaders.contract.layout import Placement, runs
 from autosplit.solver.search import last_true
 
-NEVER = 2**50  # more than any card has
+NEVER = 2**50  # a need that no card meets
 
-Need = Callable[[int, int, int], int]  # bytes for a card, a first block and the block after the last
-Packing = Callable[["Packer", Sequence[int]], Placement | None]
+Need = Callable[[int, int, int], int]  # the bytes that a card needs, given its first block and the one after its last
+Packing = Callable[["Packer", Sequence[int]], Placement | None]  # one of Packer's methods, which take each card's limit
 
 
 class Packer:
     def __init__(self, blocks: int, need: Need, estimate: Need | None = None, floors: Sequence[Need] = ()) -> None:
-        """`estimate` is near `need`, and no floor is above it. They change the time taken, never the result."""
+        """`need` is slow. `estimate` is near it, and no floor is above it. Those two only make a search faster."""
         self.blocks, self.need, self._bounds = blocks, need, (*floors, need)
-        self._rough = Packer(blocks, estimate) if estimate else None
+        self._by_estimate = Packer(blocks, estimate) if estimate else None
 
     def with_at_most(self, card: int, blocks: int) -> Packer:
         def capped(need: Need) -> Need:
@@ -31,105 +31,109 @@ class Packer:
                 NEVER if each == card and stop - start > blocks else need(each, start, stop)
             )
 
-        estimate = capped(self._rough.need) if self._rough else None
+        estimate = capped(self._by_estimate.need) if self._by_estimate else None
         return Packer(self.blocks, capped(self.need), estimate, self._bounds[:-1])
-
-    def fill(self, budgets: Sequence[int]) -> Placement | None:
-        """Each card as full as it gets. None if no placement fits at all."""
-        stops = [0]
-        for card, budget in enumerate(budgets[:-1]):
-            stops.append(self._reach(card, stops[-1], budget))
-        return (*stops[1:], self.blocks) if self._finishes(len(budgets) - 1, stops[-1], budgets[-1]) else None
 
     def holds(self, card: int, start: int, stop: int, limit: int) -> bool:
         return all(bound(card, start, stop) <= limit for bound in self._bounds)
 
-    def balanced(self, budgets: Sequence[int]) -> Placement | None:
-        """The fewest cards, and among those placements the one whose tightest card has the most room."""
-        fewest = self._on_fewest_cards(budgets, len(budgets))
+    def fill(self, limits: Sequence[int]) -> Placement | None:
+        """Each card as full as it gets. Like the strategies below, it gives None if no placement fits."""
+        stops = [0]
+        for card, limit in enumerate(limits[:-1]):
+            stops.append(self._furthest_stop(card, stops[-1], limit))
+        return (*stops[1:], self.blocks) if self._holds_the_rest(len(limits) - 1, stops[-1], limits[-1]) else None
+
+    def balanced(self, limits: Sequence[int]) -> Placement | None:
+        """The fewest cards, and among those placements the one whose fullest card has the most headroom."""
+        fewest = self._on_fewest_cards(limits, len(limits))
         if fewest is None:
             return None
-        count = sum(start < stop for start, stop in runs(fewest))
-        return self._even(budgets, lambda packer, limits: packer._on_fewest_cards(limits, count), fewest)
+        count = sum(1 for run in runs(fewest) if run)
+        return self._with_most_headroom(limits, lambda packer, lower: packer._on_fewest_cards(lower, count), fewest)
 
-    def spread(self, budgets: Sequence[int], least_stop: Callable[[int], int]) -> Placement | None:
-        """Every card, each at least up to `least_stop(start)`. If that cannot be, the most room on any cards."""
+    def spread(self, limits: Sequence[int], least_stop: Callable[[int], int]) -> Placement | None:
+        """Every card gets the blocks up to `least_stop(start)` or more. If that cannot be, any cards will do."""
 
-        def on_all_cards(packer: Packer, limits: Sequence[int]) -> Placement | None:
-            return packer._on_all_cards(limits, least_stop)
+        def on_all_cards(packer: Packer, lower: Sequence[int]) -> Placement | None:
+            return packer._on_all_cards(lower, least_stop)
 
-        if placement := on_all_cards(self, budgets):
-            return self._even(budgets, on_all_cards, placement, least_stop)
-        return self.closest(budgets) if self.fill(budgets) else None
+        if placement := on_all_cards(self, limits):
+            return self._with_most_headroom(limits, on_all_cards, placement, least_stop)
+        return self.closest(limits) if self.fill(limits) else None
 
-    def fastest_first(self, budgets: Sequence[int], speeds: Sequence[int]) -> Placement | None:
+    def fastest_first(self, limits: Sequence[int], speeds: Sequence[int]) -> Placement | None:
         """As little as possible on the slowest card, then on the next slowest, and so on."""
-        if not self.fill(budgets):
+        if not self.fill(limits):
             return None
-        limits = list(budgets)
+        limits = list(limits)
         for card in sorted(range(len(limits)), key=lambda card: (speeds[card], -card)):
-            # What the earlier cards can take at most, and from where the later ones can finish.
-            start = 0
+            # It must take the blocks that neither the cards before it nor those after it can hold.
+            start, stop = 0, self.blocks
             for earlier in range(card):
-                start = self._reach(earlier, start, limits[earlier])
-            stop = self.blocks
+                start = self._furthest_stop(earlier, start, limits[earlier])
             for later in range(len(limits) - 1, card, -1):
-                stop = self._reach_back(later, stop, limits[later])
-            least = self.need(card, start, stop) if start < stop else -1
+                stop = self._earliest_start(later, stop, limits[later])
+            least = self.need(card, start, stop) if start < stop else -1  # no run holds within -1
             if self.fill([*limits[:card], least, *limits[card + 1 :]]) and least < limits[card]:
                 limits[card] = least
         return self.fill(limits)
 
-    def closest(self, budgets: Sequence[int]) -> Placement:
-        """The placement whose tightest card has the most room, or is short by the least."""
-        largest = budgets.index(max(budgets))
-        return self._even(budgets, Packer.fill, (0,) * largest + (self.blocks,) * (len(budgets) - largest))
+    def closest(self, limits: Sequence[int]) -> Placement:
+        """The placement whose fullest card has the most headroom, or is short by the least."""
+        largest = limits.index(max(limits))
+        all_on_largest = (0,) * largest + (self.blocks,) * (len(limits) - largest)
+        return self._with_most_headroom(limits, Packer.fill, all_on_largest)
 
-    def _finishes(self, card: int, start: int, limit: int) -> bool:
+    def _holds_the_rest(self, card: int, start: int, limit: int) -> bool:
         return start == self.blocks or self.holds(card, start, self.blocks, limit)
 
-    def _reach(self, card: int, start: int, limit: int) -> int:
-        guess = self._rough._reach(card, start, limit) if self._rough else None
+    def _furthest_stop(self, card: int, start: int, limit: int) -> int:
+        guess = self._by_estimate._furthest_stop(card, start, limit) if self._by_estimate else None
         return last_true(lambda stop: self.holds(card, start, stop, limit), start, self.blocks, guess)
 
-    def _reach_back(self, card: int, stop: int, limit: int) -> int:
-        guess = stop - self._rough._reach_back(card, stop, limit) if self._rough else None
+    def _earliest_start(self, card: int, stop: int, limit: int) -> int:
+        guess = stop - self._by_estimate._earliest_start(card, stop, limit) if self._by_estimate else None
         return stop - last_true(lambda length: self.holds(card, stop - length, stop, limit), 0, stop, guess)
 
     def _on_fewest_cards(self, limits: Sequence[int], most: int) -> Placement | None:
-        """One more card a round. `farthest[n]` is the best start on the first n cards, with that many in use."""
-        farthest: list[Placement] = [(0,) * n for n in range(len(limits) + 1)]
+        """Each round allows one more card to be used.
+
+        `best[n]` is the placement on the first n cards that gets through the most blocks with so many in use.
+        """
+        best: list[Placement] = [(0,) * n for n in range(len(limits) + 1)]
         for _ in range(most):
-            before, farthest = farthest, [()]
+            with_one_fewer, best = best, [()]
             for card, limit in enumerate(limits):
-                start, without = max(before[card], default=0), max(farthest[card], default=0)
-                if card == len(limits) - 1 and not self._finishes(card, start, limit):
-                    farthest.append((*farthest[card], without))
-                    continue
-                # A card that could not beat the others even by reaching one block further is left out.
-                further = max(start, without) + 1
-                worthwhile = further <= self.blocks and self.holds(card, start, further, limit)
-                stop = self._reach(card, start, limit) if worthwhile or start > without else without
-                farthest.append((*before[card], stop) if stop > without else (*farthest[card], without))
-            if farthest[-1][-1] == self.blocks:
-                return farthest[-1]
+                start, stop_if_unused = max(with_one_fewer[card], default=0), max(best[card], default=0)
+                stop = stop_if_unused
+                if card < len(limits) - 1 or self._holds_the_rest(card, start, limit):
+                    # The search is slow, so it is skipped for a card that cannot get even one block further.
+                    one_further = max(start, stop_if_unused) + 1
+                    gets_further = one_further <= self.blocks and self.holds(card, start, one_further, limit)
+                    if gets_further or start > stop_if_unused:
+                        stop = self._furthest_stop(card, start, limit)
+                best.append((*with_one_fewer[card], stop) if stop > stop_if_unused else (*best[card], stop_if_unused))
+            if best[-1][-1] == self.blocks:
+                return best[-1]
         return None
 
     def _on_all_cards(self, limits: Sequence[int], least_stop: Callable[[int], int]) -> Placement | None:
-        shortest = [(start, stop) for start in range(self.blocks) if (stop := least_stop(start)) <= self.blocks]
-        if not all(any(self.need(card, *run) <= limit for run in shortest) for card, limit in enumerate(limits)):
-            return None
-        reach = cache(lambda card, start: self._reach(card, start, limits[card]))
+        shortest_runs = [(start, stop) for start in range(self.blocks) if (stop := least_stop(start)) <= self.blocks]
+        for card, limit in enumerate(limits):
+            if not any(self.need(card, *run) <= limit for run in shortest_runs):
+                return None
+        furthest_stop = cache(lambda card, start: self._furthest_stop(card, start, limits[card]))
 
         @cache
         def can_finish(card: int, start: int) -> bool:
-            return start == self.blocks or (card < len(limits) and can_finish(card + 1, reach(card, start)))
+            return start == self.blocks or (card < len(limits) and can_finish(card + 1, furthest_stop(card, start)))
 
         @cache
         def from_card(card: int, start: int) -> Placement | None:
             if card == len(limits):
                 return () if start == self.blocks else None
-            for stop in range(reach(card, start), least_stop(start) - 1, -1):
+            for stop in range(furthest_stop(card, start), least_stop(start) - 1, -1):
                 if (rest := from_card(card + 1, stop)) is not None:
                     return (stop, *rest)
                 if not can_finish(card + 1, stop):  # leaving still more for the others cannot help
@@ -138,43 +142,47 @@ class Packer:
 
         return from_card(0, 0)
 
-    def _room(self, budgets: Sequence[int], placement: Placement, cards: Sequence[int] | None = None) -> int:
-        spans = runs(placement)
-        used = [card for card in cards or range(len(spans)) if spans[card][0] < spans[card][1]]
-        return min(budgets[card] - self.need(card, *spans[card]) for card in used)
+    def _headroom(self, limits: Sequence[int], placement: Placement, cards: Sequence[int] | None = None) -> int:
+        """The least among the cards that are in use, or among `cards`."""
+        used = {card: run for card, run in enumerate(runs(placement)) if run and (cards is None or card in cards)}
+        return min(limits[card] - self.need(card, run.start, run.stop) for card, run in used.items())
 
-    def _even(
-        self, budgets: Sequence[int], pack: Packing, best: Placement, least_stop: Callable[[int], int] | None = None
+    def _with_most_headroom(
+        self, limits: Sequence[int], pack: Packing, best: Placement, least_stop: Callable[[int], int] | None = None
     ) -> Placement:
-        """Raise the room that every card must keep until `pack` finds nothing."""
+        """Improves on `best`, by raising the headroom that every card must keep until `pack` finds nothing."""
 
-        def keeping(room: int) -> Placement | None:
-            return pack(self, [budget - room for budget in budgets])
+        def keeping(headroom: int) -> Placement | None:
+            return pack(self, [limit - headroom for limit in limits])
 
-        if self._rough:  # start near the answer, and go up a placement at a time
-            guess = self._rough._even(budgets, pack, best, least_stop)
-            best = max(guess, best, key=lambda placement: self._room(budgets, placement))
-            while better := keeping(self._room(budgets, best) + 1):
+        if self._by_estimate:  # start near the answer, and go up one placement at a time
+            guess = self._by_estimate._with_most_headroom(limits, pack, best, least_stop)
+            best = max(guess, best, key=lambda placement: self._headroom(limits, placement))
+            while better := keeping(self._headroom(limits, best) + 1):
                 best = better
         else:
-            room = last_true(lambda room: keeping(room) is not None, self._room(budgets, best), max(budgets))
-            best = keeping(room) or best
-        return self._level(budgets, best, least_stop or (lambda start: start + 1))
+            headroom = last_true(lambda each: keeping(each) is not None, self._headroom(limits, best), max(limits))
+            best = keeping(headroom) or best
+        return self._evened_out(limits, best, least_stop or (lambda start: start + 1))
 
-    def _level(self, budgets: Sequence[int], placement: Placement, least_stop: Callable[[int], int]) -> Placement:
-        """Only the tightest card is settled so far. Even out each pair of neighbours too."""
-        used = [card for card, (start, stop) in enumerate(runs(placement)) if start < stop]
-        settled = False
-        while not settled:
-            settled = True
-            for pair in pairwise(used):
-                left, right = pair
-                start, stop = runs(placement)[left]
-                gap = self._room(budgets, placement, [right]) - self._room(budgets, placement, [left])
-                stop += -1 if gap > 0 else 1
-                moved = (*placement[:left], *[stop] * (right - left), *placement[right:])
-                allowed = stop >= least_stop(start) and placement[right] >= least_stop(stop)
-                room, gainer_first = self._room(budgets, placement, pair), pair[:: -1 if gap > 0 else 1]
-                if allowed and all(self.holds(x, *runs(moved)[x], budgets[x] - room - 1) for x in gainer_first):
-                    placement, settled = moved, False
+    def _evened_out(self, limits: Sequence[int], placement: Placement, least_stop: Callable[[int], int]) -> Placement:
+        """So far only the fullest card is settled. This moves blocks between neighbours while the fuller one gains."""
+        used = [card for card, run in enumerate(runs(placement)) if run]
+        has_moved = True
+        while has_moved:
+            has_moved = False
+            for left, right in pairwise(used):
+                right_headroom = self._headroom(limits, placement, [right])
+                left_headroom = self._headroom(limits, placement, [left])
+                receiver, giver = (right, left) if right_headroom > left_headroom else (left, right)
+                boundary = placement[left] + (1 if receiver == left else -1)
+                if boundary < least_stop(runs(placement)[left].start) or placement[right] < least_stop(boundary):
+                    continue
+                moved = (*placement[:left], *[boundary] * (right - left), *placement[right:])
+                wanted = min(left_headroom, right_headroom) + 1
+                if all(
+                    self.holds(card, runs(moved)[card].start, moved[card], limits[card] - wanted)
+                    for card in (receiver, giver)
+                ):
+                    placement, has_moved = moved, True
         return placement

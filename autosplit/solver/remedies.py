@@ -5,19 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from autosplit.common.text import listed
 from autosplit.common.units import format_size
-from autosplit.loaders.base import Settings
-from autosplit.loaders.software import ALLOCATOR_VARIABLES, EXPANDABLE
+from autosplit.loaders.contract.layout import Device
+from autosplit.loaders.contract.loader import Variant
+from autosplit.loaders.contract.settings import Settings
+from autosplit.options import changed_flags
+from autosplit.solver.longest import longest
 from autosplit.solver.planner import Planner
 from autosplit.solver.search import last_true
 
-SHORTEST_USEFUL_CONTEXT = 256
-_SMALLER_CHUNKS = (1024, 512, 256)
-_CONTEXT_STEP = 64
+_SHORTEST_USEFUL_CONTEXT = 256
+_CONTEXT_STEP = 64  # in which a context is shortened for a given split
 _BITRATE_STEP = 0.05
-_LOWEST_BITRATE = 2.2  # about where usable quantizations end
+_LOWEST_BITRATE, _HIGHEST_BITRATE = 2.2, 8.01  # the range of usable quantizations
 
 
 @dataclass(frozen=True)
@@ -28,174 +31,214 @@ class Remedy:
     flags: tuple[str, ...] = ()
 
 
-def find_remedies(planner: Planner, settings: Settings, *, judged: str | None) -> list[Remedy]:
-    """In order of what they cost the user: speed, other programs, precision, context, then another download.
+class CheckedSplit(NamedTuple):
+    """The split that `check` was given. Each of its remedies then carries a split too."""
 
-    With a `judged` split they are for `check`, and carry a split of their own.
-    """
+    text: str
+    flag: str
+    may_be_fixed: bool  # some hosts take only this kind of split, which cannot give every placement
 
-    def offer(description: str, changed: Settings, changed_planner: Planner = planner, *more: str) -> Remedy:
-        flags = [*_flags(settings, changed), *more]
-        if judged is None:
-            return Remedy(description, tuple(flags))
-        split = changed_planner.plan(changed).split
-        if changed_planner.judge(changed, split).fits:
-            return Remedy(description, (*flags, planner.loader.split_flag, split))
-        # No max_memory gives that placement.
-        command = " ".join(["autosplit plan", *flags])
-        return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
 
-    remedies = list(_expanding(planner, settings, judged))
+def find_remedies(
+    planner: Planner, settings: Settings, available_ram: Callable[[], int | None], checked: CheckedSplit | None = None
+) -> list[Remedy]:
+    """In order of what they cost the user: speed, other programs, precision, context, and then another download."""
+    search = _RemedySearch(planner, settings, checked)
+    remedies = list(search.in_another_environment())
     if planner.fits(settings):
-        return [offer("Use a split that fits", settings), *remedies, *_same_split(planner, settings, judged)]
-    if planner.first_card_short and len(planner.slots) > 1:
-        remedies.append(Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again"))
-    if planner.loader.opens_every_card and (full := [i for i, slot in enumerate(planner.slots) if slot.budget < 0]):
-        remedies.append(
-            Remedy(f"Hide GPU {listed(full)} with CUDA_VISIBLE_DEVICES, and plan again: the loader opens every card")
-        )
-    if "flash" in planner.kernels and len(planner.kernels) > 1:  # it is not known, so a split has to hold either way
-        others = tuple(kernel for kernel in planner.kernels if kernel != "flash")
-        for kernels, has, flag in ((("flash",), "has", "--flash-attn"), (others, "lacks", "--no-flash-attn")):
-            if (known := planner.with_kernels(kernels)).fits(settings):
-                remedies.append(offer(f"If the loader {has} flash-attn, say so", settings, known, flag))
-    chunks = [replace(settings, chunk=chunk) for chunk in _SMALLER_CHUNKS if chunk < settings.chunk]
-    if smaller := next(filter(planner.fits, chunks), None):
-        remedies.append(offer(f"Read prompts {smaller.chunk} tokens at a time, which is slower", smaller))
-    if planner.reserve_last or any(slot.reserve for slot in planner.slots):
-        free = replace(planner, reserve_last=0, slots=tuple(replace(slot, reserve=0) for slot in planner.slots))
-        if free.fits(settings):
-            remedies.append(
-                offer("Leave no memory in reserve", settings, free, "--reserve", "0", "--reserve-last", "0")
-            )
-    remedies += _freeing(planner, settings)
-
-    caches = [replace(settings, cache=cache) for cache in planner.loader.smaller_caches(settings)]
-    fitting = [changed for changed in caches if planner.fits(changed)]
-    remedies += [offer(f"Use the {c.cache.upper()} cache, and keep {c.context:,} tokens", c) for c in fitting]
-    if settings.batch > 1:
-        batch = last_true(lambda size: planner.fits(replace(settings, batch=size)), 0, settings.batch - 1)
-        if batch:
-            remedies.append(offer(f"Run a batch of {batch}", replace(settings, batch=batch)))
-
-    # Shorten as it stands; then with the smallest cache, if that was no cure; with small chunks as a last resort.
-    starts = [settings, *(caches[-1:] if not fitting else [])]
-    longest = 0
-    for start in [*starts, *(replace(starts[-1], chunk=changed.chunk) for changed in chunks[-1:])]:
-        if start.chunk != settings.chunk and longest:
-            break
-        shorter = shortened(planner, start)
-        if shorter and shorter.tokens_cached > longest:
-            longest = shorter.tokens_cached
-            remedies.append(offer(_describe_shortening(settings, shorter), shorter))
-    remedies += _offloading(planner, settings, offer)
-    remedies += _same_split(planner, settings, judged)
-    return [*remedies, *_smaller_quantization(planner, settings)] or [
-        Remedy("Add a card, or use a smaller model or quantization")
-    ]
-
-
-def _expanding(planner: Planner, settings: Settings, split: str | None) -> Iterator[Remedy]:
-    if loader := planner.loader.with_expandable_segments():
-        expanding = planner.with_loader(loader)
-        if expanding.fits(settings) if split is None else expanding.judge(settings, split).fits:
-            yield Remedy(f"Set {ALLOCATOR_VARIABLES[0]}={EXPANDABLE} for autosplit and the loader, which packs better")
-
-
-def _offloading(planner: Planner, settings: Settings, offer: Callable[[str, Settings], Remedy]) -> Iterator[Remedy]:
-    """Of each way, the least that fits."""
-    beyond_ram = []
-    for variants in planner.loader.offloads(settings):
-        if not variants or not planner.fits(variants[-1]):
-            continue
-        changed = _first_fitting(planner, variants)
-        need, room = planner.loader.host_bytes(changed), planner.host_room()
-        what = f"Keep {planner.loader.on_host(changed)} on the host"
-        if room is None or need <= room:
-            yield offer(f"{what}, which is much slower and takes {format_size(need)} of RAM", changed)
-        else:
-            beyond_ram.append(Remedy(f"{what}, once {format_size(need)} of RAM is available; {format_size(room)} is"))
-    yield from beyond_ram[:1]
-
-
-def _first_fitting(planner: Planner, variants: Sequence[Settings]) -> Settings:
-    return variants[-1 - last_true(lambda back: planner.fits(variants[-1 - back]), 0, len(variants) - 1)]
-
-
-def _same_split(planner: Planner, settings: Settings, split: str | None) -> Iterator[Remedy]:
-    """For a host that takes nothing but a max_memory."""
-    if split is not None and planner.loader.takes_map:
-
-        def fits(steps: int) -> bool:
-            return planner.judge(replace(settings, context=steps * _CONTEXT_STEP), split).fits
-
-        tokens = _CONTEXT_STEP * last_true(fits, 0, settings.context // _CONTEXT_STEP)
-        if tokens >= SHORTEST_USEFUL_CONTEXT:
-            yield Remedy(
-                f"Keep this max_memory, and shorten the context to {tokens:,} tokens", ("--context", str(tokens))
-            )
-
-
-def _flags(before: Settings, after: Settings) -> Iterator[str]:
-    for name in ("context", "cache_tokens", "cache", "batch", "chunk", "gpu_layers", "cpu_moe"):
-        if getattr(before, name) != getattr(after, name):
-            yield from (f"--{name.replace('_', '-')}", str(getattr(after, name)))
+        return [search.offer("Use a split that fits", settings), *remedies, *search.with_the_same_split()]
+    remedies += search.without_full_cards()
+    remedies += search.with_a_known_kernel()
+    remedies += search.with_smaller_chunks()
+    remedies += search.without_reserve()
+    remedies += search.without_other_programs()
+    remedies += search.with_less_cache()
+    remedies += search.with_offloading(available_ram)
+    remedies += search.with_the_same_split()
+    remedies += search.with_a_smaller_quantization()
+    return remedies or [Remedy("Add a card, or use a smaller model or quantization")]
 
 
 def shortened(planner: Planner, settings: Settings) -> Settings | None:
-    """With the longest cache that fits. The context gives way only where it is longer than that."""
-    longest = min(settings.context, planner.loader.checkpoint.dimensions.max_context or settings.context)
+    """With the longest cache that fits. The context is shortened only where it is longer than that cache."""
+    context = min(settings.context, planner.loader.model.dimensions.max_context or settings.context)
 
-    def at(tokens: int) -> Settings:
-        return replace(settings, context=min(tokens, longest), cache_tokens=settings.cache_tokens and tokens)
+    def with_cache_of(tokens: int) -> Settings:
+        return replace(settings, context=min(tokens, context), cache_tokens=tokens if settings.cache_tokens else None)
 
-    tokens = planner.longest(at, settings.cache_tokens or min(longest, planner.context_limit(settings)))
-    return at(tokens) if tokens >= SHORTEST_USEFUL_CONTEXT else None
+    tokens = longest(planner, with_cache_of, settings.cache_tokens or min(context, planner.context_limit(settings)))
+    return with_cache_of(tokens) if tokens >= _SHORTEST_USEFUL_CONTEXT else None
+
+
+class _RemedySearch:
+    def __init__(self, planner: Planner, settings: Settings, checked: CheckedSplit | None) -> None:
+        self._planner, self._settings, self._checked = planner, settings, checked
+        self._variants = planner.loader.variants(settings)
+
+    def offer(self, description: str, settings: Settings, planner: Planner | None = None, *more_flags: str) -> Remedy:
+        planner, flags = planner or self._planner, [*changed_flags(self._settings, settings), *more_flags]
+        if self._checked is None:
+            return Remedy(description, tuple(flags))
+        split = planner.plan(settings).split
+        if planner.judge(settings, split).fits:
+            return Remedy(description, (*flags, self._checked.flag, split))
+        # The plan is a device map, and no max_memory gives its placement.
+        command = " ".join(["autosplit plan", *flags])
+        return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
+
+    def in_another_environment(self) -> Iterator[Remedy]:
+        for settings, advice in self._variants.environments:
+            if (
+                self._planner.judge(settings, self._checked.text).fits
+                if self._checked
+                else self._planner.fits(settings)
+            ):
+                yield Remedy(advice)
+
+    def without_full_cards(self) -> Iterator[Remedy]:
+        """Those that the loader opens although they cannot hold a CUDA context."""
+        budgets, costs = self._planner.budgets, self._planner.costs(self._settings)[0]
+        if budgets[0].short_when_empty and len(budgets) > 1:
+            yield Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again")
+        full = [
+            index
+            for index, budget in enumerate(budgets)
+            if budget.available < 0 and costs.card(Device.of(index, budget.card), range(0)) is not None
+        ]
+        if full:
+            yield Remedy(
+                f"Hide GPU {listed(full)} with CUDA_VISIBLE_DEVICES, and plan again: the loader opens every card"
+            )
+
+    def with_a_known_kernel(self) -> Iterator[Remedy]:
+        for settings, description in self._variants.kernels:
+            if self._planner.fits(settings):
+                yield self.offer(description, settings)
+
+    def with_smaller_chunks(self) -> Iterator[Remedy]:
+        if smaller := next(filter(self._planner.fits, self._variants.chunks), None):
+            yield self.offer(f"Read prompts {smaller.chunk} tokens at a time, which is slower", smaller)
+
+    def without_reserve(self) -> Iterator[Remedy]:
+        budgets, policy = self._planner.budgets, self._planner.policy
+        if policy.reserve_last or any(budget.reserve for budget in budgets):
+            planner = self._planner.changed(
+                [each._replace(reserve=0) for each in budgets], policy._replace(reserve_last=0)
+            )
+            if planner.fits(self._settings):
+                flags = ("--reserve", "0", "--reserve-last", "0")
+                yield self.offer("Leave no memory in reserve", self._settings, planner, *flags)
+
+    def without_other_programs(self) -> Iterator[Remedy]:
+        budgets = self._planner.budgets
+        by_program: dict[str, list[int]] = {}  # the bytes that it holds on each card
+        for index, budget in enumerate(budgets):
+            for process in budget.card.processes:
+                sizes = by_program.setdefault(f"{process.name} (PID {process.pid})", [0] * len(budgets))
+                sizes[index] += process.used_bytes or 0
+        used = [
+            max(budget.card.used_bytes, sum(sizes[index] for sizes in by_program.values()))
+            for index, budget in enumerate(budgets)
+        ]
+        if not any(used) or not self._fits_after_freeing(used):
+            return
+        largest_first = sorted(by_program, key=lambda name: -sum(by_program[name]))
+        for count in range(1, len(largest_first) + 1):
+            freed = [sum(sizes) for sizes in zip(*(by_program[name] for name in largest_first[:count]), strict=True)]
+            if self._fits_after_freeing(freed):
+                yield Remedy(f"Close {listed(largest_first[:count])} to free {format_size(sum(freed))}")
+                return
+        where = listed(f"{format_size(size)} on GPU {index}" for index, size in enumerate(used) if size)
+        names = f": {listed(largest_first, most=4)}" if largest_first else ""
+        yield Remedy(f"Close the other programs that hold {where}{names}")
+
+    def with_less_cache(self) -> Iterator[Remedy]:
+        """A cache of fewer bits, fewer sequences, or fewer tokens."""
+        planner, settings, variants = self._planner, self._settings, self._variants
+        fitting_caches = list(filter(planner.fits, variants.caches))
+        for each in fitting_caches:
+            yield self.offer(f"Use the {each.cache.upper()} cache, and keep {each.context:,} tokens", each)
+        if batch := last_true(lambda size: planner.fits(replace(settings, batch=size)), 0, settings.batch - 1):
+            yield self.offer(f"Run a batch of {batch}", replace(settings, batch=batch))
+
+        # The context is shortened as it is, and again with the smallest cache if that alone was not enough.
+        to_shorten = [settings] if fitting_caches else [settings, *variants.caches[-1:]]
+        most_tokens = 0
+        for each in to_shorten:
+            if (shorter := shortened(planner, each)) and shorter.tokens_cached > most_tokens:
+                most_tokens = shorter.tokens_cached
+                yield self.offer(_describe_shortening(settings, shorter), shorter)
+        if not most_tokens and variants.chunks:  # the last resort
+            with_smallest_chunks = replace(to_shorten[-1], chunk=variants.chunks[-1].chunk)
+            if shorter := shortened(planner, with_smallest_chunks):
+                yield self.offer(_describe_shortening(settings, shorter), shorter)
+
+    def with_offloading(self, available_ram: Callable[[], int | None]) -> Iterator[Remedy]:
+        """Of each way to use system RAM, the least that fits."""
+        beyond_ram = []
+        for way in self._variants.offloads:
+            if not way or not self._planner.fits(way[-1].settings):
+                continue
+            settings, in_ram = self._first_that_fits(way)
+            need, ram = sum(costs.ram.total for costs in self._planner.costs(settings)), available_ram()
+            what = f"Keep {in_ram} on the host"
+            if ram is None or need <= ram:
+                yield self.offer(f"{what}, which is much slower and takes {format_size(need)} of RAM", settings)
+            else:
+                beyond_ram.append(
+                    Remedy(f"{what}, once {format_size(need)} of RAM is available; {format_size(ram)} is")
+                )
+        yield from beyond_ram[:1]
+
+    def with_the_same_split(self) -> Iterator[Remedy]:
+        if self._checked is None or not self._checked.may_be_fixed:
+            return
+        split = self._checked.text
+
+        def fits(steps: int) -> bool:
+            return self._planner.judge(replace(self._settings, context=steps * _CONTEXT_STEP), split).fits
+
+        tokens = _CONTEXT_STEP * last_true(fits, 0, self._settings.context // _CONTEXT_STEP)
+        if tokens >= _SHORTEST_USEFUL_CONTEXT:
+            flags = changed_flags(self._settings, replace(self._settings, context=tokens))
+            yield Remedy(f"Keep this max_memory, and shorten the context to {tokens:,} tokens", tuple(flags))
+
+    def with_a_smaller_quantization(self) -> Iterator[Remedy]:
+        planner = self._planner
+        bits, format_name = planner.loader.model.bits_per_weight, planner.loader.info.smaller_format
+        if bits is None or not format_name or planner.costs(self._settings)[0].in_ram:
+            return
+
+        def fits(steps: int) -> bool:
+            policy = planner.policy._replace(fewer_bits=bits - steps * _BITRATE_STEP)
+            return planner.changed(policy=policy).has_room(self._settings)
+
+        lowest = round(_LOWEST_BITRATE / _BITRATE_STEP)
+        highest = math.ceil(min(bits, _HIGHEST_BITRATE) / _BITRATE_STEP) - 1
+        if lowest <= highest and fits(lowest):
+            best = last_true(fits, lowest, highest) * _BITRATE_STEP
+            yield Remedy(f"Download {format_name} of at most about {best:.2f} bits per weight")
+
+    def _first_that_fits(self, way: Sequence[Variant]) -> Variant:
+        """The last one is known to fit."""
+        return way[-1 - last_true(lambda back: self._planner.fits(way[-1 - back].settings), 0, len(way) - 1)]
+
+    def _fits_after_freeing(self, freed: Sequence[int]) -> bool:
+        budgets = [
+            budget._replace(card=replace(budget.card, free_bytes=budget.card.free_bytes + size))
+            for budget, size in zip(self._planner.budgets, freed, strict=True)
+        ]
+        return self._planner.changed(budgets).fits(self._settings)
 
 
 def _describe_shortening(before: Settings, after: Settings) -> str:
-    changes = [f"the {after.cache.upper()} cache"] * (after.cache != before.cache)
-    changes += [f"chunks of {after.chunk}"] * (after.chunk != before.chunk)
+    changes = []
+    if after.cache != before.cache:
+        changes.append(f"the {after.cache.upper()} cache")
+    if after.chunk != before.chunk:
+        changes.append(f"chunks of {after.chunk}")
     if after.context < before.context:
         main = f"Shorten the context to {after.context:,} tokens"
     else:
         main = f"Keep {after.tokens_cached:,} tokens in the cache"
     return f"{main}, with {listed(changes)}" if changes else main
-
-
-def _freeing(planner: Planner, settings: Settings) -> Iterator[Remedy]:
-    def fits_with(freed: list[int]) -> bool:
-        cards = (replace(s.card, free_bytes=s.card.free_bytes + n) for s, n in zip(planner.slots, freed, strict=True))
-        slots = tuple(replace(slot, card=card) for slot, card in zip(planner.slots, cards, strict=True))
-        return replace(planner, slots=slots).fits(settings)
-
-    held: dict[str, list[int]] = {}
-    for index, slot in enumerate(planner.slots):
-        for process in slot.card.processes:
-            sizes = held.setdefault(f"{process.name} (PID {process.pid})", [0] * len(planner.slots))
-            sizes[index] += process.used_bytes or 0
-    names = sorted(held, key=lambda name: -sum(held[name]))
-    used = [max(slot.card.used_bytes, sum(n[i] for n in held.values())) for i, slot in enumerate(planner.slots)]
-    if not any(used) or not fits_with(used):
-        return
-    for count in range(1, len(names) + 1):
-        freed = [sum(sizes) for sizes in zip(*(held[name] for name in names[:count]), strict=True)]
-        if fits_with(freed):
-            yield Remedy(f"Close {listed(names[:count])} to free {format_size(sum(freed))}")
-            return
-    where = listed(f"{format_size(size)} on GPU {index}" for index, size in enumerate(used) if size)
-    yield Remedy(f"Close the other programs that hold {where}" + (f": {listed(names, most=4)}" if names else ""))
-
-
-def _smaller_quantization(planner: Planner, settings: Settings) -> Iterator[Remedy]:
-    bits = planner.loader.checkpoint.bits_per_weight
-    if bits is None or not planner.loader.smaller_format or planner.loader.on_host(settings):
-        return
-
-    def fits(steps: int) -> bool:
-        return replace(planner, fewer_bits=bits - steps * _BITRATE_STEP).has_room(settings)
-
-    lowest, highest = round(_LOWEST_BITRATE / _BITRATE_STEP), math.ceil(min(bits, 8.01) / _BITRATE_STEP) - 1
-    if lowest <= highest and fits(lowest):
-        best = last_true(fits, lowest, highest) * _BITRATE_STEP
-        yield Remedy(f"Download {planner.loader.smaller_format} of at most about {best:.2f} bits per weight")

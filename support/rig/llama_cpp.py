@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from autosplit.api.job import Job
-from autosplit.loaders.rule import runs
+from autosplit.api.request import read_request
 from support.checkpoints.gguf_draws import draw_model, draw_options
 from support.checkpoints.gguf_files import write_gguf
+from support.costs import compute_buffers
 from support.rig import harness
 
 HOME = harness.HOME / "vgpu" / "llama.cpp"
@@ -118,22 +118,22 @@ def run_plan(plan, model, cards, **variables):
     return serve(command, cards, plan.context - 4, **variables)
 
 
-def compute_buffers(seed, folder):
+def random_compute_buffers(seed, folder):
     """For a random model, settings and split: whether it offloads, then ours and the real size on each card, in MiB."""
     draw = random.Random(seed)
     model = draw_model(draw)
     options, cards = draw_options(draw, model), draw.randint(1, 4)
     context = 1024 * draw.choice([2, 4, 8, 16, 32, 64, 128][: 4 if "flash_attn" in options else 7])
     file = write_gguf(model, Path(folder, f"{seed}.gguf"))
-    job = Job.prepare(file, options | {"gpus": f"{cards}x80GB", "platform": "linux"})
-    settings, loader = job.settings_at(context), job.planner.loader
-    slots = len(loader.blocks) - loader.host_blocks(settings)
+    request = read_request(file, options | {"gpus": f"{cards}x80GB", "platform": "linux"})
+    settings, loader = request.settings_at(context), request.loader
+    costs = request.planner.costs(settings)[0]
+    slots = len(costs.on_cards)
     cuts = [0, *sorted(draw.randint(0, slots) for _ in range(cards - 1)), slots]
     counts = [stop - start for start, stop in pairwise(cuts)]
-    real = measure(file, loader.flags(settings, harness.commas(counts)), cards).mib("compute")
+    real = measure(file, loader.launch(settings, harness.commas(counts)).flags, cards).mib("compute")
     file.unlink()
     assert any(real), f"llama.cpp did not load {model}"
-    spans = runs(loader.rule(settings).replay(counts, [])[0].placement)
-    ours = [loader.compute_bytes(settings, *span, first=not card) / 2**20 for card, span in enumerate(spans)]
+    ours = [size / 2**20 for size in compute_buffers(request, settings, harness.commas(counts))]
     # Above 16 GiB the buffer is in several parts, and a load that allocates nothing prints nonsense.
-    return bool(loader.on_host(settings)), [(a, b) for a, b in zip(ours, real, strict=True) if 0 < b < 10**9]
+    return bool(costs.in_ram), [(a, b) for a, b in zip(ours, real, strict=True) if 0 < b < 10**9]

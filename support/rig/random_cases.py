@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import autosplit
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from autosplit.common.units import PAGE_TOKENS, round_up
 from autosplit.profiler import read_model
 from support.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
 from support.checkpoints.gguf_files import write_gguf
+from support.costs import longest_context_of
 from support.rig import llama_cpp
 from support.rig.harness import CONTEXT_MIB, MIB, blocks_placed, commas, machine_options, no_room, run_loader, run_plan
 
@@ -148,7 +149,7 @@ def draw_case(seed, scratch):
                 continue
             case = Case(title, model, options, cards, used)
             try:
-                longest = Job.prepare(model, case.machine()).memory_limit
+                longest = longest_context_of(read_request(model, case.machine()))
             except autosplit.AutosplitError:  # not a model for this loader
                 refusals += 1
                 if refusals == MOST_REFUSALS:

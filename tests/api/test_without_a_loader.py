@@ -7,7 +7,7 @@ import pytest
 
 import autosplit
 from autosplit.adapters.table import ADAPTERS
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from autosplit.api.verification import GpuMeasurement, Verification, _conclusion
 from autosplit.loaders import LOADERS
 from support.checkpoints import GUANACO, write_folder
@@ -83,6 +83,6 @@ def test_a_verification_hides_paths_but_not_web_addresses(path, snapshot):
 
 @pytest.mark.parametrize(("platform", "ok"), [("windows", False), ("linux", True)])
 def test_a_peak_above_the_free_memory_means_a_spill_on_windows(platform, ok, snapshot):
-    job = Job.prepare(snapshot("tiny gptq"), {"gpus": "3090", "platform": platform})
+    request = read_request(snapshot("tiny gptq"), {"gpus": "3090", "platform": platform})
     gpu = GpuMeasurement(0, "RTX 3090", 23000, 22900, 23500, 600, 1200)
-    assert _conclusion(job, [gpu], {"phase": "generating a token"})[0] is ok
+    assert _conclusion(request, [gpu], {"phase": "generating a token"})[0] is ok

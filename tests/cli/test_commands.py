@@ -9,10 +9,9 @@ import typer.main
 from hypothesis import given
 from hypothesis import strategies as st
 
-from autosplit.api.options import Options
 from autosplit.cli import plan_command
 from autosplit.cli.commands import app
-from autosplit.cli.flags import SHARED
+from autosplit.options import OPTIONS, Options
 from support.checkpoints import GUANACO, write_folder
 
 LLAMA_70B = "llama-3.3-70b exl2 --bits 4.0"
@@ -22,7 +21,7 @@ PARTS = ("weights_bytes", "cache_bytes", "working_bytes", "overhead_bytes")
 
 
 def test_the_library_and_the_command_have_the_same_options():
-    assert set(SHARED) == set(Options.__annotations__) - {"progress"}
+    assert set(OPTIONS) == set(Options.__annotations__) - {"progress"}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import pytest
 
 import autosplit
 from autosplit.adapters.recipe import map_lines
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from autosplit.loaders.split_text import parse_max_memory
+from support.costs import cost_of
 
 CARDS = {"gpus": "2x3090", "platform": "linux", "context": 512}
 
@@ -122,10 +123,10 @@ def test_expandable_segments_are_offered_only_where_they_are_enough(split, snaps
 
 def test_a_card_with_only_the_head_does_not_run_the_norm(snapshot):
     options = CARDS | {"loader": "transformers", "context": 16384}
-    job = Job.prepare(snapshot("qwen2.5-72b@4 fp16"), options)
-    loader = job.planner.loader
+    request = read_request(snapshot("qwen2.5-72b@4 fp16"), options)
+    loader = request.loader
     assert loader.blocks[-1].modules == ("lm_head",)
-    assert loader.cost(job.asked_settings, 5, 6, None).working < 16384 * 8192 * 2  # the hidden state alone
+    assert cost_of(request, 16384, 5, 6).working < 16384 * 8192 * 2  # the hidden state alone
 
 
 @pytest.mark.parametrize(

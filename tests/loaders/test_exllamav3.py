@@ -3,7 +3,7 @@
 import pytest
 
 import autosplit
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from support.checkpoints import write_snapshot_of
 
 MIB = 2**20
@@ -85,8 +85,8 @@ def test_a_number_includes_the_draft_only_in_old_releases(snapshot):
             "draft": snapshot("qwen3_draft exl3"),
             "assume": f"exllamav3={release}",
         }
-        job = Job.prepare(snapshot("llama-3.1-8b exl3"), options)
-        return next(n for n in range(8, 16) if job.planner.judge(job.settings_at(32768), str(n)).fits)
+        request = read_request(snapshot("llama-3.1-8b exl3"), options)
+        return next(n for n in range(8, 16) if request.planner.judge(request.settings_at(32768), str(n)).fits)
 
     assert last_number_needed("1.4.1") - last_number_needed("1.6.5") == 4  # its weights and 3.5 GiB of cache
 
@@ -100,8 +100,8 @@ def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs
     undone, left, always_left = first_card("2.57,6,6"), first_card("2.7,6,6"), first_card("2.57,6,6", "1.5.1")
     assert undone.layers == left.layers == always_left.layers
     assert min(left.peak_bytes, always_left.peak_bytes) > undone.peak_bytes + 128 * MIB
-    job = Job.prepare(model, options)
-    planned = job.planner.placed(job.settings_at(8192), (undone.layers, 10, 17))
+    request = read_request(model, options)
+    planned = request.planner.judge(request.settings_at(8192), (undone.layers, 10, 17))
     assert first_card(planned.split).peak_bytes == undone.peak_bytes
 
 

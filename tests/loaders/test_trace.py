@@ -4,23 +4,25 @@ import random
 
 import pytest
 
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
 from autosplit.common.units import MIB
-from autosplit.loaders import exllamav2
+from autosplit.loaders.exllamav2 import cost as v2_cost
 from autosplit.loaders.hf import forward
+from autosplit.loaders.hf.operations import Runtime
 from autosplit.memory.allocator import Allocator
-from autosplit.memory.trace import Descent, Trace
+from autosplit.memory.trace import ShrinkingReplay, Trace
+from support.costs import cost_model, cost_of
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_descent_agrees_with_a_fresh_replay(seed):
+def test_a_shrinking_replay_agrees_with_a_fresh_replay(seed):
     draw, trace, live = random.Random(seed), Trace(), []
     for _ in range(700):
         live.append(trace.allocate(draw.randint(1, draw.choice([MIB, 30 * MIB, 300 * MIB]))))
         if len(live) > 8 and draw.random() < 0.95:
             trace.free(live.pop(draw.randrange(-8, 0)))
-    descent, capacity = Descent(trace, Allocator()), 2**50
-    while (peak := descent.peak(capacity)) <= capacity:
+    replays, capacity = ShrinkingReplay(trace, Allocator()), 2**50
+    while (peak := replays.peak(capacity)) <= capacity:
         assert peak == trace.replay(capacity)
         capacity = peak - 1
     assert trace.replay(capacity) > capacity
@@ -31,11 +33,10 @@ def test_a_descent_agrees_with_a_fresh_replay(seed):
 )
 @pytest.mark.parametrize("context", [16, 3000, 8000])
 def test_the_floor_is_below_the_cost(loader, form, context, snapshot):
-    job = Job.prepare(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090"})
-    planned, settings = job.planner.loader, job.settings_at(context)
-    end = len(planned.blocks)
+    request = read_request(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090"})
+    end = len(request.loader.blocks)
     for run in [(0, 1), (0, 4), (3, 7), (5, end), (0, end)]:
-        assert 0 < planned.floor(settings, *run) <= planned.cost(settings, *run, None).total
+        assert 0 < cost_model(request, context).floor(range(*run)) <= cost_of(request, context, *run).total
 
 
 @pytest.mark.parametrize(
@@ -43,15 +44,15 @@ def test_the_floor_is_below_the_cost(loader, form, context, snapshot):
     [("transformers", "fp16", "transformers=4.38.2"), ("gptqmodel", "awq", None), ("autogptq", "gptq", None)],
 )
 def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snapshot, monkeypatch):
-    job = Job.prepare(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090", "assume": assume})
-    planned = job.planner.loader
+    request = read_request(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090", "assume": assume})
+    model, runtime = request.loader._model, Runtime("sdpa", (8, 6), torch_has_flash=True, batch=1, is_fp16=False)
 
     def steps():
-        runs = [forward.Run(planned._shapes, first, not first, not first) for first in (True, False)]
-        return [planned._generation(job.settings_at(n), run, (8, 6)).steps for n in (12, 5000, 40000) for run in runs]
+        shares = [forward.CardShare(model.layers, first, not first, not first) for first in (True, False)]
+        return [forward.generation_trace(model, runtime, share, n).steps for n in (10, 5000, 40000) for share in shares]
 
     copied = steps()
-    monkeypatch.setattr(forward, "_LAYERS_FOLLOWED", 9)
+    monkeypatch.setattr(forward, "_LAYERS_TRACED", 9)
     assert steps() == copied
 
 
@@ -65,8 +66,7 @@ def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snaps
 )
 def test_a_pattern_costs_no_less_than_the_whole_run(recipe, context, chunk, run, snapshot, monkeypatch):
     options = {"loader": "exllamav2", "gpus": "3090", "flash_attn": False, "chunk": chunk}
-    job = Job.prepare(snapshot(recipe), options)
-    abridged = job.planner.loader.cost(job.settings_at(context), *run, None).total
-    monkeypatch.setattr(exllamav2, "_PATTERN_LENGTH", 99)
-    monkeypatch.setattr(exllamav2, "_pattern", lambda parts: tuple(s for part in parts for s in part.shapes))
-    assert 0 <= abridged - job.planner.loader.cost(job.settings_at(context), *run, None).total <= 22 * MIB
+    abridged = cost_of(read_request(snapshot(recipe), options), context, *run).total
+    monkeypatch.setattr(v2_cost, "_MODULES_TRACED", 99)
+    monkeypatch.setattr(v2_cost, "_pattern", lambda modules: tuple(s for each in modules for s in each.sublayers))
+    assert 0 <= abridged - cost_of(read_request(snapshot(recipe), options), context, *run).total <= 22 * MIB

@@ -8,7 +8,7 @@ import pytest
 from autosplit import AutosplitError
 from autosplit.profiler import read_model
 from autosplit.profiler.model.from_safetensors import build_model
-from autosplit.profiler.model.spec import Attention
+from autosplit.profiler.model.layers import MixerKind
 from autosplit.profiler.sources.safetensors import Tensor
 from autosplit.profiler.sources.snapshot import write_snapshot
 from support.checkpoints import GUANACO, headers_of, write_folder, write_snapshot_of
@@ -103,21 +103,21 @@ def test_an_unknown_packing_takes_its_name_from_the_nested_config():
 
 
 SCHEMES = {
-    "latent": (Attention.LATENT, {"drop": ["k_proj", "v_proj"], "kv_lora_rank": 512}),
+    "latent": (MixerKind.LATENT, {"drop": ["k_proj", "v_proj"], "kv_lora_rank": 512}),
     "latent by its tensors": (
-        Attention.LATENT,
+        MixerKind.LATENT,
         {"add": [f"model.layers.{i}.self_attn.kv_b_proj.weight" for i in range(4)]},
     ),
     "linear": (
-        Attention.RECURRENT,
+        MixerKind.RECURRENT,
         {
             "drop": ["0.self_attn"],
             "add": ["model.layers.0.linear_attn.out_proj.weight"],
             "layer_types": ["linear_attention", *["full_attention"] * 3],
         },
     ),
-    "none": (Attention.NONE, {"drop": ["1.self_attn"], "block_configs": [{}] * 4, "num_key_value_heads": None}),
-    "unheard of": (Attention.UNKNOWN, {"layer_types": ["telepathic_attention"] * 4}),
+    "none": (MixerKind.NONE, {"drop": ["1.self_attn"], "block_configs": [{}] * 4, "num_key_value_heads": None}),
+    "unheard of": (MixerKind.UNKNOWN, {"layer_types": ["telepathic_attention"] * 4}),
 }
 
 
@@ -127,7 +127,7 @@ def test_other_attention_is_inspected_but_refused_by_name(name, tmp_path, cli):
     write_snapshot(edited("tiny exl2", **changes), tmp_path / "model.json")
     inspected = cli("inspect", tmp_path / "model.json", "--json").json
     assert inspected["unsized_attention"] == [scheme.value]
-    assert inspected["cache_bytes_per_token"] == (3 * 512 if scheme is Attention.NONE else None)
+    assert inspected["cache_bytes_per_token"] == (3 * 512 if scheme is MixerKind.NONE else None)
     assert cli("inspect", tmp_path / "model.json").status == 0
     refused = cli("plan", tmp_path / "model.json", "--gpus", "3090")
     assert refused.status == 2 and scheme.value in refused.err
@@ -161,7 +161,7 @@ def test_a_config_saved_on_windows(encoding, tmp_path):
     config = write_folder("tiny gptq", tmp_path / "m", author="Zoë") / "config.json"
     text = json.dumps(json.loads(config.read_text()), indent=2, ensure_ascii=False)
     config.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert read_model(config.parent).config["author"] == "Zoë"
+    assert read_model(config.parent).headers.config["author"] == "Zoë"
 
 
 def test_a_snapshot_equals_its_folder_without_the_authors_path(tmp_path, cli):

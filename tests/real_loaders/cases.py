@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import pytest
 
 import autosplit
-from autosplit.api.job import Job
+from autosplit.api.request import read_request
+from support.costs import longest_context_of
 from support.rig.harness import hidden_mib, machine_options, run_plan
 
 HUGE_MIB = 400_000
@@ -23,12 +24,12 @@ class Case:
         settings = (f"{name}={value}" for name, value in (self.options | self.rig).items())
         return "-".join([self.loader, *self.recipe.split()[:2], f"{len(self.cards)}cards", *settings])
 
-    def job(self, model, **more):
-        return Job.prepare(model, {"loader": self.loader, "flash_attn": False} | self.options | more)
+    def request(self, model, **more):
+        return read_request(model, {"loader": self.loader, "flash_attn": False} | self.options | more)
 
     def longest(self, model, **more):
         options = {"loader": self.loader, "flash_attn": False} | self.options | more
-        return autosplit.plan(model, context=self.job(model, **more).memory_limit, **options)
+        return autosplit.plan(model, context=longest_context_of(self.request(model, **more)), **options)
 
     def machine(self, **more):
         release = {"assume": f"{self.loader}={self.rig['release']}"} if "release" in self.rig else {}

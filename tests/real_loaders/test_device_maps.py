@@ -8,6 +8,7 @@ import pytest
 
 import autosplit
 from support.checkpoints import GUANACO
+from support.costs import cost_of
 from support.rig.harness import layers_placed, machine_options, no_room, run_loader
 from tests.real_loaders.cases import HUGE_MIB, Case, sample
 
@@ -69,10 +70,10 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder_with_tokenizer
 def test_with_the_plans_variables_a_shorter_prompt_runs_too(case, folder_with_tokenizer, monkeypatch):
     """The prompt is the one that packs worst without them."""
     model = folder_with_tokenizer(case.recipe)
-    plan, job = longest(case, model), case.job(model, **case.machine())
+    plan, request = longest(case, model), case.request(model, **case.machine())
 
     def room(context):
-        return job.planner.placed(job.settings_at(context), plan._origin.placement).shown.tightest
+        return request.planner.judge(request.settings_at(context), plan._origin.placement).shown.least_headroom
 
     worst = min((plan.context * share // 100 for share in range(90, 101)), key=room)
     for name, value in plan.env.items():
@@ -85,12 +86,12 @@ def test_with_the_plans_variables_a_shorter_prompt_runs_too(case, folder_with_to
 def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
     """Each card in turn takes all that it can run, with the others made huge. What is left must sink the last."""
     model = folder_with_tokenizer(case.recipe)
-    plan, job = longest(case, model), case.job(model, **case.machine())
-    beyond, loader = replace(plan, context=math.ceil(plan.context / 0.95)), job.planner.loader
-    settings, end = replace(job.settings, context=beyond.context), len(loader.blocks)
+    plan, request = longest(case, model), case.request(model, **case.machine())
+    beyond, loader = replace(plan, context=math.ceil(plan.context / 0.95)), request.loader
+    settings, end = replace(request.settings, context=beyond.context), len(loader.blocks)
     if case is LUCKY:
         pytest.skip("see the next test")
-    if beyond.context > job.planner.context_limit(settings):
+    if beyond.context > request.planner.context_limit(settings):
         pytest.skip("the loader's own limit comes first")
 
     def runs_on(card, start, stop):
@@ -101,9 +102,11 @@ def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
 
     start = 0
     for card in range(len(case.cards) - 1):
-        budget = job.planner.slots[card].budget  # our own figure only says where to begin
+        budget = request.planner.budgets[card].available  # our own figure only says where to begin
         stop = next(
-            stop for stop in range(start + 1, end + 1) if loader.cost(settings, start, stop, None).total > budget
+            stop
+            for stop in range(start + 1, end + 1)
+            if cost_of(request, beyond.context, start, stop, card).total > budget
         )
         while runs_on(card, start, stop):
             stop += 1
@@ -115,7 +118,7 @@ def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
 def test_a_map_that_runs_longer_by_luck_fails_with_more_memory(folder_with_tokenizer, monkeypatch):
     """A full card returns an idle segment that a roomier one pins down. Expandable segments need no such luck."""
     model = folder_with_tokenizer(LUCKY.recipe)
-    plan, blocks = longest(LUCKY, model), LUCKY.job(model, **LUCKY.machine()).planner.loader.blocks
+    plan, blocks = longest(LUCKY, model), LUCKY.request(model, **LUCKY.machine()).planner.loader.blocks
     device_map = {name: int(index >= 3) for index, block in enumerate(blocks) for name in block.modules}
     beyond = replace(plan, context=math.ceil(plan.context / 0.95), device_map=device_map)
     reports = [LUCKY.run(beyond, model, cards=[size, HUGE_MIB], driver_mib=None) for size in (6144, 6400)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autosplit.loaders.sampling import sampling_bytes
+from autosplit.api.sampling import sampling_bytes
 from support.checkpoints import add_tokenizer, write_folder
 from support.rig.harness import CONTEXT_MIB, PYTHON, program_environment, run_program
 from tests.hosts.driver import start

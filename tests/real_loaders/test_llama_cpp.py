@@ -56,7 +56,7 @@ def test_other_cards_and_types_have_other_temporaries(gpus, size, capability, qu
 
 
 def test_the_compute_buffers_are_a_close_upper_bound(tmp_path):
-    sizes = [pair for seed in range(900_000, 900_060) for pair in llama_cpp.compute_buffers(seed, tmp_path)[1]]
+    sizes = [pair for seed in range(900_000, 900_060) for pair in llama_cpp.random_compute_buffers(seed, tmp_path)[1]]
     assert all(ours >= real - 0.01 for ours, real in sizes)
     assert statistics.median(ours / real for ours, real in sizes) < 1.2
 

@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 
 import autosplit
-from autosplit.api.job import Job
-from autosplit.loaders.rule import Room
+from autosplit.api.request import read_request
+from autosplit.loaders.contract.encoding import Room
 from support.checkpoints import GUANACO
+from support.costs import cost_of
 from support.rig.harness import PYTHON, layers_placed, machine_options, no_room, run_loader, run_plan
 from tests.real_loaders.cases import HUGE_MIB, Case, sample
 
@@ -69,8 +70,10 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     plan = case.longest(model, **machine_options(case.cards))
     report = assert_runs_as_planned(case, plan, model, other_mib=no_room(plan))
 
-    job = Job.prepare(model, {"loader": case.loader, "flash_attn": False} | case.options | machine_options(case.cards))
-    stops = job.planner.judge(job.settings_at(plan.context), plan.split).shown.placement
+    request = read_request(
+        model, {"loader": case.loader, "flash_attn": False} | case.options | machine_options(case.cards)
+    )
+    stops = request.planner.judge(request.settings_at(plan.context), plan.split).shown.placement
     blocks = [device for name, device in report["placement"].items() if ".layers." in name or "lm_head" in name]
     assert blocks == [f"cuda:{sum(stop <= block for stop in stops)}" for block in range(stops[-1])]
 
@@ -81,21 +84,23 @@ def test_no_manual_split_runs_much_longer(case, folder):
     model, machine = folder(case.recipe), machine_options(case.cards)
     plan = case.longest(model, **machine)
     beyond = replace(plan, context=math.ceil(plan.context / 0.95))
-    job = Job.prepare(model, {"loader": case.loader, "flash_attn": False} | case.options | machine)
-    settings, loader, count = job.settings_at(beyond.context), job.planner.loader, len(case.cards)
+    request = read_request(model, {"loader": case.loader, "flash_attn": False} | case.options | machine)
+    settings, loader, count = request.settings_at(beyond.context), request.loader, len(case.cards)
     end = len(loader.blocks)
 
     def runs_on(card, start, stop):
         sizes = [HUGE_MIB, case.cards[card], HUGE_MIB]
-        split = loader.rule(settings).encode((start, stop, end), [Room(size * 2**20) for size in sizes])
+        split = loader.encoding(settings).encode((start, stop, end), [Room(size * 2**20) for size in sizes])
         report = case.run(replace(beyond, split=split), model, cards=sizes, driver_mib=None)
         assert report["status"] == "ok" or "GPU 1" in report["message"]
         return report["status"] == "ok"
 
     start = 0
     for card in range(count - 1):
-        budget = job.planner.slots[card].budget  # our own figure only says where to begin
-        stop = next(stop for stop in range(start + 1, end) if loader.cost(settings, start, stop, None).total > budget)
+        budget = request.planner.budgets[card].available  # our own figure only says where to begin
+        stop = next(
+            stop for stop in range(start + 1, end) if cost_of(request, beyond.context, start, stop, card).total > budget
+        )
         while runs_on(card, start, stop):
             stop += 1
         start = stop - 1

@@ -5,7 +5,7 @@ from itertools import combinations_with_replacement
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autosplit.loaders.rule import runs
+from autosplit.loaders.contract.layout import runs
 from autosplit.solver.placement import Packer
 from autosplit.solver.search import last_true, last_true_learning
 
@@ -30,7 +30,7 @@ class Problem:
         return sum(weights for weights, _ in self.blocks[start:stop])
 
     def needs(self, placement):
-        return {card: self.need(card, *run) for card, run in enumerate(runs(placement)) if run[0] < run[1]}
+        return {card: self.need(card, run.start, run.stop) for card, run in enumerate(runs(placement)) if run}
 
     def room(self, placement):
         return min(self.budgets[card] - need for card, need in self.needs(placement).items())
@@ -80,7 +80,7 @@ def test_closest_misses_by_the_least(problem):
     assert (problem.packer.fill(problem.budgets) is not None) == bool(problem.fitting)
 
     def holds(placement):
-        spans = runs(placement)
+        spans = [(run.start, run.stop) for run in runs(placement)]
         return all(problem.packer.holds(card, *spans[card], problem.budgets[card]) for card in problem.needs(placement))
 
     assert [each for each in problem.placements if holds(each)] == problem.fitting

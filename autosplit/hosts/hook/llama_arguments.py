@@ -123,8 +123,8 @@ def llama_load(given: Mapping[str, str], spellings: dict[str, str]) -> HostLoad:
         "gpu_layers": layers if layers is not None and layers >= 0 else None,
         "cpu_moe": "all" if "CPU_MOE" in given else number("N_CPU_MOE", 0) or None,
     }
-    settings = {"sequences": sequences, "whole_windows": "SWA_FULL" in given}
-    settings["shifts"] = "CONTEXT_SHIFT" in given or number("CACHE_REUSE", 0) > 0
+    settings = {"sequences": sequences, "swa_full": "SWA_FULL" in given}
+    settings["context_shift"] = "CONTEXT_SHIFT" in given or number("CACHE_REUSE", 0) > 0
     return HostLoad(_model(given), options, spellings, settings, may_shorten="CTX_SIZE" not in given)
 
 

@@ -43,15 +43,12 @@ class HostLoad:
     model: str
     options: dict[str, Any]
     spellings: dict[str, str]  # the host's names for our options
-    settings: dict[str, int] = field(default_factory=dict)  # this field and the next three are those of `Hosted`
+    settings: dict[str, int] = field(default_factory=dict)  # this field and the next three become `Hosted`
     draft_settings: dict[str, Any] = field(default_factory=dict)
     samples_on_first_card: bool = False
     has_settings: bool = True
     may_shorten: bool = False  # the planner may shorten the context, as if --fit-context had been given
     seen: dict[str, bool] = field(default_factory=dict)  # whether a library is in use, where that is known for sure
-
-
-Load = HostLoad  # the name that hosts/llama_server.py imports
 
 
 @dataclass

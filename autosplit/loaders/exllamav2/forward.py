@@ -1,156 +1,185 @@
-"""What a forward pass of ExLlamaV2 allocates outside its scratch buffer."""
+"""What ExLlamaV2's forward passes allocate outside the scratch buffer."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from autosplit.hardware.machine import Capability
-from autosplit.loaders import attention
-from autosplit.loaders.attention import Chunk, Sizes
-from autosplit.loaders.base import Settings
-from autosplit.loaders.exllamav2.architectures import Architecture
-from autosplit.loaders.exllamav2.modules import Shape
+from autosplit.loaders.contract.settings import Settings
+from autosplit.loaders.exllama_shared import attention, prompt
+from autosplit.loaders.exllama_shared.attention import ChunkSizes, RotaryTables
+from autosplit.loaders.exllama_shared.prompt import Chunk, Workload
+from autosplit.loaders.exllamav2.families import V2Family
+from autosplit.loaders.exllamav2.releases import FULL_CHUNK_KERNELS
+from autosplit.loaders.exllamav2.weights import Sublayer
 from autosplit.memory.allocator import Allocator
-from autosplit.memory.trace import NOTHING, Trace
+from autosplit.memory.kernels import blas_workspace
+from autosplit.memory.trace import NO_TENSOR, Trace
 from autosplit.profiler.model.spec import Dimensions
 
-FULL_CHUNK_KERNELS = ("flash", "xformers")  # with the others, model.forward shortens chunks as the past grows
+_MOST_FLASH_CHUNKS = 2  # with flash-attn nothing grows with the past, so all full chunks are alike
+_MOST_EXPERTS_TRACED = 3  # later ones reuse the same places
 
 
-@dataclass(frozen=True)
-class Model:
+class V2Model(NamedTuple):
     dimensions: Dimensions
-    architecture: Architecture
+    family: V2Family
     window: int
-    softcap: bool
+    parallel_block: bool
 
 
-class Run(NamedTuple):
-    """What the forward pass needs to know of a card's modules."""
+class V2Card(NamedTuple):
+    """What the forward pass needs to know of one card."""
 
-    shapes: tuple[Shape, ...]  # a short pattern that stands for all of them
-    late_scratch: int | None  # set where no quantized matrix made the load prepare the card, so the first pass does
+    capability: Capability
+    sublayers: tuple[Sublayer, ...]  # a short pattern that stands for all that it holds
     builds_mask: bool  # later cards get a copy
+    # Without a quantized matrix the load does not prepare the card, and the first pass does, with this scratch buffer.
+    late_scratch: int | None
 
 
 @lru_cache(maxsize=256)
-def workload(model: Model, settings: Settings, capability: Capability, run: Run) -> attention.Workload:
-    window = model.window if settings.attention == "unfused" else 0
-    body = [shape for shape in run.shapes if shape.kind != "head"]
-    quantized = all(shape.quantized for shape in body)
-    restless = bool(window) or not quantized
-    alike = settings.attention == "flash"  # nothing grows with the past, so skipping chunks loses nothing
-    most = attention.MOST_CLOSE_CHUNKS if quantized or settings.closely else attention.MOST_RESTLESS_CHUNKS
-    most = 2 if alike else most if restless else attention.MOST_CHUNKS
-    shrinking = settings.attention not in FULL_CHUNK_KERNELS
-    prompt = attention.full_prompt(settings.context, settings.chunk, shrinking=shrinking, most=most, window=window)
-    trace = ForwardPass(model, settings, capability, run).over(prompt.chunks)
-    return attention.Workload(trace, abridged=prompt.abridged and bool(body) and not alike, restless=restless)
+def workload(model: V2Model, settings: Settings, kernel: str, card: V2Card) -> Workload:
+    window = model.window if kernel == "unfused" else 0
+    body = [sublayer for sublayer in card.sublayers if sublayer.kind != "head"]
+    quantized = all(sublayer.quantized for sublayer in body)  # and so it updates the hidden state in place
+    may_fragment = bool(window) or not quantized
+    if kernel == "flash":
+        most = _MOST_FLASH_CHUNKS
+    elif not may_fragment:
+        most = prompt.MOST_CHUNKS
+    elif quantized or settings.closely:
+        most = prompt.MOST_CLOSE_CHUNKS
+    else:
+        most = prompt.MOST_FRAGMENTING_CHUNKS
+    shrinking = kernel not in FULL_CHUNK_KERNELS
+    chunks, abridged = prompt.full_prompt(
+        settings.context, settings.chunk, shrinking=shrinking, most=most, window=window
+    )
+    trace = V2Passes(model, settings, kernel, card).over(chunks)
+    return Workload(trace, abridged=abridged and bool(body) and kernel != "flash", may_fragment=may_fragment)
 
 
-class ForwardPass:
-    def __init__(self, model: Model, settings: Settings, capability: Capability, run: Run) -> None:
-        self.model, self.settings, self.capability, self.run = model, settings, capability, run
-        self.trace = Trace()
-        self._workspace, self._late_scratch = attention.blas_workspace(capability), run.late_scratch
-        self._mask = NOTHING
+def prepare_card(memory: Allocator | Trace, model: V2Model, context: int, scratch: int) -> None:
+    """DeviceContext.prepare in device.py. Later tensors move into what its temporaries leave, so the order counts."""
+    tables = RotaryTables.of(context, model.dimensions.head_dim)
+    for _ in range(model.family.rotary_tables):
+        *temporaries, sine, cosine = (memory.allocate(size) for size in (*tables, tables.table, tables.table))
+        for table in (sine, cosine):
+            memory.allocate(tables.kept_table)
+            memory.free(table)
+        for tensor in temporaries:
+            memory.free(tensor)
+    if scratch:
+        memory.allocate(scratch)
+
+
+class V2Passes:
+    """The method for each kind of sublayer returns the new hidden state, or NO_TENSOR if it works in place."""
+
+    def __init__(self, model: V2Model, settings: Settings, kernel: str, card: V2Card) -> None:
+        self._model, self._settings, self._kernel, self._card = model, settings, kernel, card
+        self._trace = Trace(blas_workspace=blas_workspace(card.capability))
+        self._late_scratch = card.late_scratch
+        self._mask = NO_TENSOR
 
     def over(self, chunks: Sequence[Chunk]) -> Trace:
-        """model.forward_chunk. A prompt is only read into the cache, so what follows that sees one row a sequence."""
-        trace, shapes = self.trace, self.run.shapes
-        body = [shape for shape in shapes if shape.kind != "head"]
-        reading = [shape for shape in body if not shape.after_cache]
-        for chunk, modules in [*((chunk, reading) for chunk in chunks[:-1] if reading), (chunks[-1], body)]:
-            sizes = Sizes(self.model.dimensions, self.settings, chunk)
-            hidden = trace.allocate(self._state(sizes))
-            for shape in modules:
-                # ExLlamaV2ParallelDecoder works on two normed copies of the state.
-                copies = [trace.allocate(sizes.hidden) for _ in range(2 * self.model.architecture.parallel)]
-                step = {"attention": self._attention, "mlp": self._mlp, "moe": self._moe}[shape.kind]
-                if (output := step(shape, sizes)) != NOTHING:
-                    trace.free(hidden)
-                    hidden = output
-                trace.free(*copies)
-            trace.free(hidden, self._mask)
-            self._mask = NOTHING
-        if shapes[-1].kind == "head":
-            self._first_matmul()
-            trace.allocate(2 * self.settings.batch * shapes[-1].width)
-            self._prepare_if_new()
-        return trace
+        """model.forward_chunk. A prompt only fills the cache, so what follows that sees only the generated token."""
+        sublayers = self._card.sublayers
+        body = [sublayer for sublayer in sublayers if sublayer.kind != "head"]
+        if for_prompts := [sublayer for sublayer in body if not sublayer.skipped_by_prompts]:
+            for chunk in chunks[:-1]:
+                self._pass(chunk, for_prompts)
+        self._pass(chunks[-1], body)
+        if sublayers[-1].kind == "head":
+            self._trace.matmul()
+            self._trace.allocate(2 * self._settings.batch * sublayers[-1].width)
+            self._prepare_card_once()
+        return self._trace
 
-    def _state(self, sizes: Sizes) -> int:
-        return sizes.hidden * (2 if self.model.architecture.fp32_residual else 1)
+    def _pass(self, chunk: Chunk, sublayers: Sequence[Sublayer]) -> None:
+        trace, sizes = self._trace, ChunkSizes(self._model.dimensions, self._settings, chunk)
+        methods = {"attention": self._attention, "mlp": self._mlp, "moe": self._moe}
+        hidden = trace.allocate(self._residual(sizes))
+        for sublayer in sublayers:
+            copies = []
+            if self._model.parallel_block:  # ExLlamaV2ParallelDecoder works on two normed copies of the state
+                copies = [trace.allocate(sizes.hidden), trace.allocate(sizes.hidden)]
+            if (output := methods[sublayer.kind](sublayer, sizes)) != NO_TENSOR:
+                trace.free(hidden)
+                hidden = output
+            trace.free(*copies)
+        trace.free(hidden, self._mask)
+        self._mask = NO_TENSOR
 
-    def _first_matmul(self) -> None:
-        self.trace.allocate(self._workspace)
-        self._workspace = 0
+    def _residual(self, sizes: ChunkSizes) -> int:
+        return 2 * sizes.hidden if self._model.family.fp32_residual else sizes.hidden
 
-    def _prepare_if_new(self) -> None:
+    def _prepare_card_once(self) -> None:
         if self._late_scratch is not None:
-            prepare_device(self.trace, self.model, self.settings.context, self._late_scratch)
+            prepare_card(self._trace, self._model, self._settings.context, self._late_scratch)
             self._late_scratch = None
 
-    def _attention(self, shape: Shape, sizes: Sizes) -> int:
-        """Like the other steps, returns the new hidden state, or NOTHING where it is updated in place."""
-        trace = self.trace
-        if shape.quantized:  # a lone sequence's keys go straight into the cache
-            queries = trace.allocate(sizes.queries)
-            new = [trace.allocate(sizes.new_keys * (self.settings.batch > 1)) for _ in "kv"]
-            self._first_matmul()
-            trace.free(*new)
-            trace.free(self._attend(shape, sizes), queries)
-            return NOTHING
+    def _attention(self, sublayer: Sublayer, sizes: ChunkSizes) -> int:
+        trace = self._trace
+        if sublayer.quantized:
+            queries, keys_and_values = trace.allocate(sizes.queries), []
+            if self._settings.batch > 1:  # those of a single sequence go straight into the cache
+                keys_and_values = [trace.allocate(sizes.new_keys), trace.allocate(sizes.new_keys)]
+            trace.matmul()
+            trace.free(*keys_and_values)
+            trace.free(self._attend(sublayer, sizes), queries)
+            return NO_TENSOR
         held = [trace.allocate(sizes.hidden), trace.allocate(sizes.queries)]  # forward_torch
-        self._first_matmul()
+        trace.matmul()
         keys, values = trace.allocate(sizes.new_keys), trace.allocate(sizes.new_keys)
-        self._prepare_if_new()
+        self._prepare_card_once()
         trace.free(keys, values)
-        held.append(self._attend(shape, sizes))
-        return self._add_residual(sizes, held)
+        held.append(self._attend(sublayer, sizes))
+        return self._project_and_add(sizes, held)
 
-    def _add_residual(self, sizes: Sizes, held: list[int]) -> int:
-        projected = self.trace.allocate(sizes.hidden)
-        if self.model.architecture.fp32_residual:  # through the post-norm
-            projected = self.trace.replace(projected, self._state(sizes))
-        output = self.trace.allocate(self._state(sizes))
-        self.trace.free(*held, projected)
+    def _project_and_add(self, sizes: ChunkSizes, held: list[int]) -> int:
+        projected = self._trace.allocate(sizes.hidden)
+        if self._model.family.fp32_residual:  # the post-norm writes FP32
+            projected = self._trace.replace(projected, self._residual(sizes))
+        output = self._trace.allocate(self._residual(sizes))
+        self._trace.free(*held, projected)
         return output
 
-    def _attend(self, shape: Shape, sizes: Sizes) -> int:
-        trace, kernel = self.trace, self.settings.attention
-        if kernel == "flash":
-            return attention.flash_attention(trace, sizes, self.capability)
-        if kernel == "unfused":
-            return self._matmul_attention(shape, sizes)
+    def _attend(self, sublayer: Sublayer, sizes: ChunkSizes) -> int:
+        trace = self._trace
+        if self._kernel == "flash":
+            return attention.flash_attention(trace, sizes, self._card.capability)
+        if self._kernel == "unfused":
+            return self._matmul_attention(sublayer, sizes)
         keys, values = trace.allocate(sizes.repeated_keys), trace.allocate(sizes.repeated_keys)
-        if kernel == "xformers":
+        if self._kernel == "xformers":
             output = trace.allocate(sizes.queries)
         else:
-            output = attention.sdpa(trace, sizes, self.capability, masked=False)
+            output = attention.sdpa(trace, sizes, self._card.capability, masked=False)
         trace.free(keys, values)
         return output
 
-    def _matmul_attention(self, shape: Shape, sizes: Sizes) -> int:
+    def _matmul_attention(self, sublayer: Sublayer, sizes: ChunkSizes) -> int:
         """The second branch of _attn_torch."""
-        trace = self.trace
+        trace, dimensions, window = self._trace, self._model.dimensions, self._model.window
+        batched = self._settings.batch > 1
         # Either repeat_kv or matmul copies the keys, unless it is one sequence with a key head for each query head.
-        dimensions = self.model.dimensions
-        copy = sizes.all_keys * (self.settings.batch > 1 or dimensions.kv_heads < dimensions.heads)
+        copy = sizes.all_keys if batched or dimensions.kv_heads < dimensions.heads else 0
         keys = trace.allocate(copy)
-        scores = trace.replace(trace.allocate(sizes.queries * (self.settings.batch > 1)), sizes.scores)
-        if self._mask == NOTHING:
-            self._mask = attention.build_mask(trace, sizes, copied=not self.run.builds_mask)
-        if self._mask != NOTHING:
+        contiguous_queries = trace.allocate(sizes.queries) if batched else NO_TENSOR
+        scores = trace.replace(contiguous_queries, sizes.scores)
+        if self._mask == NO_TENSOR:
+            self._mask = attention.build_mask(trace, sizes, copied=not self._card.builds_mask)
+        if self._mask != NO_TENSOR:
             scores = trace.replace(scores, sizes.scores)
-        if shape.windowed and 0 < self.model.window < sum(sizes.chunk):
-            visible = sizes.scores * self.model.window // sum(sizes.chunk)
+        if sublayer.windowed and 0 < window < sizes.chunk.end:
+            visible = sizes.scores * window // sizes.chunk.end
             weights = trace.allocate(visible)
             trace.free(trace.allocate(visible), scores)  # softmax makes the slice contiguous
-            copy = copy * self.model.window // sum(sizes.chunk)
+            copy = copy * window // sizes.chunk.end
         else:
             weights = trace.replace(scores, sizes.scores)
         values = trace.allocate(copy)
@@ -158,42 +187,31 @@ class ForwardPass:
         trace.free(keys, values, weights)
         return output
 
-    def _mlp(self, shape: Shape, sizes: Sizes) -> int:
-        if shape.quantized:
-            self._first_matmul()
-            return NOTHING
-        held = [self.trace.allocate(sizes.hidden), self.trace.allocate(2 * sizes.rows * shape.width)]  # forward_torch
-        self._first_matmul()
-        held += [self.trace.allocate(2 * sizes.rows * shape.width) for _ in range(1 + shape.gated)]
-        return self._add_residual(sizes, held)
+    def _mlp(self, sublayer: Sublayer, sizes: ChunkSizes) -> int:
+        trace, wide = self._trace, 2 * sizes.rows * sublayer.width
+        if sublayer.quantized:
+            trace.matmul()
+            return NO_TENSOR
+        held = [trace.allocate(sizes.hidden), trace.allocate(wide)]  # forward_torch
+        trace.matmul()
+        held.append(trace.allocate(wide))  # the activation
+        if sublayer.gated:
+            held.append(trace.allocate(wide))
+        return self._project_and_add(sizes, held)
 
-    def _moe(self, shape: Shape, sizes: Sizes) -> int:
+    def _moe(self, sublayer: Sublayer, sizes: ChunkSizes) -> int:
         """forward_torch in moe_mlp.py, at its worst: every token picks the same experts."""
-        trace, dimensions = self.trace, self.model.dimensions
-        choices, wide = sizes.rows * dimensions.experts, 2 * sizes.rows * shape.width
-        held = [trace.allocate(sizes.hidden), trace.allocate(2 * choices)]
-        self._first_matmul()
-        held.append(trace.replace(trace.allocate(4 * choices), 12 * sizes.rows * dimensions.active_experts))  # top-k
+        trace, active = self._trace, self._model.dimensions.active_experts
+        logits, wide = sizes.rows * self._model.dimensions.experts, 2 * sizes.rows * sublayer.width
+        held = [trace.allocate(sizes.hidden), trace.allocate(2 * logits)]
+        trace.matmul()
+        held.append(trace.replace(trace.allocate(4 * logits), 12 * sizes.rows * active))  # softmax, then top-k
         output = trace.allocate(sizes.hidden)
-        held.append(trace.allocate(8 * choices * dimensions.active_experts))  # one_hot
-        state = gate = up = result = NOTHING  # each lives until the next expert's is made
-        for _ in range(min(3, max(2, dimensions.active_experts))):
+        held.append(trace.allocate(8 * logits * active))  # one_hot
+        state = gate = up = result = NO_TENSOR  # each lives until the next expert's is made
+        for _ in range(min(_MOST_EXPERTS_TRACED, max(2, active))):
             state = trace.replace(state, sizes.hidden)
             gate, up = trace.replace(gate, wide), trace.replace(up, wide)
             result = trace.replace(trace.replace(result, wide), sizes.hidden)
         trace.free(*held, state, gate, up, result)
         return output
-
-
-def prepare_device(memory: Allocator | Trace, model: Model, context: int, scratch: int) -> None:
-    """DeviceContext.prepare in device.py. Later tensors move into what its temporaries leave, so the order counts."""
-    positions, half, whole = attention.rotary_tables(context, model.dimensions.head_dim)
-    for _ in range(model.architecture.rotary_tables):
-        *passing, sine, cosine = (memory.allocate(size) for size in (positions, half, whole, whole, whole))
-        for table in (sine, cosine):
-            memory.allocate(half)
-            memory.free(table)
-        for tensor in passing:
-            memory.free(tensor)
-    if scratch:
-        memory.allocate(scratch)

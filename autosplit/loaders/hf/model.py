@@ -1,163 +1,111 @@
-"""A checkpoint as transformers builds it: its modules' names, and what its release does in a forward pass."""
+"""A model as one of these loaders builds it: what runs in its forward pass, and its modules' names."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from autosplit.loaders.base import Block, Unsupported
-from autosplit.loaders.shapes import LayerShape
-from autosplit.loaders.vision import tower_modules
-from autosplit.profiler.model.config import number
+from autosplit.common.errors import Unsupported
+from autosplit.loaders.contract.layout import Block
+from autosplit.loaders.hf.matmul import MatmulKernel
+from autosplit.loaders.hf.releases import Rotary, TransformersRelease
+from autosplit.profiler.model.layers import Attention, Dense, LayerSpec
 from autosplit.profiler.model.modules import Module
-from autosplit.profiler.model.spec import Attention, Dimensions, ModelSpec
+from autosplit.profiler.model.spec import ModelSpec
 
-Version = tuple[int, ...]
-_LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2")
-# The families whose every allocation was compared with that release's.
-_TRACED: dict[Version, tuple[str, ...]] = {
-    (5, 27): (*_LLAMA_LIKE, "qwen3", "qwen3_moe", "gemma2"),
-    (4, 38): _LLAMA_LIKE,
-}
-_NESTED_FROM = (4, 52)  # multimodal models got an inner `model`, and their files kept the old names
-_MOVES = (
+# How transformers renames the modules of a multimodal file. The first pattern that matches applies.
+_RENAMES = (
     (r"language_model\.(?=lm_head)", ""),
     (r"language_model\.model\.|model\.(?!language_model|vis|multi_modal)", "model.language_model."),
     (r"(?=vis|multi_modal)", "model."),
-    ("", ""),
 )
 
 
-@dataclass(frozen=True)
-class Model:
-    dimensions: Dimensions
-    family: str  # model_type
-    version: Version  # of transformers
-    item: int  # bytes in an activation
-    round_trip: bool  # every module's output goes back to the first card (simple_dispatch_model)
-    window: int
-    softcap: bool
-    layer_norm: bool  # one fused kernel, unlike RMSNorm
-    rotary: bool
-    tied: bool
+class HfLayer(NamedTuple):
+    attention: Attention
+    mlp: Dense | None  # the dense MLP, or the shared expert
+    expert: Dense | None
 
     @property
-    def traced(self) -> bool:
-        return self.item == 2 and self.family in _TRACED.get(self.version[:2], ())
-
-    @property
-    def is_gemma(self) -> bool:
-        return self.family.startswith("gemma")
-
-    @property
-    def shares_rotary_tables(self) -> bool:
-        """Before, every layer had a rotary module of its own."""
-        return self.version >= {"llama": (4, 43), "qwen2": (4, 45)}.get(self.family, (4, 48))
-
-    @property
-    def stores_rotary_tables(self) -> bool:
-        """In every layer, as long as the model's whole context."""
-        until = {"llama": (4, 41), "mistral": (4, 42), "gemma": ()}.get(self.family, (5,))
-        return self.rotary and not self.shares_rotary_tables and self.version < until
-
-    @property
-    def keeps_all_logits(self) -> bool:
-        """Even in `generate`. They are also copied to FP32."""
-        return self.version < (4, 45)
-
-    @property
-    def cache_on_first_card(self) -> bool:
-        """A layer used to return its keys and values, so they made the round trip too."""
-        return self.round_trip and self.version < (4, 36)
-
-    @property
-    def has_square_mask(self) -> bool:
-        """As wide as the model's whole context, however short the prompt."""
-        return self.version[:2] == (4, 38) and self.family in ("llama", "gemma")
-
-    @property
-    def groups_queries(self) -> bool:
-        """It leaves grouped keys to PyTorch, instead of repeating them."""
-        return self.version >= (4, 54)
-
-    def is_windowed(self, shape: LayerShape, tokens: int) -> bool:
-        return self.version >= (4, 39) and shape.attention is Attention.SLIDING and 0 < self.window <= tokens
+    def query_width(self) -> int:
+        return self.attention.projections.require("o").inputs
 
 
-def model_for(checkpoint: ModelSpec, version: Version, *, item: int, round_trip: bool) -> Model:
-    config, first = checkpoint.config, checkpoint.layers[0].modules
-    if any("sinks" in module.parts for module in first.values()):
-        raise Unsupported(f"autosplit cannot size attention with sinks ({checkpoint.architecture}) in it")
-    if checkpoint.dimensions.experts and not checkpoint.dimensions.active_experts:
-        raise Unsupported("config.json does not say how many experts a token uses")
-    return Model(
-        dimensions=checkpoint.dimensions,
-        family=str(checkpoint.headers.config.get("model_type")),
-        version=version,
-        item=item,
-        round_trip=round_trip,
-        window=(number(config, "window") or 0) * (config.get("use_sliding_window") is not False),
-        softcap=bool(config.get("attn_logit_softcapping")),
-        layer_norm=bool(checkpoint.norm and "bias" in checkpoint.norm.parts),
-        rotary=checkpoint.positions is None,
-        tied=is_tied(checkpoint),
-    )
+class HfModel:
+    def __init__(
+        self, spec: ModelSpec, release: TransformersRelease, matmul: MatmulKernel, *, item: int, round_trip: bool
+    ) -> None:
+        """`item` is the bytes in an activation. With `round_trip`, every module's output returns to the first card."""
+        if any("sinks" in module.parts for module in spec.layers[0].modules.values()):
+            raise Unsupported(f"autosplit cannot size attention with sinks ({spec.architecture}) in it")
+        if spec.dimensions.experts and not spec.dimensions.active_experts:
+            raise Unsupported("config.json does not say how many experts a token uses")
+        self.spec, self.dimensions, self.release, self.matmul = spec, spec.dimensions, release, matmul
+        self.item, self.round_trip, self.model_type = item, round_trip, spec.declared.model_type
+        self.layers = tuple(_layer_of(layer, spec) for layer in spec.layers)
+        self.has_layer_norm = bool(spec.norm and "bias" in spec.norm.parts)  # one fused kernel, unlike RMSNorm
+        self.rotary = None if spec.positions else release.rotary_of(self.model_type)
+        # AutoGPTQ saves a second copy of a tied head, which loading ties again.
+        self.has_tied_head = spec.head is None or spec.declared.tied_head
+        self.has_square_mask = self.model_type in release.square_mask_in
+        self.cache_on_first_card = round_trip and release.layers_return_cache
+        self.is_traced = item == 2 and self.model_type in release.traced
+
+    def window_of(self, layer: HfLayer) -> int:
+        """0 if the layer is full, or if this release treats it as full."""
+        return layer.attention.window if self.release.applies_windows else 0
+
+    def modules_by_block(self) -> list[list[Module]]:
+        """A tied head stays with the embeddings, and so does a vision tower.
+
+        The final norm stays with the last layer, as in accelerate. On the head's card it would need copies in FP32.
+        """
+        spec = self.spec
+        first = [*filter(None, (spec.embedding, spec.positions)), *spec.vision_modules]
+        layers = [[m for name, m in layer.modules.items() if not name.endswith("rotary_emb")] for layer in spec.layers]
+        if spec.norm:
+            layers[-1].append(spec.norm)
+        return [first, *layers, [spec.head]] if spec.head and not self.has_tied_head else [first, *layers]
+
+    def blocks(self) -> list[Block]:
+        spec, vision = self.spec, {module.name for module in self.spec.vision_modules}
+        for module in spec.others:
+            if module.name not in vision and not re.search(r"mtp|rotary|\.\d", module.name):
+                raise Unsupported(f"autosplit does not know where {module.name} belongs in a device map")
+        prefix = self._renamed(spec.layer_prefix)
+        towers = {self._renamed(re.sub(r"^((?:model\.)?[^.]+).*", r"\1", name)) for name in vision}
+        first = [*self._names(spec.embedding, spec.positions), *sorted(towers)]
+        if self.rotary is Rotary.SHARED:
+            first.append(f"{prefix.rpartition('.')[0]}.rotary_emb")
+        layers = []
+        for layer in spec.layers:
+            norm = self._names(spec.norm) if layer is spec.layers[-1] else []
+            layers.append(Block("layer", layer.index, layer.matrix_parameters, (f"{prefix}.{layer.index}", *norm)))
+        if self.has_tied_head:
+            return [Block("embed+head", modules=(*first, self._head_name())), *layers]
+        return [Block("embed", modules=tuple(first)), *layers, Block("head", modules=(self._head_name(),))]
+
+    def _head_name(self) -> str:
+        spec = self.spec
+        if spec.head and not (self.release.renames_neox_head and self.model_type == "gpt_neox"):
+            return self._renamed(spec.head.name)
+        return self._renamed("language_model.lm_head" if spec.layer_prefix.startswith("language_model.") else "lm_head")
+
+    def _names(self, *modules: Module | None) -> list[str]:
+        return [self._renamed(module.name) for module in modules if module]
+
+    def _renamed(self, name: str) -> str:
+        if self.release.nests_multimodal and self.spec.vision_modules:
+            for old, new in _RENAMES:
+                if re.match(old, name):
+                    return re.sub(old, new, name, count=1)
+        return name
 
 
-def stated_dtype(checkpoint: ModelSpec) -> object:
-    return checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-
-
-def is_tied(checkpoint: ModelSpec) -> bool:
-    """AutoGPTQ saves a second copy of a tied head, which loading ties again."""
-    return checkpoint.head is None or checkpoint.config.get("tie_word_embeddings") is True
-
-
-def is_sliding(checkpoint: ModelSpec, index: int) -> bool:
-    """Where config.json lists no layer types, a window is for all layers, or in Gemma's pattern."""
-    if "layer_types" in checkpoint.config:
-        return checkpoint.layers[index].attention is Attention.SLIDING
-    family = str(checkpoint.headers.config.get("model_type"))
-    period = number(checkpoint.config, "sliding_window_pattern") or {"gemma2": 2, "gemma3": 6}.get(family[:6])
-    return bool((index + 1) % period) if period else True
-
-
-def contents(checkpoint: ModelSpec) -> list[list[Module]]:
-    """The modules of each block. A tied head stays with the embeddings, as does a vision tower.
-
-    The final norm stays with the last layer, as accelerate has it: on the head's card it would take copies in FP32.
-    """
-    first = [*filter(None, (checkpoint.embedding, checkpoint.positions)), *tower_modules(checkpoint)]
-    layers = [[m for name, m in x.modules.items() if not name.endswith("rotary_emb")] for x in checkpoint.layers]
-    layers[-1] += [checkpoint.norm] if checkpoint.norm else []
-    return [first, *layers, *([[checkpoint.head]] if checkpoint.head and not is_tied(checkpoint) else [])]
-
-
-def blocks_of(checkpoint: ModelSpec, model: Model) -> list[Block]:
-    def loaded(name: str) -> str:
-        if model.version < _NESTED_FROM or not tower_modules(checkpoint):
-            return name
-        old, new = next(pair for pair in _MOVES if re.match(pair[0], name))
-        return re.sub(old, new, name, count=1)
-
-    def names(*modules: Module | None) -> list[str]:
-        return [loaded(module.name) for module in modules if module]
-
-    prefix = loaded(checkpoint.layer_prefix)
-    known = {module.name for module in tower_modules(checkpoint)}
-    if strays := [
-        m.name for m in checkpoint.others if m.name not in known and not re.search(r"mtp|rotary|\.\d", m.name)
-    ]:
-        raise Unsupported(f"autosplit does not know where {strays[0]} belongs in a device map")
-    towers = (re.sub(r"^((?:model\.)?[^.]+).*", r"\1", name) for name in known)
-    first = [*names(checkpoint.embedding, checkpoint.positions), *sorted({loaded(name) for name in towers})]
-    first += [f"{prefix.rpartition('.')[0]}.rotary_emb"] * (model.rotary and model.shares_rotary_tables)
-    nested = checkpoint.layer_prefix.startswith("language_model.")
-    renamed = model.version >= (5,) and model.family == "gpt_neox"
-    head = names(None if renamed else checkpoint.head) or [loaded("language_model." * nested + "lm_head")]
-    blocks = [Block("embed+head" if model.tied else "embed", None, 0, tuple(first + head * model.tied))]
-    for layer in checkpoint.layers:
-        last = names(checkpoint.norm) * (layer is checkpoint.layers[-1])
-        weights = sum(matrix.inputs * matrix.outputs for matrix in layer.matrices)
-        blocks.append(Block("layer", layer.index, weights, (f"{prefix}.{layer.index}", *last)))
-    return blocks + [Block("head", None, 0, tuple(head))] * (not model.tied)
+def _layer_of(layer: LayerSpec, spec: ModelSpec) -> HfLayer:
+    mixer, mlp, expert = layer.shape
+    feed_forward, hidden = mlp or expert, spec.dimensions.hidden
+    assert isinstance(mixer, Attention)  # the only mixer in these loaders' `info`
+    if not feed_forward or feed_forward.up.inputs != hidden or mixer.projections.require("o").outputs != hidden:
+        raise Unsupported(f"autosplit does not understand the layers of {spec.architecture}")
+    return HfLayer(mixer, mlp, expert)

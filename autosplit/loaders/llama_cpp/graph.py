@@ -3,226 +3,265 @@
 from __future__ import annotations
 
 from bisect import insort
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from autosplit.common.units import round_up
 
-_COPIES = 4  # of each input, with pipeline parallelism
+PIPELINE_COPIES = 4  # of each of the graph's inputs, with pipeline parallelism
 _ALIGNMENT = 128
-_INDEX_VALUES = 16  # per token: its position, its places in the caches, whether it has logits
-Span = tuple[int, int]  # offset and size
-_NOTHING: Span = (0, 0)
+_INDEX_VALUES = 16  # for each token: its position, its places in the caches, and whether it has logits
+Span = tuple[int, int]  # a tensor or a hole in the buffer: its offset and its size
+_NO_SPAN: Span = (0, 0)
 
 
-class Mlp(NamedTuple):
-    width: int = 0  # none where another card runs it, and sends the result
-    active: int = 0  # experts; none in a dense one
-    fused: bool = False  # gate and up are one matrix
-    staged: tuple[int, int, int] = (0, 0, 0)  # bytes of gate, up and down that are fetched from the host
+class MlpWork(NamedTuple):
+    width: int = 0  # 0 where another card runs it and sends the result
+    active_experts: int = 0  # 0 for a dense MLP
+    fused_gate: bool = False  # gate and up are one matrix
+    copied_in: tuple[int, int, int] = (0, 0, 0)  # bytes of gate, up and down that come from system RAM
 
 
-class Step(NamedTuple):
-    """What a card does of one layer."""
+class LayerWork(NamedTuple):
+    """What a card runs of one layer."""
 
-    keys: int = 0  # values per token; none where there is no attention here
+    kv_width: int = 0  # 0 if it runs no attention
     sliding: bool = False
-    fused: bool = False  # queries, keys and values are one matrix
-    mlps: tuple[Mlp, ...] = ()
-    staged: tuple[int, int, int, int] = (0, 0, 0, 0)  # queries, keys, values and output, as for an MLP
-    staged_cache: int = 0  # the keys, and the values likewise
+    fused_qkv: bool = False
+    mlps: tuple[MlpWork, ...] = ()
+    copied_in: tuple[int, int, int, int] = (0, 0, 0, 0)  # bytes of q, k, v and output that come from system RAM
+    cache_copied_in: int = 0  # bytes of cached keys that come from system RAM. The values have as many
 
 
-class Share(NamedTuple):
-    """What a card does of the whole graph."""
+class CardWork(NamedTuple):
+    """What a card runs of the whole graph."""
 
-    steps: tuple[Step, ...]
-    first: bool  # its input comes from the host
-    makes_masks: tuple[bool, bool]  # no card before it has a full layer, a sliding one
-    head: int | None  # None on a card without it, or else the bytes of it that are fetched from the host
+    layers: tuple[LayerWork, ...]
+    is_first: bool  # its input comes from system RAM
+    makes_full_mask: bool  # no card before it has a full layer
+    makes_sliding_mask: bool
+    has_head: bool
+    head_copied_in: int  # bytes of the head that come from system RAM
 
 
-@dataclass(frozen=True)
-class Graph:
-    tokens: int
+class Graph(NamedTuple):
+    tokens: int  # in a ubatch
+    streams: int  # separate caches
     hidden: int
     heads: int
     head_dim: int
     experts: int
     vocabulary: int
-    cells: tuple[int, int]  # that a token attends to in a full layer, and in a sliding one
+    full_cells: int  # tokens in a full layer's cache
+    sliding_cells: int
     flash: bool
     pipelined: bool
-    parallel: bool  # attention and the MLP start from the same state
+    parallel_block: bool  # attention and the MLP read the same input
 
     def size(self, values_per_token: int) -> int:
+        """Bytes of an FP32 tensor."""
         return 4 * self.tokens * values_per_token
+
+    def cells(self, layer: LayerWork) -> int:
+        return self.sliding_cells if layer.sliding else self.full_cells
 
 
 class _Buffer:
-    """`ggml_dyn_tallocr`: the smallest hole that fits, or else the end. If `nibbled`, no hole fits exactly."""
+    """`ggml_dyn_tallocr`: a tensor goes into the smallest hole that fits, or else at the end."""
 
-    def __init__(self, nibbled: bool) -> None:
-        self.holes: list[Span] = []
-        self.end = self.peak = 0
-        self._nibbled = nibbled
+    def __init__(self, *, exact_fits: bool) -> None:
+        """Without `exact_fits`, a tiny tensor is taken to lie in every hole, so a tensor of the hole's size misses."""
+        self._holes: list[Span] = []
+        self._end = self.peak = 0
+        self._spare = 0 if exact_fits else 1
 
     def allocate(self, size: int) -> Span:
         if not size:
-            return _NOTHING
+            return _NO_SPAN
         size = round_up(size, _ALIGNMENT)
-        if fitting := [hole for hole in self.holes if hole[1] >= size + self._nibbled]:
+        if fitting := [hole for hole in self._holes if hole[1] >= size + self._spare]:
             offset, room = hole = min(reversed(fitting), key=lambda hole: hole[1])
-            position = self.holes.index(hole)
-            self.holes[position : position + 1] = [(offset + size, room - size)] * (room > size)
+            position = self._holes.index(hole)
+            if room > size:
+                self._holes[position] = (offset + size, room - size)
+            else:
+                del self._holes[position]
             return offset, size
-        self.end += size
-        self.peak = max(self.peak, self.end)
-        return self.end - size, size
+        self._end += size
+        self.peak = max(self.peak, self._end)
+        return self._end - size, size
 
     def free(self, *spans: Span) -> None:
         for span in spans:
             if span[1]:
-                insort(self.holes, span)
-        joined: list[Span] = []
-        for offset, size in self.holes:
-            touches = joined and sum(joined[-1]) == offset
-            joined.append((joined[-1][0], joined.pop()[1] + size) if touches else (offset, size))
-        if joined and sum(joined[-1]) == self.end:
-            self.end = joined.pop()[0]
-        self.holes = joined
+                insort(self._holes, span)
+        merged: list[Span] = []
+        for offset, size in self._holes:
+            if merged and sum(merged[-1]) == offset:
+                merged[-1] = (merged[-1][0], merged[-1][1] + size)
+            else:
+                merged.append((offset, size))
+        if merged and sum(merged[-1]) == self._end:
+            self._end = merged.pop()[0]
+        self._holes = merged
 
-    def product(self, size: int, staged: int, *used_up: Span) -> Span:
-        weights = self.allocate(staged)
-        result = self.allocate(size)
-        self.free(weights, *used_up)
+    def operation(self, output: int, *last_used: Span, copied_in: int = 0) -> Span:
+        """Allocates one operation's output, and then frees the inputs that nothing else reads."""
+        weights = self.allocate(copied_in)
+        result = self.allocate(output)
+        self.free(weights, *last_used)
         return result
 
 
-class _Pass:
-    def __init__(self, graph: Graph, share: Share, nibbled: bool, late_masks: bool) -> None:
-        self.graph, self.buffer, self.state = graph, _Buffer(nibbled), graph.size(graph.hidden)
-        self._share = share
-        self.kept, self.highest_state, self._mask_hole_end = 0, self.state, 0
-        self.x = self._input(self.state)
-        self._first_norm = _NOTHING if share.first else self._input(self.state)  # the card before may have made it
+class _GraphReplay:
+    def __init__(self, graph: Graph, card: CardWork, *, exact_fits: bool, late_masks: bool) -> None:
+        """With `late_masks`, a mask is allocated where it is first used, and not with the other inputs."""
+        self._graph, self._card, self._buffer = graph, card, _Buffer(exact_fits=exact_fits)
+        self._state_size = graph.size(graph.hidden)
+        self._pipeline_inputs = 0  # bytes of the inputs' copies, which are never freed
+        self._highest_state, self._mask_hole_end = self._state_size, 0
+        self._state = self._input(self._state_size)
+        # The card before may have made the first norm, which is then an input too.
+        self._first_norm = _NO_SPAN if card.is_first else self._input(self._state_size)
         self._input(graph.size(_INDEX_VALUES))
-        self.masks: list[Span] = []
-        self._raw_masks: dict[bool, Span] = {}  # in FP32, on the first card that needs one
-        attending = [step for step in share.steps if step.keys]
-        for sliding in dict.fromkeys(step.sliding for step in attending):
-            mask = graph.size(graph.cells[sliding])
-            if not graph.flash:  # the values are cached transposed, so each has an index of its own
-                keys = max(step.keys for step in attending)
-                self.masks += [self._input(2 * graph.size(keys)), self._input(mask)]
-            elif share.makes_masks[sliding]:
-                self._raw_masks[sliding] = _NOTHING if late_masks else self._input(mask)
-            else:
-                self.masks.append(self._input(mask // 2))
+        self._masks: list[Span] = []
+        self._fp32_masks: dict[bool, Span] = {}  # for sliding layers or not. They are converted at their first use
+        attending = [layer for layer in card.layers if layer.kv_width]
+        for sliding in dict.fromkeys(layer.sliding for layer in attending):
+            mask = graph.size(graph.sliding_cells if sliding else graph.full_cells)
+            if not graph.flash:  # the values are cached transposed, so each element has an int64 index of its own
+                widest = max(layer.kv_width for layer in attending)
+                self._masks += [self._input(2 * graph.size(widest)), self._input(mask)]
+            elif card.makes_sliding_mask if sliding else card.makes_full_mask:
+                self._fp32_masks[sliding] = _NO_SPAN if late_masks else self._input(mask)
+            else:  # it arrives in FP16
+                self._masks.append(self._input(mask // 2))
+
+    def peak(self, margin: int) -> int:
+        card = self._card
+        for count, layer in enumerate(card.layers, 1):
+            self._layer(layer, before_head=card.has_head and count == len(card.layers))
+        peak = self._buffer.peak + margin
+        if card.has_head:
+            # The logits lie above the last state, which may drift as far as the end of the hole that a mask has left.
+            below_logits = max(self._highest_state + margin, self._mask_hole_end + self._state_size)
+            peak = max(peak, below_logits + card.head_copied_in + self._graph.size(self._graph.vocabulary))
+        return self._pipeline_inputs + peak
 
     def _input(self, size: int) -> Span:
-        self.kept += _COPIES * round_up(size, _ALIGNMENT) * self.graph.pipelined
-        return _NOTHING if self.graph.pipelined else self.buffer.allocate(size)
+        if self._graph.pipelined:
+            self._pipeline_inputs += PIPELINE_COPIES * round_up(size, _ALIGNMENT)
+            return _NO_SPAN
+        return self._buffer.allocate(size)
 
     def _norm(self) -> Span:
-        normed, self._first_norm = self._first_norm, _NOTHING
-        return normed if normed[1] else self.buffer.allocate(self.state)
+        normed, self._first_norm = self._first_norm, _NO_SPAN
+        return normed if normed[1] else self._buffer.allocate(self._state_size)
 
-    def _layer(self, step: Step, last: bool) -> None:
-        buffer, beside = self.buffer, []
-        if step.keys:
+    def _layer(self, layer: LayerWork, *, before_head: bool) -> None:
+        buffer, parallel, parallel_outputs = self._buffer, self._graph.parallel_block, []
+        if layer.kv_width:
             normed = self._norm()
-            queries = self._projections(step, _NOTHING if self.graph.parallel else normed)
-            heads = self._attention(step, queries)
-            beside = self._mlps(step, normed) if self.graph.parallel else []
-            attended = buffer.product(self.state, step.staged[3], heads)
-            if last:  # only the rows with logits go on
-                buffer.free(*self.masks)
-                attended, self.x = buffer.product(self.state, 0, attended), buffer.product(self.state, 0, self.x)
-            self._add(*beside, attended)
-        if step.mlps and not beside:
-            self._add(*self._mlps(step, self._norm()))
+            queries = self._projections(layer, _NO_SPAN if parallel else normed)
+            heads = self._attention(layer, queries)
+            if parallel:
+                parallel_outputs = self._mlps(layer, normed)
+            attended = buffer.operation(self._state_size, heads, copied_in=layer.copied_in[3])
+            if before_head:  # only the rows that need logits go on
+                buffer.free(*self._masks)
+                attended = buffer.operation(self._state_size, attended)
+                self._state = buffer.operation(self._state_size, self._state)
+            self._add_to_state(*parallel_outputs, attended)
+        if layer.mlps and not parallel_outputs:
+            self._add_to_state(*self._mlps(layer, self._norm()))
 
-    def _add(self, result: Span, *others: Span) -> None:
-        """A sum takes the place of its first term."""
-        self.buffer.free(self.x, *others)
-        self.x, self.highest_state = result, max(self.highest_state, sum(result))
+    def _add_to_state(self, first: Span, *others: Span) -> None:
+        """The sum is written in the place of its first term."""
+        self._buffer.free(self._state, *others)
+        self._state, self._highest_state = first, max(self._highest_state, sum(first))
 
-    def _projections(self, step: Step, used_up: Span) -> Span:
-        graph, buffer = self.graph, self.buffer
-        wide, narrow = graph.size(graph.heads * graph.head_dim), graph.size(step.keys)
-        if step.fused:
-            held = [buffer.product(wide + 2 * narrow, step.staged[0], used_up)]
-            queries = buffer.allocate(wide)
-            held.append(buffer.allocate(narrow))
+    def _projections(self, layer: LayerWork, last_used: Span) -> Span:
+        """Returns the queries. The keys and values are freed once they are in the cache."""
+        graph, buffer = self._graph, self._buffer
+        query_size, key_size = graph.size(graph.heads * graph.head_dim), graph.size(layer.kv_width)
+        q_weights, k_weights, v_weights, _ = layer.copied_in
+        if layer.fused_qkv:
+            held = [buffer.operation(query_size + 2 * key_size, last_used, copied_in=q_weights)]
+            queries = buffer.allocate(query_size)
+            held.append(buffer.allocate(key_size))
         else:
-            queries = buffer.product(wide, step.staged[0])
-            held = [buffer.product(narrow, step.staged[2]), buffer.product(narrow, step.staged[1], used_up)]
+            queries = buffer.operation(query_size, copied_in=q_weights)
+            held = [buffer.operation(key_size, copied_in=v_weights)]
+            held.append(buffer.operation(key_size, last_used, copied_in=k_weights))
         buffer.free(*held)
         return queries
 
-    def _attention(self, step: Step, queries: Span) -> Span:
-        graph, buffer = self.graph, self.buffer
-        mask, raw = graph.size(graph.cells[step.sliding]), self._raw_masks.pop(step.sliding, None)
-        if raw == _NOTHING and not graph.pipelined:
-            raw = buffer.allocate(mask)
-        cache = [buffer.allocate(step.staged_cache), buffer.allocate(step.staged_cache)]
-        if raw is not None:
-            self.masks.append(buffer.product(mask // 2, 0, raw))
-            self._mask_hole_end = max(self._mask_hole_end, sum(raw))
+    def _attention(self, layer: LayerWork, queries: Span) -> Span:
+        graph, buffer, output = self._graph, self._buffer, queries[1]
+        mask, fp32_mask = graph.size(graph.cells(layer)), self._fp32_masks.pop(layer.sliding, None)
+        if fp32_mask == _NO_SPAN and not graph.pipelined:
+            fp32_mask = buffer.allocate(mask)
+        keys, values = buffer.allocate(layer.cache_copied_in), buffer.allocate(layer.cache_copied_in)
+        if fp32_mask is not None:
+            self._masks.append(buffer.operation(mask // 2, fp32_mask))
+            self._mask_hole_end = max(self._mask_hole_end, sum(fp32_mask))
         if graph.flash:
-            return buffer.product(queries[1], 0, queries, *cache)
-        scores = buffer.product(graph.size(graph.heads * graph.cells[step.sliding]), 0, queries, cache[0])
-        return buffer.product(queries[1], 0, buffer.product(queries[1], 0, scores, cache[1]))
+            return buffer.operation(output, queries, keys, values)
+        scores = buffer.operation(graph.size(graph.heads * graph.cells(layer)), queries, keys)
+        return buffer.operation(output, buffer.operation(output, scores, values))  # and then made contiguous
 
-    def _mlps(self, step: Step, normed: Span) -> list[Span]:
-        return [self._mlp(mlp, normed if n == len(step.mlps) else _NOTHING) for n, mlp in enumerate(step.mlps, 1)]
+    def _mlps(self, layer: LayerWork, normed: Span) -> list[Span]:
+        """They all read `normed`, and the last one frees it."""
+        last = len(layer.mlps) - 1
+        return [self._mlp(mlp, normed if index == last else _NO_SPAN) for index, mlp in enumerate(layer.mlps)]
 
-    def _mlp(self, mlp: Mlp, used_up: Span) -> Span:
-        graph, buffer = self.graph, self.buffer
-        routing = buffer.allocate(2 * graph.size(graph.experts) * bool(mlp.active))
+    def _mlp(self, mlp: MlpWork, last_used: Span) -> Span:
+        graph, buffer = self._graph, self._buffer
+        routing = buffer.allocate(2 * graph.size(graph.experts)) if mlp.active_experts else _NO_SPAN
         if not mlp.width:
-            return buffer.product(self.state, 0, routing, used_up)
-        size = graph.size(mlp.width * max(1, mlp.active))
-        gate = _NOTHING if mlp.fused else buffer.product(size, mlp.staged[0])
-        up = buffer.product(size * (1 + mlp.fused), mlp.staged[1], used_up)
-        down = buffer.product(self.state * max(1, mlp.active), mlp.staged[2], buffer.product(size, 0, gate, up))
-        return buffer.product(self.state, 0, down, routing) if mlp.active else down
+            return buffer.operation(self._state_size, routing, last_used)
+        experts, (gate_weights, up_weights, down_weights) = max(1, mlp.active_experts), mlp.copied_in
+        size = graph.size(mlp.width * experts)
+        gate = _NO_SPAN if mlp.fused_gate else buffer.operation(size, copied_in=gate_weights)
+        up = buffer.operation(2 * size if mlp.fused_gate else size, last_used, copied_in=up_weights)
+        down = buffer.operation(self._state_size * experts, buffer.operation(size, gate, up), copied_in=down_weights)
+        return buffer.operation(self._state_size, down, routing) if mlp.active_experts else down
 
-    def peak(self) -> int:
-        steps, head = self._share.steps, self._share.head
-        for count, step in enumerate(steps, 1):
-            self._layer(step, head is not None and count == len(steps))
-        stranded = _stranded(self.graph, self._share)
-        # The logits lie above the last state. That drifts, as far as the end of the hole that a mask has left.
-        below_logits = max(self.highest_state + stranded, self._mask_hole_end + self.state)
-        logits = 0 if head is None else below_logits + head + self.graph.size(self.graph.vocabulary)
-        return self.kept + max(self.buffer.peak + stranded, logits)
+
+class ComputeBuffer(NamedTuple):
+    size: int
+    margin: int  # the part of `size` that allows for an unusable hole
 
 
 @lru_cache(maxsize=4096)
-def compute_buffer(graph: Graph, share: Share) -> int:
-    """Where the big tensors land depends on tiny ones, which differ between files. So no replay is exact."""
-    fetched = max((_largest_fetch(graph, step) for step in set(share.steps)), default=0)
-    return max(
-        _Pass(graph, share, nibbled, late_masks).peak() + fetched * (not nibbled)  # the last may not give way in time
-        for nibbled in (False, True)
-        for late_masks in {False, bool(fetched)}  # each fetch starts a new split, which brings in its own inputs
-    )
+def compute_buffer(graph: Graph, card: CardWork) -> ComputeBuffer:
+    """Where large tensors land depends on tiny ones, which differ between files. This is the worst of a few ways."""
+    margin = _unusable_hole(graph, card)
+    largest_copy = max((_largest_copy(graph, layer) for layer in set(card.layers)), default=0)
+    sizes = []
+    # Each copy from system RAM starts a new part of the graph, which brings in its own inputs.
+    for late_masks in (False, True) if largest_copy else (False,):
+        sizes.append(_GraphReplay(graph, card, exact_fits=False, late_masks=late_masks).peak(margin))
+        # One copy may still be there when the next is allocated.
+        sizes.append(_GraphReplay(graph, card, exact_fits=True, late_masks=late_masks).peak(margin) + largest_copy)
+    return ComputeBuffer(max(sizes), margin)
 
 
-def _largest_fetch(graph: Graph, step: Step) -> int:
-    weights = max(*step.staged, *(size for mlp in step.mlps for size in mlp.staged))
-    return weights and max(weights, step.staged_cache, graph.size(graph.cells[0]) // 2)  # the last is the mask
+def _largest_copy(graph: Graph, layer: LayerWork) -> int:
+    """The largest tensor that this layer brings in from system RAM, or 0 if its weights are on the card."""
+    weights = max(*layer.copied_in, *(size for mlp in layer.mlps for size in mlp.copied_in))
+    fp16_mask = graph.size(graph.full_cells) // 2
+    return max(weights, layer.cache_copied_in, fp16_mask) if weights else 0
 
 
-def _stranded(graph: Graph, share: Share) -> int:
-    """One hole that stays empty, as large as a group of tensors that is freed together."""
+def _unusable_hole(graph: Graph, card: CardWork) -> int:
+    """One hole may stay empty. It is as large as a group of tensors that are freed together."""
     widths = [3 * graph.hidden]  # a state, its norm and their sum
-    for step in set(share.steps):
-        if step.keys:
-            widths += [2 * graph.heads * graph.head_dim, graph.cells[step.sliding] * (not graph.flash)]
+    for layer in set(card.layers):
+        if layer.kv_width:
+            widths.append(2 * graph.heads * graph.head_dim)
+        if layer.kv_width and not graph.flash:
+            widths.append(graph.cells(layer))
         if not graph.pipelined:  # the inputs then leave holes too, which an MLP's tensors may just miss
-            widths += [max(mlp.width, graph.hidden) * max(1, mlp.active) for mlp in step.mlps]
+            widths += [max(mlp.width, graph.hidden) * max(1, mlp.active_experts) for mlp in layer.mlps]
     return graph.size(max(widths))

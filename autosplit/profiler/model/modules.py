@@ -51,7 +51,7 @@ class Module:
 
     @property
     def packed_bits(self) -> int:
-        """GPTQ and AWQ only."""
+        """Bits for each weight, in a GPTQ or AWQ matrix."""
         return 32 * self.parts["qzeros"].shape[1] // self.parts["scales"].shape[1]
 
     @property
@@ -80,6 +80,15 @@ def group_modules(files: Iterable[Mapping[str, Tensor]]) -> dict[str, Module]:
     return modules
 
 
+def outputs_of(modules: Mapping[str, Module], role: str) -> int:
+    """The width of the layer's matrix with this role, or 0 if it has none."""
+    return next((module.outputs for module in modules.values() if module.role == role), 0)
+
+
+def is_expert(name: str) -> bool:
+    return ".experts." in f".{name}."
+
+
 @lru_cache(maxsize=8192)
 def role_of(name_in_layer: str) -> tuple[bool, str | None]:
     """Whether a module belongs to the attention block, and which projection it is."""
@@ -94,8 +103,10 @@ def _read_packing(module: Module) -> None:
     for marker, companions in _COMPANIONS.items():
         if marker in parts:
             missing = [part for part in companions if part not in parts]
+        elif companions and companions[0] in parts:
+            missing = [marker]
         else:
-            missing = [marker] if companions and companions[0] in parts else []
+            continue
         if missing:
             names = listed(f"{module.name}.{part}" for part in missing)
             raise AutosplitError(f"The weights are incomplete: no file holds {names}. Download the model again.")

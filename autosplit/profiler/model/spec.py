@@ -1,55 +1,23 @@
-"""What the profiler knows about a model."""
+"""`ModelSpec`: what a model is, whichever loader runs it."""
 
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from autosplit.profiler.model.families import Family
+from autosplit.profiler.model.layers import Attention, LayerSpec, MixerKind
 from autosplit.profiler.model.modules import Module
 from autosplit.profiler.sources.headers import Headers
 
-
-class Attention(Enum):
-    FULL = "full attention"
-    SLIDING = "sliding-window attention"
-    LATENT = "multi-head latent attention (MLA)"
-    RECURRENT = "linear attention or recurrent (state-space) layers"
-    CROSS = "cross-attention"
-    NONE = "layers with no attention"
-    UNKNOWN = "an attention scheme that autosplit does not recognise"
-
-    @property
-    def has_plain_cache(self) -> bool:
-        return self in (Attention.FULL, Attention.SLIDING)
+_VISION = re.compile(r"vision|visual|multi_modal_projector")
 
 
-@dataclass(frozen=True)
-class Layer:
-    index: int
-    modules: Mapping[str, Module]  # by name within the layer
-    attention: Attention
-    kv_width: int  # key (or value) elements per token; 0 unless the cache is plain
-
-    @cached_property
-    def nbytes(self) -> int:
-        return sum(module.nbytes for module in self.modules.values())
-
-    @property
-    def attention_bytes(self) -> int:
-        return sum(module.nbytes for module in self.modules.values() if module.in_attention)
-
-    @cached_property
-    def matrices(self) -> list[Module]:
-        """The projections that a quantizer works on."""
-        return [module for module in self.modules.values() if module.role not in (None, "router")]
-
-
-@dataclass(frozen=True)
-class Dimensions:
+class Dimensions(NamedTuple):
     hidden: int
     heads: int
     kv_heads: int
@@ -60,18 +28,33 @@ class Dimensions:
     active_experts: int
 
 
+class Declared(NamedTuple):
+    """What config.json says of things that the tensors do not show. A GGUF file has the defaults."""
+
+    model_type: str = ""
+    dtype: str | None = None  # such as bfloat16
+    tied_head: bool = False  # tie_word_embeddings
+    attention_bias: bool = False
+    softcap: bool = False  # attention scores are capped, which PyTorch's fused kernels cannot do
+    eager_attention: bool = False  # it asks transformers for unfused attention
+    per_layer_inputs: bool = False  # each layer has embeddings of its own, as in the small Gemma 4 models
+    experts_beside_mlp: bool = False  # Gemma 4's enable_moe_block
+    quantization: Mapping[str, Any] | None = None  # quantization_config
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     headers: Headers
-    config: Mapping[str, Any]  # with the text model's settings lifted to the top
-    architecture: str
+    architecture: str  # transformers' class, or GGUF's name
+    family: Family
     dimensions: Dimensions
-    format: str  # gptq, awq, exl2, exl3, unquantized, or the name that config.json gives
+    declared: Declared
+    format: str  # gptq, awq, exl2, exl3, gguf, unquantized, or the name that config.json gives
     layer_prefix: str
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerSpec, ...]
     embedding: Module
-    positions: Module | None
-    norm: Module | None
+    positions: Module | None  # learned position embeddings
+    norm: Module | None  # the final one
     head: Module | None  # None where it is tied to the embedding
     others: tuple[Module, ...]  # vision towers, prediction layers and the like
 
@@ -82,6 +65,15 @@ class ModelSpec:
     def matrices(self) -> Iterator[Module]:
         return (matrix for layer in self.layers for matrix in layer.matrices)
 
+    @property
+    def window(self) -> int:
+        """Of the sliding layers, or 0 if there are none."""
+        return max(layer.window for layer in self.layers)
+
+    @cached_property
+    def vision_modules(self) -> tuple[Module, ...]:
+        return tuple(module for module in self.others if _VISION.search(module.name))
+
     @cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensors in self.headers.files.values() for tensor in tensors.values())
@@ -89,12 +81,11 @@ class ModelSpec:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for checkpoints that cost the same, whatever their names, files or weights."""
-        tensors = sorted(
-            (key, tensor.dtype, tensor.shape) for file in self.headers.files.values() for key, tensor in file.items()
-        )
-        facts = [self.architecture, self.dimensions.heads, self.dimensions.kv_heads, tensors]
         import hashlib
 
+        files = self.headers.files.values()
+        tensors = sorted((key, tensor.dtype, tensor.shape) for file in files for key, tensor in file.items())
+        facts = [self.architecture, self.dimensions.heads, self.dimensions.kv_heads, tensors]
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
     @cached_property
@@ -118,13 +109,13 @@ class ModelSpec:
         return f"{self.format.upper()} {self.bits_per_weight:.2f} bpw"
 
     @property
-    def unsized_attention(self) -> list[Attention]:
-        """The schemes in this model whose cache is not a key and a value for every token."""
-        return [kind for kind in dict.fromkeys(layer.attention for layer in self.layers) if not kind.has_plain_cache]
+    def unusual_mixers(self) -> list[MixerKind]:
+        """The kinds of layer in this model that do not cache a key and a value for each token."""
+        return list(dict.fromkeys(layer.kind for layer in self.layers if not isinstance(layer.mixer, Attention)))
 
     @property
     def cache_bytes_per_token(self) -> int | None:
-        """For FP16 keys and values."""
-        if set(self.unsized_attention) - {Attention.NONE}:
+        """For FP16 keys and values. None if some layers keep something else."""
+        if set(self.unusual_mixers) - {MixerKind.NONE}:
             return None
         return sum(4 * layer.kv_width for layer in self.layers)

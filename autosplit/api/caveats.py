@@ -1,0 +1,159 @@
+"""A plan's assumptions and warnings."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from autosplit.adapters.recipe import Recipe
+from autosplit.api.origin import known_peers
+from autosplit.api.request import Request
+from autosplit.api.result import GpuPlan
+from autosplit.api.solving import Solution
+from autosplit.common.text import listed
+from autosplit.common.units import format_size
+from autosplit.hardware.host import available_ram
+from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
+from autosplit.loaders.contract.info import SplitKind
+from autosplit.loaders.contract.loader import Launch, Notes
+from autosplit.loaders.software import ALLOCATOR_VARIABLES
+from autosplit.options import value_of
+from autosplit.profiler.model.vision import vision_tower_of
+
+_PEER_FAULTS = ("corrupt", "hung")
+_PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
+
+
+def assumptions(solution: Solution, notes: Notes) -> Iterator[str]:
+    request, settings = solution.request, solution.verdict.settings
+    info, deployment = request.loader.info, request.planner.deployment
+    yield from _about_the_loader(request)
+    yield from notes.assumptions
+    if solution.checked and request.asked_context is None and settings.context == request.default_context:
+        yield f"The context is {info.title}'s default, {settings.context:,} tokens. --context sets it."
+    yield from _about_the_cards(request)
+    if deployment.companion("vision"):
+        side = vision_tower_of(request.loader.model).side
+        yield f"The vision tower reads one picture at a time, of up to {side} x {side} pixels."
+    if deployment.companion("draft") and not request.hosted:
+        yield "The draft model loads first, with the main model's context and cache type."
+    if settings.batch > 1 and info.split.kind is SplitKind.SIZES:
+        yield "The sequences of a batch need no padding mask, as with a paged generator."
+
+
+def warnings(
+    solution: Solution, launch: Launch, notes: Notes, gpus: Sequence[GpuPlan], recipe: Recipe
+) -> Iterator[str]:
+    request, loader, settings = solution.request, solution.request.loader, launch.settings
+    yield from request.machine.warnings
+    yield from request.measurements.warnings
+    yield from notes.warnings
+    if ".".join(map(str, loader.version)) not in loader.info.checked_releases:
+        yield (
+            f"autosplit was checked against {loader.info.package} {listed(loader.info.checked_releases)}, "
+            f"not {request.software.release(loader.info.package)}, which may place or allocate differently."
+        )
+    yield from _about_the_models(solution)
+    yield from _about_pinning(request, launch.pinned_bytes)
+    if not solution.verdict.fits:
+        return
+    if notes.in_ram:
+        need, ram = request.planner.costs(solution.verdict.settings)[0].ram.total, available_ram(request.machine)
+        warning = f"The host keeps {notes.in_ram}, which is much slower and takes {format_size(need)} of RAM."
+        if ram is not None and ram < need:
+            warning += f" Only {format_size(ram)} is available, so it will read from disk for every token."
+        yield warning
+    if settings.context == settings.chunk**2 == request.planner.context_limit(settings):
+        yield f"Chunks of {settings.chunk} limit the context to their square. A larger --chunk lifts that."
+    yield from _about_the_placement(request, gpus, recipe)
+    if loader.info.uses_torch:
+        yield from _about_the_allocator(request, notes, gpus)
+
+
+def _about_the_loader(request: Request) -> Iterator[str]:
+    info, is_installed = request.loader.info, request.software.release(request.loader.info.package)
+    if not request.options.get("loader"):
+        why = "is installed and reads" if is_installed else "reads"
+        yield f"The loader is {info.title}, which {why} this model. --loader sets it."
+    if is_installed:
+        yield f"{request.software.describe(info.package)}."
+    elif info.uses_torch:
+        where = "the --python given" if request.options.get("python") else "this Python (--python names another)"
+        yield f"{info.title} is not in {where}, so its release {info.checked_releases[0]} is assumed."
+
+
+def _about_the_cards(request: Request) -> Iterator[str]:
+    machine, budgets = request.machine, request.planner.budgets
+    if request.options.get("overhead") is None:
+        sizes = listed(dict.fromkeys(format_size(budget.overhead) for budget in budgets), last="or")
+        is_measured = any(budget.overhead != machine.default_overhead(budget.card) for budget in budgets)
+        source = "here, going by `autosplit verify`" if is_measured else f"on {_PLATFORMS[machine.platform]}"
+        yield f"CUDA takes {sizes} per card {source}. --overhead sets it."
+    if not machine.live and not any(card.uuid or card.used_bytes for card in machine.cards):
+        order = " and are listed in CUDA's order" if machine.cards_differ else ""
+        yield f"The described cards are empty{order}. --reserve leaves room for a desktop."
+    if margin := budgets[0].margin:
+        yield f"cudaMallocAsync was not measured, so each card keeps {format_size(margin)} more for it."
+
+
+def _about_the_models(solution: Solution) -> Iterator[str]:
+    request, verdict = solution.request, solution.verdict
+    model, info, deployment = request.loader.model, request.loader.info, request.planner.deployment
+    if len({member.loader.model.dimensions.vocabulary for member in deployment.with_own_split}) > 1:
+        yield "The draft's vocabulary has another size than the main model's. It helps only if their tokens agree."
+    for member in deployment.with_own_split:
+        if (limit := member.loader.model.dimensions.max_context) and verdict.settings.context > limit:
+            name = "model" if member is deployment.main else member.role
+            yield f"The {name} was made for {limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
+    # In a device map, the tower's weights are always placed.
+    can_leave_out = "vision" in info.options and info.split.kind is not SplitKind.DEVICE_MAP
+    if model.vision_modules and can_leave_out and not deployment.companion("vision") and not request.hosted:
+        yield "The vision tower is left out. text-generation-webui's ExLlamav3 always loads it: add --vision for that."
+    if deployment.companion("draft") and verdict.fits and not request.hosted:
+        yield (
+            "The draft needs its own split and loads first, as in TabbyAPI, autosplit.load and --print python. "
+            "The loader's scripts have no flag for that, and the web UI needs `autosplit run`."
+        )
+    if any(module.name.startswith(f"{model.layer_prefix}.") for module in model.others):
+        yield f"The weights have more layers than the {len(model.layers)} in config.json, which are all that load."
+
+
+def _about_pinning(request: Request, size: int) -> Iterator[str]:
+    stated = value_of(request.options, "pinned_limit")
+    if size and (stated is not None or request.machine.platform == "wsl2"):
+        limit = PinnedLimit.of(request.machine, stated)
+        if not limit.allows(size):
+            yield f"{limit.excess(size)} Expect 'out of memory' with the cards half empty. {WAYS_OUT}."
+        elif doubt := limit.doubt(size):
+            yield doubt
+
+
+def _about_the_placement(request: Request, gpus: Sequence[GpuPlan], recipe: Recipe) -> Iterator[str]:
+    machine, info, strategy = request.machine, request.loader.info, request.planner.policy.strategy
+    if strategy == "spread" and (idle := [gpu.index for gpu in gpus if not gpu.layers]):
+        yield f"No split that fits gives every card a layer, so GPU {listed(idle)} has none."
+    peers = known_peers(request.measurements, machine, recipe.used_cards)
+    faults = [f"{result} from GPU {a} to GPU {b}" for (a, b), result in peers.items() if result in _PEER_FAULTS]
+    if faults and not request.hosted:
+        own_fix = " ".join([*info.peer_fix.flags, *map("=".join, info.peer_fix.env.items())])
+        our_fix = "autosplit.load or the program from --print python" if info.uses_torch else "a build without them"
+        yield f"Direct copies were {listed(faults)} when tested. Expect gibberish unless you use {own_fix or our_fix}."
+    if strategy == "speed" and machine.cards_differ and not all(card.bandwidth for card in machine.cards):
+        yield "The speed of some cards is unknown, so they count as the slowest. Name them, as in --gpus 4090,3060."
+    if machine.platform != "linux":
+        yield "When a card overflows, Windows' driver spills to system RAM: expect a slow model rather than an error."
+
+
+def _about_the_allocator(request: Request, notes: Notes, gpus: Sequence[GpuPlan]) -> Iterator[str]:
+    variable = next((name for name in ALLOCATOR_VARIABLES if os.environ.get(name)), None)
+    if variable is None:
+        if any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < notes.chat_fragmentation for gpu in gpus):
+            yield (
+                f"A long chat, unlike one long prompt, can strand another {format_size(notes.chat_fragmentation)} per "
+                "card in PyTorch's allocator. Prevent that with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True "
+                "(Linux), or leave room with --reserve."
+            )
+    elif notes.needs_expandable_segments and not request.hosted:
+        yield f"The plan holds only with the expandable segments that {variable} asks for."
+    elif notes.assumes_default_allocator:
+        yield f"{variable} is set, and the plan was made for PyTorch's default allocator settings."

@@ -1,0 +1,105 @@
+"""A saved profile as the start of a request."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from autosplit.common.errors import AutosplitError
+from autosplit.hardware import find_machine
+from autosplit.hardware.catalogue import card_of_size
+from autosplit.hardware.host import parse_platform
+from autosplit.hardware.machine import Card, Machine
+from autosplit.loaders.contract.info import SplitKind
+from autosplit.loaders.contract.layout import Placement
+from autosplit.loaders.contract.loader import AnyLoader
+from autosplit.loaders.split_text import parse_split
+from autosplit.options import OPTIONS, Options, PathLike
+from autosplit.options.table import SIZES
+from autosplit.options.values import size_words
+
+if TYPE_CHECKING:  # profiles are imported on demand, because pydantic is slow to load
+    from autosplit.profiles.format import Profile, SavedCard
+
+
+class ProfileInUse(NamedTuple):
+    path: Path
+    profile: Profile
+
+    @staticmethod
+    def open(name: PathLike) -> ProfileInUse:
+        from autosplit import profiles
+
+        path = profiles.locate(name)
+        return ProfileInUse(path, profiles.read_profile(path))
+
+    def model(self) -> tuple[PathLike, str | None]:
+        """Its source and revision. Only a hub id has a revision."""
+        model = self.profile.model
+        return (model.source, model.revision) if model.revision else (self.path.parent / model.source, None)
+
+    def machine(self, options: Options) -> Machine:
+        """This machine, or the one in `options`. A profile for described cards also works where there is no driver."""
+        try:
+            return find_machine(options.get("gpus"), options.get("platform"))
+        except AutosplitError:
+            if options.get("gpus") is not None or any(card.uuid for card in self.profile.cards):
+                raise
+        warning = "This machine's cards cannot be read, so the profile's described cards are used."
+        return replace(self.described_machine(options.get("platform")), warnings=(warning,))
+
+    def described_machine(self, platform: str | None = None) -> Machine:
+        cards = tuple(card_of_size(card.name, card.total_bytes) for card in self.profile.cards)
+        return Machine(cards, parse_platform(platform or self.profile.platform))
+
+    def options(self, machine: Machine, *, only_about_cards: bool = False) -> Options:
+        """A host brings its own settings for the model, and takes `only_about_cards`."""
+        options = {}
+        for name, value in self.profile.settings.model_dump(exclude_none=True).items():
+            if OPTIONS[name].about_cards or not only_about_cards:
+                options[name] = value
+            if (
+                name in options
+                and OPTIONS[name].kind is SIZES
+                and len(size_words(value)) == len(self.profile.cards) > 1
+            ):
+                # Each size follows its card, and a new card gets the first.
+                options[name] = [size_words(value)[position or 0] for position in self.positions_of(machine.cards)]
+        if (draft := self.profile.draft) and not only_about_cards:
+            options["draft"] = f"{draft.source}:{draft.revision}" if draft.revision else self.path.parent / draft.source
+        return cast(Options, {"loader": self.profile.loader.name, **options})
+
+    def device_map(self, loader: AnyLoader, cards: int) -> Placement | None:
+        """The saved one, if it is for a model with these blocks on so many cards."""
+        blocks = self.profile.blocks or ()
+        is_usable = len(blocks) == cards and sum(blocks) == len(loader.blocks)
+        return tuple(accumulate(blocks)) if is_usable and loader.info.split.kind is SplitKind.DEVICE_MAP else None
+
+    def companion_splits(self, cards: int) -> dict[str, str]:
+        text = self.profile.draft_split
+        return {"draft": parse_split(text, cards).text} if text else {}
+
+    def positions_of(self, cards: Sequence[Card]) -> list[int | None]:
+        """Where each card stood in the profile, or None for a new one."""
+        positions: list[int | None] = []
+        for card in cards:
+            matches = (index for index, saved in enumerate(self.profile.cards) if _is_same_card(saved, card))
+            positions.append(next((index for index in matches if index not in positions), None))
+        return positions
+
+    def mark_verified(self, verified: bool) -> None:
+        """It does nothing if another plan has been saved under this name in the meantime."""
+        from autosplit import profiles
+
+        if self.profile.verified != verified and profiles.read_profile(self.path) == self.profile:
+            profiles.write_profile(self.path, self.profile.model_copy(update={"verified": verified}))
+
+
+def _is_same_card(saved: SavedCard, card: Card) -> bool:
+    """A described card matches any of its size and name. One that was given only by size matches any name."""
+    if saved.uuid and card.uuid:
+        return saved.uuid == card.uuid
+    return saved.total_bytes == card.total_bytes and (saved.name == card.name or "GB card" in saved.name + card.name)

@@ -1,0 +1,194 @@
+"""The first step: read the model, the machine and the options into a `Request`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from autosplit.api.budgets import budgets_from, policy_from
+from autosplit.api.hosted import Hosted
+from autosplit.api.profile_in_use import ProfileInUse
+from autosplit.api.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
+from autosplit.common.errors import AutosplitError, OptionError, without_options
+from autosplit.common.progress import Progress
+from autosplit.hardware import find_machine
+from autosplit.hardware.machine import Card, Holding, Machine
+from autosplit.hardware.measurements import Measurements
+from autosplit.loaders import choose_loader
+from autosplit.loaders.contract.loader import AnyLoader
+from autosplit.loaders.contract.settings import Settings, Target
+from autosplit.loaders.software import Software, find_software
+from autosplit.options import OPTIONS, Options, PathLike, check_keywords, settings_from, value_of
+from autosplit.profiler import read_model
+from autosplit.profiler.model.spec import ModelSpec
+from autosplit.profiler.model.vision import vision_tower_of
+from autosplit.solver.budget import CardBudget
+from autosplit.solver.deployment import Deployment, Member
+from autosplit.solver.planner import Planner
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options  # with those of the profile
+    machine: Machine
+    measurements: Measurements
+    planner: Planner
+    settings: Settings  # with the loader's default context. `settings_at` gives another
+    profile: ProfileInUse | None
+    hosted: Hosted | None
+
+    @property
+    def loader(self) -> AnyLoader:
+        return self.planner.loader
+
+    @property
+    def software(self) -> Software:
+        return self.loader.target.software
+
+    @property
+    def model_max_context(self) -> int | None:
+        return self.loader.model.dimensions.max_context
+
+    @property
+    def asked_context(self) -> int | None:
+        context: int | None = value_of(self.options, "context")
+        return context
+
+    @property
+    def default_context(self) -> int:
+        return min(self.settings.context, self.settings.cache_tokens or self.settings.context)
+
+    @property
+    def asked_settings(self) -> Settings:
+        return self.settings_at(self.asked_context or self.default_context)
+
+    def settings_at(self, context: int) -> Settings:
+        """Raises for a context that the loader cannot run with any amount of memory."""
+        settings = replace(self.settings, context=context)
+        if settings.cache_tokens and context > settings.cache_tokens:
+            raise AutosplitError(f"A context of {context:,} needs at least as many --cache-tokens. Raise that.")
+        if context > (limit := self.planner.context_limit(settings)):
+            chunks, fix = (f" with chunks of {settings.chunk}", ", or raise --chunk") if settings.chunk else ("", "")
+            raise OptionError(
+                f"{self.loader.info.title} cannot run more than {limit:,} tokens of this model{chunks}, "
+                "whatever the memory.",
+                f"Lower --context{fix}.",
+            )
+        return settings
+
+    def with_cards(self, cards: Sequence[Card]) -> Request:
+        """The same cards, with other amounts of free memory."""
+        budgets = [budget._replace(card=card) for budget, card in zip(self.planner.budgets, cards, strict=True)]
+        return replace(self, machine=replace(self.machine, cards=tuple(cards)), planner=self.planner.changed(budgets))
+
+    def with_open_contexts(self, now: Machine, pid: int, holdings: Mapping[int, Holding]) -> Request:
+        """For a load into a process that already has CUDA contexts.
+
+        They are missing from the free memory, and the overhead would count them a second time.
+        """
+        if not now.live:
+            return self
+        cards = list(now.cards)
+        for index, budget in enumerate(self.planner.budgets):
+            if index in holdings:
+                cards[index] = cards[index].without_context(pid, holdings[index], budget.overhead)
+        return self.with_cards(cards)
+
+
+def read_request(
+    model: PathLike | ModelSpec | None,
+    options: Options,
+    *,
+    machine: Machine | None = None,
+    in_this_python: bool = False,
+    hosted: Hosted | None = None,
+) -> Request:
+    """With `in_this_python`, the loader runs in this interpreter, whichever one a profile names."""
+    check_keywords(options)
+    options = cast(Options, {name: value for name, value in options.items() if value is not None})
+    progress = options.pop("progress", None)
+    if (name := options.get("profile")) is None:
+        if model is None:
+            raise AutosplitError("Give a model (a folder, a weights file, a hub id or a snapshot), or a --profile.")
+        return _read(model, options, machine, None, hosted, progress)
+
+    profile = ProfileInUse.open(name)
+    try:
+        machine = machine or profile.machine(options)
+        options = profile.options(machine, only_about_cards=bool(hosted and hosted.has_settings)) | options
+        if model is None:
+            model, revision = profile.model()
+            options["revision"] = options.get("revision") or revision
+        if in_this_python:
+            options.pop("python", None)
+        return _read(model, options, machine, profile, hosted, progress)
+    except AutosplitError as error:
+        hint = f"The profile in use is {profile.path}. A model or an option given beside it overrides it."
+        if isinstance(error, OptionError):
+            raise OptionError(error.cause, f"{error.advice}\n{hint}") from None
+        raise AutosplitError(f"{error}\n{hint}") from None
+
+
+def _read(
+    source: PathLike | ModelSpec,
+    options: Options,
+    machine: Machine | None,
+    profile: ProfileInUse | None,
+    hosted: Hosted | None,
+    progress: Progress | None,
+) -> Request:
+    for name in OPTIONS:  # a mistake in an option should not have to wait for the hub
+        value_of(options, name)
+    software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
+    model = source if isinstance(source, ModelSpec) else read_model(source, options.get("revision"), progress)
+    if hosted and not model.vision_modules:  # a host that asks for a vision tower goes on without one
+        options.pop("vision", None)
+    if options.get("vision"):
+        vision_tower_of(model)  # raises if there is none
+    machine = machine or find_machine(options.get("gpus"), options.get("platform"))
+    roles = [name for name, option in OPTIONS.items() if option.is_companion and options.get(name)]
+    loader = choose_loader(model, options.get("loader"), Target(software, machine.platform, machine.cards), roles)
+
+    asked = settings_from(options, loader.info, loader.default_context)
+    settings = loader.settings(asked, hosted.settings if hosted else {})
+    loader.check(settings)
+    measurements = Measurements(machine)
+    overheads = [measurements.overhead_to_plan(card, software.release("torch")) for card in machine.cards]
+    budgets = budgets_from(options, machine, overheads)
+    budgets = _with_process_memory(budgets, loader, hosted, value_of(options, "context") or settings.context)
+    companions = tuple(_companion(role, options.get(role), loader, settings, hosted, progress) for role in roles)
+    deployment = Deployment(Member("main", loader), companions)
+    planner = Planner(deployment, budgets, policy_from(options, cards_differ=machine.cards_differ))
+    return Request(options, machine, measurements, planner, settings, profile, hosted)
+
+
+def _companion(
+    role: str, value: object, main: AnyLoader, settings: Settings, hosted: Hosted | None, progress: Progress | None
+) -> Member:
+    """An option that names a model gives a member with its own split. A switch gives a part of the main model."""
+    if not OPTIONS[role].kind.metavar:
+        return Member(role, main, has_own_split=False)
+    own_settings = hosted.companion_settings.get(role, {}) if hosted else {}
+    try:
+        model = read_model(cast(PathLike, value), None, progress)
+        member = Member(role, choose_loader(model, main.info.name, main.target), own_settings=own_settings)
+        member.loader.check(member.settings(settings))
+    except AutosplitError as error:
+        raise AutosplitError(f"--{role}: {without_options(error)}") from None
+    return member
+
+
+def _with_process_memory(
+    budgets: list[CardBudget], loader: AnyLoader, hosted: Hosted | None, context: int
+) -> list[CardBudget]:
+    """With what the process allocates on the cards beside the models."""
+    if loader.target.software.allocates_asynchronously and loader.info.uses_torch:
+        budgets = [budget._replace(margin=ASYNC_ALLOCATOR_MARGIN) for budget in budgets]
+    first, *others = budgets
+    if hosted and hosted.samples_on_first_card:
+        first = first._replace(host_work=sampling_bytes(loader.model.dimensions.vocabulary, context))
+        first = first._replace(need_when_empty=first.overhead + first.beside_models)
+    elif loader.info.opens_first_card:
+        first = first._replace(need_when_empty=first.overhead)
+    return [first, *others]

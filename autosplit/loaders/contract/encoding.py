@@ -1,0 +1,77 @@
+"""From a placement to the numbers of a split, and back by the loader's own rule."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autosplit.loaders.contract.layout import Device, Placement
+
+UNLIMITED = 2**62
+
+
+class Room(NamedTuple):
+    """A card as the loader finds it, in bytes."""
+
+    total: int
+    usable: int = UNLIMITED  # what the loader could allocate
+    budget: int = UNLIMITED  # what the plan lets it allocate, which leaves out the user's reserve
+    held: int = 0  # by the models that this process has already loaded
+    device: Device = Device(0)
+
+
+class Leftover(NamedTuple):
+    """Memory that stays on a card when the loader tries one more block there, and then moves it to the next card."""
+
+    size: int = 0
+    peak_growth: int = 0  # less than `size` if the card's peak comes before the leftover is there
+
+
+class Landing(NamedTuple):
+    """One thing that the loader may do with a split."""
+
+    placement: Placement
+    short: float = 0  # bytes by which the loader finds the numbers too small
+    kernel: int = 0  # the position of its attention kernel among the loader's cost models
+    # For a loader that tries each block before it keeps it, and so lands here only if the trial passed.
+    ceilings: tuple[int, ...] = ()  # the most that each card can then need
+    leftovers: tuple[Leftover, ...] = ()
+
+
+class Encoding(ABC):
+    @abstractmethod
+    def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
+        """The split that asks for this placement."""
+
+    @abstractmethod
+    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        """The likeliest first. Every run of blocks that a card could get is in one of them."""
+
+    def refusal(self, title: str, short: str) -> str:
+        """A sentence on what the loader does with numbers that are too small by that much."""
+        return f"{title} would refuse this split: the numbers are {short} too small for the weights."
+
+    def ask_for(self, placement: Placement, rooms: Sequence[Room]) -> tuple[str, list[Landing]]:
+        """The split for a placement, and what the loader may make of it as it is printed."""
+        split = self.encode(placement, rooms)
+        return split, self.replay(numbers_in(split, len(rooms)), rooms)
+
+    def other_readings(
+        self, numbers: Sequence[float], placement: Placement, *, planned: bool, fits: bool
+    ) -> Iterator[tuple[str, Landing]]:
+        """Where the same numbers land elsewhere if they are passed in another way: a warning's start, and where."""
+        return iter(())
+
+
+def numbers_in(split: str, cards: int) -> list[float]:
+    numbers = [float(number) for number in split.split(",")]
+    return numbers + [0.0] * (cards - len(numbers))
+
+
+def shortest_decimal(low: float, high: float) -> str:
+    """From the middle half of the interval, so that a slightly different release of the loader still places alike."""
+    middle, digits = (low + high) / 2, 0
+    while abs(round(middle, digits) - middle) > (high - low) / 4:
+        digits += 1
+    return f"{middle:.{digits}f}"

@@ -1,0 +1,116 @@
+"""`Loader`: one loader's knowledge of one model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from types import MappingProxyType
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from autosplit.common.errors import Unsupported
+from autosplit.loaders.contract.cost import Component, CostModel
+from autosplit.loaders.contract.encoding import Encoding
+from autosplit.loaders.contract.info import LoaderInfo
+from autosplit.loaders.contract.layout import Block
+from autosplit.loaders.contract.settings import Settings, Target
+from autosplit.loaders.contract.versions import Version, version_of
+from autosplit.profiler.model.spec import ModelSpec
+
+OwnSettings = TypeVar("OwnSettings", bound=Settings)
+_SMALLER_CHUNKS = (1024, 512, 256)
+
+
+class Variant(NamedTuple):
+    settings: Settings
+    description: str
+
+
+class Variants(NamedTuple):
+    """Other settings that need less memory. The remedies try them."""
+
+    chunks: Sequence[Settings] = ()  # the largest first
+    caches: Sequence[Settings] = ()  # the most precise first
+    kernels: Sequence[Variant] = ()  # where it is not known which one runs, and the plan has to hold for each
+    environments: Sequence[Variant] = ()  # which the user sets up with a variable, and not with an option
+    offloads: Sequence[Sequence[Variant]] = ()  # each way of using system RAM, from the least of it to the most
+
+
+class Launch(NamedTuple):
+    """What the loader has to be given for the costs to hold."""
+
+    settings: Settings  # with the loader's own roundings
+    flags: Sequence[str]  # for its command line
+    kernel_flags: Sequence[str] = ()  # those that hold it to the planned attention kernels
+    env: Mapping[str, str] = MappingProxyType({})
+    adapter_options: Mapping[str, str | int] = MappingProxyType({})
+    pinned_bytes: int = 0  # of page-locked system RAM that it allocates
+
+
+class Notes(NamedTuple):
+    """What the user should know of a plan."""
+
+    assumptions: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    in_ram: str = ""  # what the settings leave in system RAM, in words
+    needs_expandable_segments: bool = False  # the costs count on them
+    assumes_default_allocator: bool = False  # the costs ignore the user's settings for PyTorch's allocator
+    chat_fragmentation: int = 0  # bytes that a series of prompts can strand on a card, beyond what one prompt needs
+
+
+class Loader(ABC, Generic[OwnSettings]):
+    """The constructor raises Unsupported for a model that cannot be planned. Nothing here does any I/O."""
+
+    info: ClassVar[LoaderInfo]
+    settings_type: type[OwnSettings]
+    blocks: Sequence[Block]
+    default_context: int  # what the loader uses when it is told nothing
+
+    def __init__(self, model: ModelSpec, target: Target) -> None:
+        self.model, self.target = model, target
+
+    @property
+    def version(self) -> Version:
+        return self.target.software.version(self.info.package) or version_of(self.info.checked_releases[0])
+
+    def settings(self, asked: Settings, from_host: Mapping[str, Any]) -> OwnSettings:
+        """`from_host` are settings that have no option. A host may send some that are for other loaders."""
+        own = {field.name for field in fields(self.settings_type)}
+        return self.settings_type(**vars(asked) | {name: value for name, value in from_host.items() if name in own})
+
+    def check(self, settings: OwnSettings) -> None:
+        """Raises for settings that this model cannot have."""
+
+    @abstractmethod
+    def cost_models(self, settings: OwnSettings) -> Sequence[CostModel]:
+        """One for each attention kernel that may run. A split has to be safe with each, and reports show the first."""
+
+    def component(self, role: str, settings: OwnSettings) -> Component:
+        raise Unsupported(f"autosplit does not plan --{role} for it")
+
+    @abstractmethod
+    def encoding(self, settings: OwnSettings, components: Sequence[Component] = ()) -> Encoding: ...
+
+    def variants(self, settings: OwnSettings) -> Variants:
+        names = self.info.caches.names
+        smaller_caches = names[names.index(settings.cache) + 1 :] if settings.cache in names else ()
+        return Variants(
+            chunks=[replace(settings, chunk=chunk) for chunk in _SMALLER_CHUNKS if chunk < settings.chunk],
+            caches=[replace(settings, cache=cache) for cache in smaller_caches],
+        )
+
+    @abstractmethod
+    def launch(self, settings: OwnSettings, split: str) -> Launch: ...
+
+    @abstractmethod
+    def notes(self, settings: OwnSettings, *, hosted: bool) -> Notes:
+        """A `hosted` load is handed its settings, so its notes leave out how to make them."""
+
+    def can_cost_closely(self, settings: OwnSettings, kernel: str) -> bool:
+        return False
+
+    def can_cost_hastily(self, settings: OwnSettings) -> bool:
+        return False
+
+
+AnyLoader = Loader[Any]

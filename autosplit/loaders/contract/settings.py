@@ -1,0 +1,39 @@
+"""What the user asks for, and where it will run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autosplit.hardware.machine import Card, Platform
+from autosplit.loaders.software import Software
+
+
+class Target(NamedTuple):
+    """Where the loader will run."""
+
+    software: Software = Software()
+    platform: Platform = "linux"
+    cards: Sequence[Card] = ()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings that every loader understands. A loader's subclass adds those that only it has."""
+
+    context: int
+    cache_tokens: int | None = None  # None for batch x context
+    cache: str = "fp16"
+    batch: int = 1
+    chunk: int = 2048  # tokens in one forward pass, or 0 where a prompt is read in one pass
+    flash_attn: bool | None = None  # None if the user has not said
+    gpu_layers: int | None = None  # the last so many blocks are on the cards. None for all
+    cpu_moe: int = 0  # the first so many layers keep their experts in system RAM
+    draft_tokens: int = 0  # guessed ahead in one step of speculative decoding
+    closely: bool = False  # costs are worked out in full, where that is too slow for a search
+    hastily: bool = False  # costs leave out a slow part that seldom decides, so they may be too low
+
+    @property
+    def tokens_cached(self) -> int:
+        return self.cache_tokens or self.batch * self.context

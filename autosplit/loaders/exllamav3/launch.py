@@ -1,0 +1,59 @@
+"""ExLlamaV3's flags, and what the user has to know beyond them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from autosplit.common.units import format_size
+from autosplit.hardware.generations import AMPERE
+from autosplit.loaders.contract.loader import Launch
+from autosplit.loaders.contract.settings import Target
+from autosplit.loaders.exllamav3 import INFO, cache_bits
+from autosplit.loaders.exllamav3.releases import Release
+from autosplit.loaders.exllamav3.settings import V3Model, V3Settings
+from autosplit.memory.allocator import pinned_block
+
+
+def launch(model: V3Model, settings: V3Settings, split: str, *, has_states: bool) -> Launch:
+    flags = ["--gpu_split", split, "--cache_size", str(settings.tokens_cached)]
+    if settings.cache != "fp16":
+        flags += ["--cache_quant", ",".join(map(str, dict.fromkeys(cache_bits(settings.cache))))]
+    if model.release.has_chunk_flag:
+        flags += ["--chunk_size", str(settings.chunk)]
+    if settings.batch > 1:
+        flags += ["--autosplit_max_batch_size", str(settings.batch)]
+    options: dict[str, str | int] = {}
+    if has_states:
+        options["slots"] = settings.state_slots or settings.batch
+        if settings.draft_tokens:
+            options["history"] = settings.draft_tokens
+    # Each of the generator's jobs pins its tokens and a mask for the logits (job.py).
+    per_job = pinned_block(8 * settings.context) + pinned_block(2 * model.dimensions.vocabulary)
+    pinned = model.release.pinned_pool + settings.batch * per_job
+    return Launch(settings, flags, adapter_options=options, pinned_bytes=pinned)
+
+
+def machine_warnings(target: Target, release: Release, flash_attn: bool | None) -> Iterator[str]:
+    software = target.software
+    if too_old := [card.name for card in target.cards if card.capability and card.capability < AMPERE]:
+        yield f"ExLlamaV3 is made for Ampere and later, and its hosts refuse the {too_old[0]}."
+    # If the loader's release was only assumed, this environment says nothing of flash-attn.
+    can_tell = INFO.package not in software.assumed or "flash-attn" in software.assumed
+    is_absent = flash_attn is False or (can_tell and software.has("flash-attn", beside=INFO.package) is False)
+    if release.needs_flash_attn and is_absent:
+        yield "This release of ExLlamaV3 does not run without flash-attn."
+
+
+def instructions(settings: V3Settings, state_bytes: int) -> Iterator[str]:
+    if settings.chunk != INFO.default_chunk:
+        yield (
+            f"The split holds only with the chunk size set to {settings.chunk} in the loader: "
+            "max_chunk_size in model.load and the generator, chunk_size in TabbyAPI."
+        )
+    if settings.tokens_cached != settings.context:
+        yield f"Give the loader's cache {settings.tokens_cached} tokens: cache_size in TabbyAPI."
+    if state_bytes:
+        yield (
+            f"Give the loader's cache max_batch_size={settings.batch}. Each further sequence takes "
+            f"{format_size(state_bytes)} of state, and the default is 16 in Cache and 4 in TabbyAPI."
+        )

@@ -1,0 +1,53 @@
+"""ExLlamaV3's settings, and all that its costs depend on beside a layer's shape."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from autosplit.common.units import PAGE_TOKENS, round_up
+from autosplit.loaders.contract.settings import Settings
+from autosplit.loaders.exllamav3.families import V3Family
+from autosplit.loaders.exllamav3.releases import Release
+from autosplit.profiler.model.spec import Dimensions
+
+
+@dataclass(frozen=True)
+class V3Settings(Settings):
+    sequences: int = 0  # that may share the cache at once, if more than `batch`
+    state_slots: int = 0  # sequences for which ring caches and recurrent layers have room, if not `batch`
+    loads_first: bool = False  # the host loads the main model before its draft and its vision tower
+
+    def in_whole_pages(self) -> V3Settings:
+        """The cache is made of whole pages, and the loader's trial needs a chunk to fit into it."""
+        tokens = round_up(self.cache_tokens or self.batch * round_up(self.context, PAGE_TOKENS), PAGE_TOKENS)
+        chunk = min(round_up(self.chunk, PAGE_TOKENS), tokens)
+        must_be_stated = self.cache_tokens or tokens != self.tokens_cached
+        return replace(self, chunk=chunk, cache_tokens=tokens if must_be_stated else None)
+
+
+class V3Model(NamedTuple):
+    dimensions: Dimensions
+    family: V3Family
+    release: Release
+
+
+class CacheSize(NamedTuple):
+    type: str
+    tokens: int
+    state_slots: int = 0
+    draft_tokens: int = 0  # a recurrent layer keeps enough to undo this many wrong guesses
+
+    @property
+    def quantized_tokens(self) -> int:
+        return 0 if self.type == "fp16" else self.tokens
+
+
+class CardSetup(NamedTuple):
+    """The settings and the card that a load depends on. The context is not among them."""
+
+    cache: CacheSize
+    chunk: int
+    multiprocessors: int
+    blas_workspace: int
+    expandable: bool  # PyTorch uses expandable segments

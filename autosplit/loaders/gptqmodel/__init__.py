@@ -1,0 +1,15 @@
+"""GPTQModel."""
+
+from autosplit.loaders.contract.info import LoaderInfo
+from autosplit.loaders.hf import MAX_MEMORY
+
+INFO = LoaderInfo(
+    name="gptqmodel",
+    title="GPTQModel",
+    package="gptqmodel",
+    checked_releases=("7.3.4",),
+    formats=("gptq", "awq"),
+    options=frozenset(),
+    split=MAX_MEMORY,
+    default_chunk=0,
+)

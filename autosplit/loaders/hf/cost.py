@@ -1,0 +1,150 @@
+"""What a card needs in a loader that takes a device map: the load and all of `generate`, replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from autosplit.hardware.generations import AMPERE, USUAL_CAPABILITY
+from autosplit.hardware.machine import Capability
+from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
+from autosplit.loaders.contract.layout import Device
+from autosplit.loaders.hf.forward import CardShare, generation_trace
+from autosplit.loaders.hf.model import HfModel
+from autosplit.loaders.hf.operations import Runtime
+from autosplit.loaders.hf.weights import WARM_UP_SPARES, HfWeights
+from autosplit.memory.allocator import PAGE, Allocator, ExpandableAllocator, segment_for
+from autosplit.memory.trace import ShrinkingReplay, Trace
+
+ANSWER_TOKENS = 2  # generated after the prompt. The second is the first that extends the cache
+_PLENTY = 2**55
+
+
+class Conditions(NamedTuple):
+    """All that a cost depends on beside the model, the card and the context."""
+
+    attention: str
+    batch: int
+    is_fp16: bool
+    is_windows: bool
+    with_expandable_segments: bool  # the plan has to hold with them
+    with_fixed_segments: bool  # and with PyTorch's default allocator
+    spare_segments: int  # the margin with fixed segments, in those of the largest tensor
+
+    def runtime(self, capability: Capability) -> Runtime:
+        torch_has_flash = capability >= AMPERE and not self.is_windows
+        return Runtime(self.attention, capability, torch_has_flash, self.batch, self.is_fp16)
+
+
+class HfReplays:
+    """The replays of one model, which many settings share. Block 0 has the embeddings, and block n has layer n - 1."""
+
+    def __init__(self, model: HfModel, weights: HfWeights) -> None:
+        self.model, self.weights = model, weights
+        self._blocks = len(weights.blocks)
+        widths = [0, *(layer.attention.kv_width for layer in model.layers), 0]
+        self._key_widths_before = [0, *accumulate(widths)]
+        sizes = {block.nbytes for block in weights.blocks[1 : len(model.layers)]}
+        self._layers_are_alike = len(set(model.layers)) == len(sizes) == 1
+        self._trace = lru_cache(maxsize=64)(self._make_trace)
+        self._cost = lru_cache(maxsize=None)(self._replay)
+        self._fixed = lru_cache(maxsize=64)(self._need_with_fixed_segments)
+        self.two_layers = lru_cache(maxsize=None)(self._two_layers)
+
+    def cache_bytes(self, run: range, tokens: int) -> int:
+        before = self._key_widths_before
+        if not self.model.cache_on_first_card:
+            width = before[run.stop] - before[run.start]
+        else:
+            width = before[-1] if run.start == 0 else 0
+        return 2 * self.model.item * tokens * width
+
+    def cost(self, conditions: Conditions, card: Device, run: range, context: int) -> Cost:
+        if self._layers_are_alike and run.start > 1 and run.stop <= len(self.model.layers):
+            run = range(1, 1 + len(run))  # all such runs of one length share a replay
+        limits_warm_up = self.weights.nbytes(run) > card.size - WARM_UP_SPARES
+        return self._cost(conditions, card.capability, card.size if limits_warm_up else 0, run, context)
+
+    def share_of(self, run: range) -> CardShare:
+        layers, is_first = self.model.layers, run.start == 0
+        own = layers[max(0, run.start - 1) : run.stop - 1]
+        return CardShare(
+            own, is_first, run.stop == self._blocks, len(layers) in run, layers[len(own) :] if is_first else ()
+        )
+
+    def _make_trace(self, runtime: Runtime, share: CardShare, context: int) -> Trace:
+        return generation_trace(self.model, runtime, share, max(1, context - ANSWER_TOKENS))
+
+    def _replay(self, conditions: Conditions, capability: Capability, card_size: int, run: range, context: int) -> Cost:
+        trace = self._trace(conditions.runtime(capability), self.share_of(run), context)
+        needs = []  # each without its margin, and with it
+        if conditions.with_expandable_segments:
+            loaded = self.weights.load(run, card_size, True, None)
+            assert isinstance(loaded.memory, ExpandableAllocator)
+            need = max(loaded.peak, trace.peak_pages(loaded.memory.copied()))
+            # On a full card a tensor may land elsewhere than it does here, and touch a new page at either end.
+            needs.append((need, need + 2 * PAGE))
+        if conditions.with_fixed_segments:
+            loaded = self.weights.load(run, card_size, False, None)
+            need = self._fixed(trace, run, card_size)
+            needs.append((need, need + conditions.spare_segments * segment_for(trace.largest)))
+        need, with_margin = map(max, zip(*needs, strict=True))
+        weights, cache = self.weights.nbytes(run), self.cache_bytes(run, conditions.batch * context)
+        temporary = max(0, need - loaded.memory.held - cache)
+        persistent = need + loaded.small_pool - weights - cache - temporary
+        return Cost(weights, cache, persistent, temporary, margin=with_margin - need)
+
+    def _need_with_fixed_segments(self, trace: Trace, run: range, card_size: int) -> int:
+        """The least capacity from which it always runs. We go down from plenty until returning idle segments fails."""
+        safe, capacity = _PLENTY, None
+        while (loaded := self.weights.load(run, card_size, False, capacity)).peak < safe:
+            assert isinstance(loaded.memory, Allocator)
+            replays = ShrinkingReplay(trace, loaded.memory)
+            while True:
+                if (peak := max(loaded.peak, replays.peak(safe - 1))) >= safe:
+                    return safe
+                safe = peak
+                if safe <= loaded.memory.peak:  # with less, the load itself packs differently
+                    break
+            capacity = safe - 1
+        return safe
+
+    def _two_layers(self, runtime: Runtime, context: int, is_first: bool, is_last: bool) -> int:
+        """About the working memory of any run, from a short trace."""
+        layers = self.model.layers
+        share = CardShare(layers[:2], is_first, is_last, is_last, layers[:1] if is_first and not is_last else ())
+        trace = self._make_trace(runtime, share, context)
+        return trace.peak_live + trace.largest
+
+
+class DeviceMapCosts(WholeBlockCostModel):
+    ram_bytes = 0
+
+    def __init__(self, replays: HfReplays, conditions: Conditions, context: int) -> None:
+        model = replays.model
+        self._replays, self._conditions, self._context, self.kernel = replays, conditions, context, conditions.attention
+        self.cache_bytes_per_token = 2 * model.item * sum(layer.attention.kv_width for layer in model.layers)
+        limit = model.dimensions.max_context
+        if limit and not model.rotary:  # it has no position embeddings beyond that
+            self.context_limit = limit
+        elif limit and model.has_square_mask:  # which can double only once
+            self.context_limit = 2 * limit
+
+    def card_cost(self, card: Device, run: range) -> Cost:
+        return self._replays.cost(self._conditions, card, run, self._context)
+
+    def estimate(self, run: range) -> int:
+        replays, weights = self._replays, self._replays.weights
+        share, runtime = replays.share_of(run), self._conditions.runtime(USUAL_CAPABILITY)
+        scratch = weights.blocks[1].scratch if share.layers else 0
+        working = scratch + replays.two_layers(runtime, self._context, share.is_first, share.is_last)
+        return weights.nbytes(run) + replays.cache_bytes(run, self._conditions.batch * self._context) + working
+
+    def floor(self, run: range) -> int:
+        tokens = self._conditions.batch * max(1, self._context - ANSWER_TOKENS)
+        return self._replays.weights.nbytes(run) + self._replays.cache_bytes(run, tokens)
+
+    def kind_of(self, device: Device) -> Hashable:
+        return device.capability, device.size

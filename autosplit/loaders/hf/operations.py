@@ -1,0 +1,144 @@
+"""One forward pass of a transformers model on one card: its sizes, its norms, its matmuls and its MLPs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from autosplit.hardware.generations import multiprocessors
+from autosplit.hardware.machine import Capability
+from autosplit.loaders.hf.model import HfModel
+from autosplit.memory.trace import NO_TENSOR, Trace
+from autosplit.profiler.model.layers import Dense, Matrix
+
+_EXPERTS_TRACED = 3  # later ones reuse the same places
+_FEWER_THREADS = ((8, 6), (8, 9), (12, 0))  # 1536 on a multiprocessor, and not 2048
+
+
+class Runtime(NamedTuple):
+    """How the model is run."""
+
+    attention: str  # sdpa, flash or unfused
+    capability: Capability
+    torch_has_flash: bool  # PyTorch's own SDPA can choose its flash kernel
+    batch: int
+    is_fp16: bool  # surely. Otherwise it is costed as BF16, whose softmax takes one more copy
+
+
+class Operations:
+    """Each method adds an operation's tensors to the trace, and returns its output."""
+
+    def __init__(self, model: HfModel, runtime: Runtime, trace: Trace, *, tokens: int, keys: int) -> None:
+        """The pass reads `tokens` new tokens of each sequence, which then has `keys` in all."""
+        self.model, self.runtime, self.trace, self.tokens, self.keys = model, runtime, trace, tokens, keys
+        self.rows = runtime.batch * tokens
+        self.is_prompt = tokens == keys
+        self.state = self.size(model.dimensions.hidden)
+
+    def size(self, width: int) -> int:
+        """Bytes of a tensor with `width` elements in each row."""
+        return self.model.item * self.rows * width
+
+    def reassign(self, old: int, new: int) -> int:
+        """`x = f(x)`, where `new` is f's output and is already allocated."""
+        self.trace.free(old)
+        return new
+
+    def linear(self, matrix: Matrix) -> int:
+        matmul = self.model.matmul
+        if matrix.quantized:
+            output = matmul.multiply(self.trace, matrix, self.rows, multiprocessors(self.runtime.capability))
+        else:
+            output = self.trace.allocate(self.size(matrix.outputs))
+        if not (matrix.quantized and matmul.name == "marlin"):  # the only kernel that never calls cuBLAS
+            self.trace.matmul()
+        return output
+
+    def norm(self, width: int, heads: int = 0) -> int:
+        """RMSNorm works on copies in FP32. Its means are large enough to record only if there is one for each head."""
+        trace, size, in_fp32, per_head = self.trace, self.size(width), 4 * self.rows * width, 4 * self.rows * heads
+        if self.model.has_layer_norm:
+            return trace.allocate(size)
+        upcast, squares = trace.allocate(in_fp32), trace.allocate(in_fp32)
+        means = trace.replace(squares, per_head)
+        roots = trace.replace(trace.allocate(per_head), per_head)
+        scaled = trace.replace(upcast, in_fp32)
+        trace.free(roots)
+        if self.model.spec.family.gemma_scaling:
+            return self.reassign(means, trace.replace(trace.replace(scaled, in_fp32), size))
+        output = trace.replace(trace.allocate(size), size)
+        trace.free(scaled, means)
+        return output
+
+    def mlp(self, mlp: Dense) -> int:
+        trace, wide = self.trace, self.size(mlp.width)
+        first = self.linear(mlp.gate or mlp.up)
+        if mlp.gate:
+            activated = trace.replace(first, wide)
+            up = self.linear(mlp.up)
+            held = [trace.allocate(wide)]
+            trace.free(activated, up)
+        elif mlp.up.outputs > mlp.width:  # the gate is a part of it
+            held = [first, trace.replace(trace.allocate(wide), wide)]
+        else:
+            held = [trace.replace(first, wide)]
+        output = self.linear(mlp.down)
+        trace.free(*held)
+        return output
+
+    def experts(self, expert: Dense) -> int:
+        trace, model, dimensions = self.trace, self.model, self.model.dimensions
+        choices, scores = self.rows * dimensions.active_experts, 4 * self.rows * dimensions.experts
+        logits = self.linear(Matrix(dimensions.hidden, dimensions.experts))
+        softmax_reads_fp16 = self.runtime.is_fp16 and model.model_type == "qwen3_moe"
+        upcast = NO_TENSOR if softmax_reads_fp16 else trace.allocate(scores)
+        chosen = trace.replace(trace.replace(upcast, scores), 8 * choices)  # softmax, then top-k
+        if model.release.joins_experts and not expert.up.quantized:
+            output = self._all_experts_at_once(expert)
+        else:
+            output = self._one_expert_at_a_time(expert)
+        trace.free(logits, chosen)
+        return output
+
+    def _all_experts_at_once(self, expert: Dense) -> int:
+        """grouped_mm_experts_forward, which copies each token for every expert that it chose."""
+        trace, active = self.trace, self.model.dimensions.active_experts
+        indices, copies, wide = 8 * self.rows * active, self.state * active, self.size(expert.width) * active
+        held = [trace.allocate(indices), trace.allocate(indices), trace.allocate(copies)]
+        gate_and_up = trace.allocate(2 * wide)
+        product = trace.replace(trace.allocate(wide), wide)
+        trace.free(gate_and_up)
+        held.append(trace.replace(trace.replace(product, copies), copies))
+        if self.model.model_type == "mixtral":  # its router's weights are FP32, and so is the weighted sum
+            output = trace.replace(trace.replace(trace.allocate(2 * copies), 2 * self.state), self.state)
+        else:
+            output = trace.replace(trace.allocate(copies), self.state)
+        trace.free(*held)
+        return output
+
+    def _one_expert_at_a_time(self, expert: Dense) -> int:
+        """At its worst: each expert gets every token."""
+        trace, dimensions = self.trace, self.model.dimensions
+        choices = self.rows * dimensions.active_experts
+        output, one_hot = trace.allocate(self.state), trace.allocate(8 * choices * dimensions.experts)
+        trace.free(trace.allocate(_partial_column_sums(choices, dimensions.experts, self.runtime.capability)))
+        tokens = result = NO_TENSOR  # each lives until the next expert's is made
+        for _ in range(min(_EXPERTS_TRACED, dimensions.active_experts)):
+            tokens = trace.replace(tokens, self.state)
+            result = self.reassign(result, trace.replace(self.mlp(expert), self.state))
+        trace.free(one_hot, tokens, result)
+        return output
+
+
+def _partial_column_sums(rows: int, columns: int, capability: Capability) -> int:
+    """Where thread blocks leave their parts of a long sum of int64 (setReduceConfig in ATen's Reduce.cuh)."""
+    block_threads, columns_per_thread, least_rows_per_thread, most_rows_per_thread = 128, 4, 16, 256
+    block_width = min(32, 1 << max(1, columns // columns_per_thread).bit_length() - 1)
+    rows_per_thread = math.ceil(rows * block_width / block_threads)
+    if rows_per_thread < most_rows_per_thread:  # one block sums whole columns
+        return 0
+    resident_blocks = multiprocessors(capability) * (1536 if capability in _FEWER_THREADS else 2048) // block_threads
+    to_fill_the_card = math.ceil(resident_blocks / math.ceil(columns / columns_per_thread / block_width))
+    blocks = min(to_fill_the_card, math.ceil(rows_per_thread / least_rows_per_thread))
+    blocks = max(blocks, math.ceil(rows_per_thread / most_rows_per_thread))
+    return 8 * columns * blocks * block_width * columns_per_thread

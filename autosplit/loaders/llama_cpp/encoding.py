@@ -1,0 +1,32 @@
+"""llama.cpp's placement (`load_tensors`). A split shares out blocks: each layer is one, and the head is one more."""
+
+from __future__ import annotations
+
+import struct
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+
+from autosplit.loaders.contract.encoding import Encoding, Landing, Room
+from autosplit.loaders.contract.layout import Placement, runs
+
+
+class Shares(Encoding):
+    def __init__(self, on_cards: range) -> None:
+        """The blocks before `on_cards` are in system RAM, and take no share."""
+        self._on_cards = on_cards
+
+    def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
+        return ",".join(str(len(run)) for run in runs(placement, self._on_cards.start))
+
+    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        """In float32 as llama.cpp does it, since rounding can move a block. With all zeros it goes by free memory."""
+        shares = numbers if any(numbers) else [room.usable for room in rooms]
+        sums = list(accumulate(map(_float32, shares), lambda total, share: _float32(total + share)))
+        bounds, count = [_float32(each / (sums[-1] or 1)) for each in sums], len(self._on_cards)
+        cards = [min(bisect_right(bounds, _float32(block / count)), len(sums) - 1) for block in range(count)]
+        return [Landing(tuple(self._on_cards.start + bisect_right(cards, card) for card in range(len(sums))))]
+
+
+def _float32(number: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", number))[0])

@@ -1,0 +1,15 @@
+"""transformers' own `from_pretrained`."""
+
+from autosplit.loaders.contract.info import LoaderInfo
+from autosplit.loaders.hf import MAX_MEMORY
+
+INFO = LoaderInfo(
+    name="transformers",
+    title="transformers",
+    package="transformers",
+    checked_releases=("5.27.1",),
+    formats=("unquantized", "gptq", "awq"),
+    options=frozenset({"vision"}),
+    split=MAX_MEMORY,
+    default_chunk=0,
+)

@@ -1,0 +1,88 @@
+"""The options that the commands and the library share: from what users give to checked values, and back to flags."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import close_match
+from autosplit.loaders.contract.info import LoaderInfo
+from autosplit.loaders.contract.settings import Settings
+from autosplit.options.table import OPTIONS, Options, PathLike, flag_of
+from autosplit.options.values import size_for_each_card
+
+__all__ = [
+    "OPTIONS",
+    "SETTINGS",
+    "Options",
+    "PathLike",
+    "changed_flags",
+    "check_keywords",
+    "flag_of",
+    "settings_from",
+    "sizes_of",
+    "value_of",
+]
+
+_SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
+_DRAFT_TOKENS = 4  # the default of ExLlamaV3's generator
+SETTINGS = [field.name for field in fields(Settings) if field.name in OPTIONS]  # the options that are settings
+
+
+def check_keywords(options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if name not in Options.__annotations__:
+            raise TypeError(f"Unexpected keyword argument {name!r}.{close_match(name, Options.__annotations__)}")
+        is_accepted = isinstance(value, OPTIONS[name].kind.accepts) if name in OPTIONS else callable(value)
+        if value is not None and not is_accepted:
+            raise TypeError(f"{name} does not take a {type(value).__name__}, as in {value!r:.40}.")
+
+
+def value_of(options: Mapping[str, object], name: str) -> Any:
+    """The checked value, or None if the option was not given."""
+    value, parse = options.get(name), OPTIONS[name].kind.parse
+    return parse(value, flag_of(name)) if parse and value is not None else value
+
+
+def sizes_of(options: Mapping[str, Any], name: str, cards: int) -> list[int] | None:
+    """For an option that takes a size for each card."""
+    return None if options.get(name) is None else size_for_each_card(options[name], flag_of(name), cards)
+
+
+def settings_from(options: Options, loader: LoaderInfo, context: int) -> Settings:
+    """Raises for those that this loader does not take."""
+    given = {name: value for name in SETTINGS if (value := value_of(options, name)) is not None}
+    if "chunk" in given and "chunk" not in loader.options:
+        raise AutosplitError(f"{loader.title} reads a prompt in one pass. Leave --chunk out.")
+    if "chunk" in given and not _SMALLEST_CHUNK <= given["chunk"] <= _LARGEST_CHUNK:
+        raise AutosplitError(f"--chunk takes {_SMALLEST_CHUNK} to {_LARGEST_CHUNK:,} tokens. 512 or 1024 is usual.")
+    if "cache_tokens" in given and "cache_tokens" not in loader.options:
+        raise AutosplitError(
+            f"{loader.title} sizes its cache by --context and --batch alone. Leave --cache-tokens out."
+        )
+    if ("gpu_layers" in given and "gpu_layers" not in loader.options) or (
+        given.get("cpu_moe") and "cpu_moe" not in loader.options
+    ):
+        raise AutosplitError(
+            f"autosplit keeps all of a model on the cards for {loader.title}. Leave --gpu-layers and --cpu-moe out."
+        )
+    given.setdefault("chunk", loader.default_chunk)
+    given |= {"context": context, "cache": loader.cache_named(str(given.get("cache") or "fp16"))}
+    return Settings(**given, draft_tokens=_DRAFT_TOKENS if options.get("draft") else 0)
+
+
+def changed_flags(before: Settings, after: Settings) -> list[str]:
+    """The flags that turn one into the other."""
+    words = []
+    for name in SETTINGS:
+        option, value = OPTIONS[name], getattr(after, name)
+        if value == getattr(before, name):
+            continue
+        if option.kind.metavar:
+            words += [flag_of(name), str(value)]
+        else:
+            on, _, off = option.spellings[0].partition("/")
+            words.append(on if value else off)
+    return words

@@ -1,0 +1,92 @@
+"""From an option's value as people type it to a checked one. Each parser also gets the flag, for its messages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
+from autosplit.common.units import MIB, parse_count, parse_size
+
+Size = str | int | float
+
+ALL_LAYERS = 9999
+STRATEGIES = ("balanced", "speed", "spread")
+
+
+def count(value: object, flag: str) -> int:
+    return parse_count(str(value), flag)
+
+
+def layers(value: object, flag: str) -> int:
+    text = str(value).strip().lower()
+    if text in ("all", "-1", "true"):
+        return ALL_LAYERS
+    if text in ("false", "none"):
+        return 0
+    if not re.fullmatch(r"\d{1,9}", text, re.ASCII):
+        raise AutosplitError(f"{flag} takes a number of layers, or all, not {value!r}.")
+    return min(int(text), ALL_LAYERS)
+
+
+def layers_or_all(value: object, flag: str) -> int | None:
+    """None for all."""
+    number = layers(value, flag)
+    return None if number == ALL_LAYERS else number
+
+
+def switch(value: object, flag: str) -> bool:
+    return bool(value)
+
+
+def strategy(value: str, flag: str) -> str | None:
+    name = value.strip().lower()
+    if value and name not in STRATEGIES:
+        raise AutosplitError(f"{flag} takes {listed(STRATEGIES, last='or')}, not {value!r}.")
+    return name or None
+
+
+def peer_fix(value: object, flag: str) -> bool | None:
+    """None for 'auto'."""
+    if value not in ("auto", True, False):
+        raise AutosplitError(f"peer_fix takes 'auto', True or False, not {value!r}.")
+    return None if value == "auto" else bool(value)
+
+
+def no_tensor_parallelism(value: object, flag: str) -> bool:
+    if value:
+        raise AutosplitError(
+            "autosplit does not plan tensor-parallel loads. Their numbers are ratios, so a layer split would mean "
+            "something else there. Turn tensor parallelism off, or let the loader share the model out by itself."
+        )
+    return False
+
+
+def size(value: Size, flag: str) -> int:
+    return parse_size(_size_word(value or 0), flag)
+
+
+def size_for_each_card(value: Size | Sequence[Size], flag: str, cards: int) -> list[int]:
+    if isinstance(value, str) and cards != 2 and (match := re.fullmatch(r"\s*(\d+),(\d+\s*[a-zA-Z]+)\s*", value)):
+        raise AutosplitError(f"{flag}: did you mean {match[1]}.{match[2]}? Decimals take a point.")
+    sizes = [parse_size(word, flag) for word in size_words(value)]
+    if len(sizes) not in (1, cards):
+        raise AutosplitError(f"{flag} has {len(sizes)} sizes for {cards} card(s). Give one, or one for each card.")
+    return sizes if len(sizes) == cards else sizes * cards
+
+
+def size_words(value: Size | Sequence[Size]) -> list[str]:
+    """One size or several, each as text."""
+    if isinstance(value, str):
+        return re.split(r"\s*[,;]\s*|\s+(?=[\d.])", value.strip("[]() "))
+    return [_size_word(each) for each in (value if isinstance(value, Sequence) else [value])]
+
+
+def _size_word(value: Size) -> str:
+    """A number means GiB, as on the command line. One that is too large for that is in bytes."""
+    if isinstance(value, str):
+        return value
+    if MIB <= value < float("inf"):
+        return f"{round(value)}B"
+    return f"{value:f}".rstrip("0").rstrip(".")

@@ -1,0 +1,228 @@
+"""The kinds of layer. A layer has a mixer, which lets tokens see each other, and a feed-forward block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from autosplit.common.errors import Unsupported
+from autosplit.profiler.model.modules import Module
+
+
+class MixerKind(Enum):
+    """`inspect` prints the names, and messages use the values."""
+
+    FULL = "full attention"
+    SLIDING = "sliding-window attention"
+    LATENT = "multi-head latent attention (MLA)"
+    RECURRENT = "linear attention or recurrent (state-space) layers"
+    CROSS = "cross-attention"
+    NONE = "layers with no attention"
+    UNKNOWN = "an attention scheme that autosplit does not recognise"
+
+
+class Matrix(NamedTuple):
+    inputs: int
+    outputs: int
+    quantized: bool = False
+    bias: bool = False
+
+    @staticmethod
+    def of(module: Module) -> Matrix:
+        return Matrix(module.inputs, module.outputs, module.quantized, "bias" in module.parts)
+
+
+class Projections(NamedTuple):
+    """A mixer's matrices, by their role (q, k, v, o or qkv) or else by their module's name."""
+
+    entries: tuple[tuple[str, Matrix], ...]
+
+    @staticmethod
+    def of(modules: Mapping[str, Module]) -> Projections:
+        matrices = {
+            module.role or name.rpartition(".")[2]: Matrix.of(module)
+            for name, module in modules.items()
+            if module.in_attention and module.format
+        }
+        return Projections(tuple(sorted(matrices.items())))
+
+    def find(self, name: str) -> Matrix | None:
+        for each, matrix in self.entries:
+            if each == name:
+                return matrix
+        return None
+
+    def require(self, name: str) -> Matrix:
+        if matrix := self.find(name):
+            return matrix
+        raise Unsupported(f"autosplit cannot find the projection {name} in its attention")
+
+
+class Attention(NamedTuple):
+    """Attention that caches a key and a value for each token."""
+
+    projections: Projections
+    kv_width: int  # elements in one token's keys, over all key heads. Its values have as many
+    window: int = 0  # how many recent tokens it sees, or 0 for the whole context
+    head_norms: bool = False  # each head's queries and keys are normalized
+
+    @property
+    def kind(self) -> MixerKind:
+        return MixerKind.SLIDING if self.window else MixerKind.FULL
+
+
+class Latent(NamedTuple):
+    """Multi-head latent attention, which caches one compressed vector and one rotary key for each token."""
+
+    projections: Projections
+    rank: int  # of the compressed vector
+    rope_dim: int
+    key_dim: int  # for one head, without the rotary part
+    value_dim: int
+
+    @property
+    def kind(self) -> MixerKind:
+        return MixerKind.LATENT
+
+
+class Recurrent(NamedTuple):
+    """A gated delta net. It keeps a state of a fixed size for each sequence, however long the context."""
+
+    projections: Projections
+    value_heads: int
+    key_width: int  # over all heads
+    value_width: int
+    key_dim: int
+    conv_kernel: int
+
+    @property
+    def kind(self) -> MixerKind:
+        return MixerKind.RECURRENT
+
+    @property
+    def conv_width(self) -> int:
+        """The convolution runs over the queries, the keys and the values."""
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def state_elements(self) -> int:
+        return self.value_width * self.key_dim
+
+
+class UnsizedMixer(NamedTuple):
+    """A mixer whose sizes autosplit does not read. `inspect` names it, and no loader plans it."""
+
+    kind: MixerKind
+
+
+Mixer = Attention | Latent | Recurrent | UnsizedMixer | None
+
+
+class Dense(NamedTuple):
+    """An MLP."""
+
+    gate: Matrix | None
+    up: Matrix  # it includes the gate if it has twice as many outputs as `down` has inputs
+    down: Matrix
+
+    @property
+    def width(self) -> int:
+        return self.down.inputs
+
+
+class Experts(NamedTuple):
+    """A mixture of experts. `Dimensions` has their number."""
+
+    expert: Dense  # any one of them
+    shared: Dense | None  # the expert that every token uses
+
+
+class UnknownFeedForward:
+    """A feed-forward block whose matrices have names that autosplit does not know."""
+
+
+FeedForward = Dense | Experts | UnknownFeedForward | None
+
+
+class LayerShape(NamedTuple):
+    """A layer without its tensors. Layers that allocate alike compare equal, so their costs are worked out once."""
+
+    mixer: Attention | Latent | Recurrent | None
+    mlp: Dense | None  # the dense MLP, or the shared expert
+    expert: Dense | None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    index: int
+    modules: Mapping[str, Module]  # by their names within the layer
+    mixer: Mixer
+    feed_forward: FeedForward
+
+    @property
+    def kind(self) -> MixerKind:
+        return self.mixer.kind if self.mixer else MixerKind.NONE
+
+    @property
+    def kv_width(self) -> int:
+        """0 for a layer that does not cache keys and values."""
+        return self.mixer.kv_width if isinstance(self.mixer, Attention) else 0
+
+    @property
+    def window(self) -> int:
+        return self.mixer.window if isinstance(self.mixer, Attention) else 0
+
+    @property
+    def shape(self) -> LayerShape:
+        """Raises Unsupported if a part of the layer is not understood."""
+        if isinstance(self.mixer, UnsizedMixer):
+            raise Unsupported(f"autosplit cannot read the sizes of the {self.kind.value} in layer {self.index}")
+        if isinstance(self.feed_forward, UnknownFeedForward):
+            raise Unsupported(f"autosplit cannot find the MLP of layer {self.index} under the names that it knows")
+        if isinstance(self.feed_forward, Experts):
+            return LayerShape(self.mixer, self.feed_forward.shared, self.feed_forward.expert)
+        return LayerShape(self.mixer, self.feed_forward, None)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(module.nbytes for module in self.modules.values())
+
+    @property
+    def attention_bytes(self) -> int:
+        return sum(module.nbytes for module in self.modules.values() if module.in_attention)
+
+    @cached_property
+    def matrices(self) -> list[Module]:
+        """The projections that a quantizer works on."""
+        return [module for module in self.modules.values() if module.role not in (None, "router")]
+
+    @property
+    def matrix_parameters(self) -> int:
+        return sum(matrix.inputs * matrix.outputs for matrix in self.matrices)
+
+
+def feed_forward_of(
+    modules: Mapping[str, Module], is_expert: Callable[[str], bool], matrix_of: Callable[[Module], Matrix] = Matrix.of
+) -> FeedForward:
+    dense: dict[str, Matrix] = {}
+    expert: dict[str, Matrix] = {}
+    for name, module in modules.items():
+        if module.format and module.role and module.role != "router" and not module.in_attention:
+            matrices = expert if is_expert(name) else dense
+            if module.role not in matrices:
+                matrices[module.role] = matrix_of(module)
+        elif not module.format and (stacked := module.parts.get("gate_up_proj")) and len(stacked.shape) == 3:
+            _, outputs, inputs = stacked.shape  # one tensor holds all the experts
+            expert.update(gate_up=Matrix(inputs, outputs), down=Matrix(outputs // 2, inputs))
+    mlp, one_expert = _mlp(dense), _mlp(expert)
+    if (dense and not mlp) or (expert and not one_expert):
+        return UnknownFeedForward()
+    return Experts(one_expert, mlp) if one_expert else mlp
+
+
+def _mlp(matrices: Mapping[str, Matrix]) -> Dense | None:
+    up, down = matrices.get("up") or matrices.get("gate_up"), matrices.get("down")
+    return Dense(matrices.get("gate"), up, down) if up and down else None

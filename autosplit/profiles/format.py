@@ -1,0 +1,68 @@
+"""What a profile holds."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import Field, create_model
+
+from autosplit.common.documents import Document
+from autosplit.options import OPTIONS
+
+KIND, VERSION = "autosplit-profile", 1
+_Split = Annotated[str, Field(pattern=r"^ *\d+(\.\d*)?( *, *\d+(\.\d*)?)* *$")]
+
+
+class SavedModel(Document):
+    name: str
+    source: str  # a path or a hub id. A relative path starts at the profile's folder
+    revision: str | None = None
+    fingerprint: str
+
+
+class SavedCard(Document):
+    name: str
+    total_bytes: int
+    uuid: str | None = None
+
+
+class SavedLoader(Document):
+    name: str
+    release: str | None = None
+
+
+if TYPE_CHECKING:  # a type checker cannot see the fields that come from the table
+
+    class SavedSettings(Document):
+        context: int | str
+
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    SavedSettings = create_model(
+        "SavedSettings",
+        __base__=Document,
+        __doc__="The options of `plan`, under the same names.",
+        __module__=__name__,
+        context=(OPTIONS["context"].kind.stored_as, ...),
+        **{
+            name: (option.kind.stored_as | None, None)
+            for name, option in OPTIONS.items()
+            if option.saved and name != "context"
+        },
+    )
+
+
+class Profile(Document):
+    kind: Literal["autosplit-profile"] = "autosplit-profile"
+    schema_version: int = VERSION
+    split: _Split
+    draft_split: _Split | None = None
+    verified: bool = False
+    blocks: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # how many each card has, if the plan is a device map
+    model: SavedModel
+    draft: SavedModel | None = None
+    loader: SavedLoader
+    settings: SavedSettings
+    platform: str
+    cards: Annotated[tuple[SavedCard, ...], Field(min_length=1)]  # in CUDA's order
