@@ -23,6 +23,10 @@ OUTSIDE_INFLUENCES = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rerecord", action="store_true", help="write the files in tests/recorded/ again")
+
+
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOSPLIT_HOME", str(tmp_path / "home"))
