@@ -6,12 +6,15 @@ from dataclasses import replace
 import pytest
 
 from autosplit import AutosplitError
+from autosplit.loaders import LOADERS, build_loader
+from autosplit.loaders.contract.settings import Target
 from autosplit.profiler import read_model
+from autosplit.profiler.model import describe_model
 from autosplit.profiler.model.from_safetensors import build_model
 from autosplit.profiler.model.layers import MixerKind
 from autosplit.profiler.sources.safetensors import Tensor
 from autosplit.profiler.sources.snapshot import write_snapshot
-from support.checkpoints import GUANACO, headers_of, write_folder, write_snapshot_of
+from support.checkpoints import GUANACO, gguf_files, headers_of, write_folder, write_snapshot_of
 
 KIB = 1024
 
@@ -196,3 +199,39 @@ def test_a_bad_snapshot(change, message, tmp_path):
 def test_a_config_without_heads():
     with pytest.raises(AutosplitError, match="num_attention_heads"):
         profile("tiny gptq", num_attention_heads=None, num_key_value_heads=None)
+
+
+GEMMA_3_FULL_LAYERS = [5, 11, 17]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config", "full_layers"),
+    [
+        ("gemma3 exl2", {}, GEMMA_3_FULL_LAYERS),
+        ("gemma3 exl2", {"sliding_window_pattern": 9}, [8, 17]),
+        ("gemma3 exl2", {"layer_types": ["full_attention"] + ["sliding_attention"] * 17}, [0]),
+        ("gemma-2-27b@4 exl2", {}, [1, 3]),
+        ("tiny exl2", {"sliding_window": 64}, []),
+        ("tiny exl2", {"sliding_window": 64, "use_sliding_window": False}, [0, 1, 2, 3]),
+        ("tiny exl2", {"sliding_window": 64, "sliding_window_pattern": "LLLG"}, [3]),
+    ],
+)
+def test_which_layers_slide(recipe, config, full_layers):
+    model = build_model(headers_of(recipe, **config))
+    assert [layer.index for layer in model.layers if not layer.window] == full_layers
+
+
+def test_every_loader_slides_the_same_layers_of_gemma_3():
+    """ExLlamaV2's model.py, transformers' Gemma3TextConfig and llama.cpp all take every sixth layer as full."""
+
+    def built(name, headers):
+        return build_loader(LOADERS[name], describe_model(headers), Target())
+
+    v2_modules = built("exllamav2", headers_of("gemma3 exl2"))._weights.modules
+    gguf = built("llama.cpp", gguf_files.headers_of(gguf_files.model_named("gemma-3-12b", layers=18)))
+    for slides in (
+        [module.sublayers[0].windowed for module in v2_modules[:-1:2]],
+        [layer.attention.window for layer in built("transformers", headers_of("gemma3 fp16"))._model.layers],
+        [layer.resident.sliding for layer in gguf._blocks.layers],
+    ):
+        assert [index for index, each in enumerate(slides) if not each] == GEMMA_3_FULL_LAYERS

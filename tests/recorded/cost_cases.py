@@ -38,6 +38,7 @@ CASES = {
         "fused": Case("bigcode fp16", context=2048, flash_attn=True),
         "padded": Case("odd_vocabulary fp16", context=2048, flash_attn=True),
         "odd-heads": Case("openllama_3b gptq --group-size 32", context=2048, flash_attn=True),
+        "five-windows-in-six": Case("gemma3 exl2", context=6000, flash_attn=False, assume="torch=2.1"),
         "vision": Case("gemma3 exl2", context=4096, flash_attn=True, vision=True),
     },
     "exllamav3": {

@@ -125,7 +125,7 @@ def _layer_modules(layer: LayerSpec, model: ModelSpec, family: V2Family) -> dict
     norms = [norm for norm in norms if norm not in head_norms]
 
     up, is_last = roles["up"][0], layer is model.layers[-1] and not parallel
-    mixer = Sublayer("attention", roles["q"][0].quantized, windowed=family.uses_window and layer.index % 2 == 0)
+    mixer = Sublayer("attention", roles["q"][0].quantized, windowed=family.uses_window and layer.window > 0)
     feed_forward = Sublayer(
         "moe" if family.moe else "mlp", up.quantized, up.outputs, "gate" in roles, skipped_by_prompts=is_last
     )
