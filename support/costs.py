@@ -1,7 +1,7 @@
 """The costs behind a plan, for tests and benchmarks that look below the public functions."""
 
-from autosplit.api.solving import memory_limit
 from autosplit.loaders.contract.layout import CPU, Device
+from autosplit.solver.longest import longest_context
 
 
 def cost_model(request, context):
@@ -16,7 +16,7 @@ def cost_of(request, context, start, stop, card=0):
 
 
 def longest_context_of(request):
-    return memory_limit(request)
+    return longest_context(request.planner, request.settings)
 
 
 def compute_buffers(request, settings, split):

@@ -57,6 +57,11 @@ def warnings(
     yield from _about_pinning(request, launch.pinned_bytes)
     if not solution.verdict.fits:
         return
+    if solution.has_longer_cache:
+        yield (
+            f"This split needs a cache of {settings.tokens_cached:,} tokens, which is more than the context. With a "
+            f"smaller one, {loader.info.title} might put a layer too many on a card."
+        )
     if notes.in_ram:
         need, ram = request.planner.costs(solution.verdict.settings)[0].ram.total, available_ram(request.machine)
         warning = f"The host keeps {notes.in_ram}, which is much slower and takes {format_size(need)} of RAM."

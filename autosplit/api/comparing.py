@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autosplit.api.request import Request, read_request
-from autosplit.api.solving import best_context, plan_verdict, usable_up_to
+from autosplit.api.solving import best_context, max_context
 from autosplit.common.errors import AutosplitError
 from autosplit.hardware import find_machine
 from autosplit.options import Options
@@ -47,7 +47,7 @@ def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Req
             errors.append(error)
             plans.append(QuantPlan(*known, problem=str(error)))
             continue
-        verdict, longest = plan_verdict(request, settings), usable_up_to(request, request.model_max_context)
+        verdict, longest = request.planner.plan(settings), max_context(request)
         if verdict.fits or best is None:
             best = request
         split = verdict.split if verdict.fits else None

@@ -76,7 +76,7 @@ def other_readings(solution: Solution) -> Iterator[str]:
     request, verdict = solution.request, solution.verdict
     if request.hosted or solution.of_saved_map:
         return
-    search, blocks = request.planner.main_split(verdict.settings), request.loader.blocks
+    search, blocks = request.planner.main_alone(verdict.settings), request.loader.blocks
     numbers, placement = numbers_in(verdict.split, len(request.machine.cards)), verdict.shown.placement
     readings = search.costs.encoding.other_readings(numbers, placement, planned=not solution.checked, fits=verdict.fits)
     for opening, landing in readings:

@@ -13,7 +13,7 @@ from autosplit.api.planning import fitting_plan
 from autosplit.api.presenting import present
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.api.solving import judge, solution_of, solve
+from autosplit.api.solving import solution_of, solve
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import Progress, progress_bar
 from autosplit.common.text import listed
@@ -123,7 +123,7 @@ def _give_up(request: Request, plan: Plan, failure: _RanOut) -> NoReturn:
     request = request.with_cards(cards)
     split = plan._origin.placement if plan.device_map else plan.split or ""
     companion_splits = {"draft": plan.draft_split} if plan.draft_split else {}
-    verdict = judge(request, request.settings_at(plan.context), split, companion_splits)
+    verdict = request.planner.judge(request.settings_at(plan.context), split, companion_splits)
     if not verdict.fits:
         raise DoesNotFit(present(solution_of(request, verdict)))
     raise AutosplitError(

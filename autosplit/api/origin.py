@@ -46,6 +46,7 @@ class Origin:
     recipe: Recipe  # its peer fix goes by earlier tests. Planning runs none
     placement: Placement
     draft: ModelSpec | None = None
+    has_longer_cache: bool = False  # than the context needs, and the split holds only with it
 
     @cached_property
     def adapter(self) -> Adapter:

@@ -10,7 +10,7 @@ from autosplit.api.presenting import present
 from autosplit.api.profile_changes import changes_since
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.api.solving import judge, solution_of, solve
+from autosplit.api.solving import solution_of, solve
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.info import SplitKind
@@ -47,15 +47,15 @@ def check(
             )
         device_map, companion_splits = saved.device_map(request.loader, cards), saved.companion_splits(cards)
     split = syntax.parse("" if gpu_split is None else gpu_split, cards)
-    verdict = judge(request, request.asked_settings, device_map or split.text, companion_splits)
+    verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
     result = present(solution_of(request, verdict, checked=True, of_saved_map=device_map is not None))
     idle = explain.idle_cards(split.numbers, result.gpus, shares=syntax.kind is SplitKind.SHARES)
     return replace(result, warnings=[*warnings, *split.warnings, *idle, *result.warnings])
 
 
-def fitting_plan(request: Request, *, choose_context: bool = True) -> Plan:
+def fitting_plan(request: Request, *, whole_plan: bool = True) -> Plan:
     """Raises DoesNotFit."""
-    result = present(solve(request, choose_context=choose_context))
+    result = present(solve(request, whole_plan=whole_plan))
     if not result.fits:
         raise DoesNotFit(result)
     return result

@@ -78,6 +78,7 @@ def present(solution: Solution) -> Plan:
             recipe,
             verdict.shown.placement,
             draft_model,
+            solution.has_longer_cache,
         ),
     )
 

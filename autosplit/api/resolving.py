@@ -32,7 +32,7 @@ def resolve_split(value: Given | None, model: PathLike | None = None, **options:
     if (profile := profile_in(word)) is not None:
         options["profile"] = profile
     request = read_request(model, options)
-    plan = fitting_plan(request, choose_context=False)  # the caller could not learn of another context
+    plan = fitting_plan(request, whole_plan=False)  # the caller could not learn of another context
     if miss := miss_without_map(request, plan):
         raise AutosplitError(miss)
     for warning in plan.warnings:

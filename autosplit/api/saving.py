@@ -73,7 +73,7 @@ def _settings_to_save(plan: Plan) -> dict[str, Any]:
         if option.saved and options.get(name) is not None:
             is_size = option.kind in (SIZE, SIZES)
             settings[name] = ",".join(size_words(options[name])) if is_size else value_of(options, name)
-    if "cache_tokens" in settings:
+    if "cache_tokens" in settings or plan._origin.has_longer_cache:
         settings["cache_tokens"] = plan._origin.recipe.cache_tokens
     if "gpu_layers" in settings:
         settings["gpu_layers"] = plan.gpu_layers

@@ -65,7 +65,7 @@ def show_plan(options: Options, model: str | None, save: str | None, only: str |
 
             show_quants(several, options, as_json)
         # A bare split has nowhere to say which context it was made for, so it gets the loader's default.
-        result = present(solve(request, choose_context=only != "split"))
+        result = present(solve(request, whole_plan=only != "split"))
     save_if_it_fits(save, result)
     if only is None:
         answer(result, as_json, judged=False)

@@ -82,7 +82,9 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
         context, cache = webui_flags
-        words = [_split_words(plan), context, str(plan.context)]
+        # The web UI sizes its cache by its context.
+        tokens = plan.cache_tokens // plan.batch if plan._origin.has_longer_cache else plan.context
+        words = [_split_words(plan), context, str(tokens)]
         if plan.cache != "fp16":
             words += [cache, plan.cache]
         # If it is unknown whether flash-attn is installed, the plan holds either way and no switch is shown.

@@ -9,7 +9,7 @@ from typing import Any, cast
 from autosplit.api.presenting import present
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import Plan, remedy_in_one_line
-from autosplit.api.solving import judge, solve
+from autosplit.api.solving import solve
 from autosplit.common.errors import AutosplitError
 from autosplit.common.units import GIB, MIB
 from autosplit.doctor.causes import TORCH_MESSAGE
@@ -47,7 +47,7 @@ def with_plan(
         logged["gpus"] = cards
         notes.append(f"The cards are taken from the log: {cards}. --gpus overrides it.")
     request = read_request(spec, cast(Options, {**logged, **given}))
-    plan = present(solve(request, choose_context=False))
+    plan = present(solve(request, whole_plan=False))
     plan = replace(plan, assumptions=[*notes, *plan.assumptions])
     if not findings or findings[0].cause not in _ABOUT_FIT:
         return findings, plan
@@ -85,7 +85,7 @@ def _settled(findings: list[Finding], request: Request, plan: Plan, setting: Set
         fix = f"Use {way} for {tokens}. The longest context that fits is {plan.max_context:,} tokens."
         numbers = ",".join(map(str, setting.split))
         was_wrong = (
-            1 < len(setting.split) <= len(plan.gpus) and not judge(request, request.asked_settings, numbers, {}).fits
+            1 < len(setting.split) <= len(plan.gpus) and not request.planner.judge(request.asked_settings, numbers).fits
         )
         cause = "split" if was_wrong and (known or first.cause != "context") else first.cause
         if cause == "vram" and len(plan.gpus) > 1:

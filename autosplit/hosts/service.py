@@ -16,7 +16,7 @@ from autosplit.api.presenting import present
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import Plan
-from autosplit.api.solving import LEAST_CHOSEN_CONTEXT, judge, solution_of, solve
+from autosplit.api.solving import LEAST_CHOSEN_CONTEXT, solution_of, solve
 from autosplit.common.errors import AutosplitError, without_options
 from autosplit.common.split_words import AUTO, profile_in, word_in
 from autosplit.common.text import close_match, listed
@@ -85,20 +85,20 @@ def _with_context(request: Request) -> Request:
 
 
 def _planned(request: Request, question: Question) -> dict[str, Any]:
-    plan, notes = present(solve(request)), []
+    plan, notes = present(solve(request, whole_plan=False)), []
     if (
         not plan.fits
         and (question["launch"]["fit_context"] or question["may_shorten"])
         and (shorter := _with_fitting_context(request))
     ):
-        asked, plan = plan, present(solve(shorter))
+        asked, plan = plan, present(solve(shorter, whole_plan=False))
         cache = f" and a cache of {plan.cache_tokens:,}" if plan.cache_tokens != plan.context else ""
         notes.append(
             f"{asked.cache_tokens:,} tokens do not fit, so this load uses a context of {plan.context:,}{cache}."
         )
     if not plan.fits and question["may_shorten"] and plan.context > CONTEXT_WITH_LAYERS:  # the user did not choose it
         request = replace(request, options={**request.options, "context": CONTEXT_WITH_LAYERS})
-        plan = present(solve(request))
+        plan = present(solve(request, whole_plan=False))
     if not plan.fits:
         return {"outcome": "refused", "message": _miss(request, plan, question, f"{plan.model} does not fit")}
     if request.profile and (saved := request.profile.profile.settings).context != plan.context:
@@ -117,7 +117,7 @@ def _checked(request: Request, question: Question) -> dict[str, Any]:
         split = request.loader.info.split.parse(question["value"], len(request.machine.cards))
     except AutosplitError as error:
         return {"outcome": "misspelt", "message": f"{error}{close_match(str(question['value']), [AUTO])}"}
-    plan = present(solution_of(request, judge(request, request.asked_settings, split.text, {}), checked=True))
+    plan = present(solution_of(request, request.planner.judge(request.asked_settings, split.text), checked=True))
     miss = _miss(
         request, plan, question, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
     )

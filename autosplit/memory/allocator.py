@@ -108,6 +108,9 @@ class Allocator:
         """Allocates tensors that stay. A negative size is a temporary, freed once the next tensor is made from it."""
         source = 0
         for size in sizes:
+            if size > 0 and not source:  # as nearly all are
+                self.allocate(size)
+                continue
             block = self.allocate(abs(size)) if size else 0
             if source:
                 self.free(source)

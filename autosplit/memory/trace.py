@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 from autosplit.common.units import round_up
@@ -13,18 +14,21 @@ _STEPS_BETWEEN_SNAPSHOTS = 192
 
 
 class Trace:
-    """The tensors that a forward pass allocates and frees, in order. A tensor's handle is its position in `steps`."""
+    """The tensors that a forward pass allocates and frees, in order. A tensor's handle is its position in `steps`.
+
+    `largest` and `peak_live` are worked out once, so ask for them only when the trace is complete.
+    """
 
     def __init__(self, *, smallest: int = 1, blas_workspace: int = 0) -> None:
         """Tensors below `smallest` are not recorded. `blas_workspace` is allocated by the first `matmul`."""
         self._smallest, self._blas_workspace = smallest, blas_workspace
         self.steps: list[int] = []  # a size to allocate, or ~handle to free that tensor
 
-    @property
+    @cached_property
     def largest(self) -> int:
         return max(self.steps, default=0)
 
-    @property
+    @cached_property
     def peak_live(self) -> int:
         """The most bytes in tensors at one time. No allocator runs the pass in less."""
         return max(self._live_after_each_step(), default=0)

@@ -1,19 +1,21 @@
-"""The search for a layer split: one model with one choice of settings, in consecutive blocks over the cards."""
+"""The search for a layer split: one model with one choice of settings, in consecutive blocks over the cards.
+
+The packer proposes a placement. We turn it into the split's numbers, replay those through the loader's own rule, and
+cost everything that may come of them. Only that verdict decides whether a split fits.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from autosplit.loaders.contract.cost import Cost
-from autosplit.loaders.contract.encoding import Landing, numbers_in
+from autosplit.loaders.contract.encoding import UNLIMITED, Landing, Room, numbers_in
 from autosplit.loaders.contract.layout import Device, Placement, layout_of, runs
-from autosplit.loaders.contract.settings import Settings
 from autosplit.solver.budget import CardBudget
-from autosplit.solver.costing import Costing, Costs
+from autosplit.solver.costing import Costs
 from autosplit.solver.placement import NEVER, Need, Packer, Packing
 from autosplit.solver.verdict import Outcome, Verdict
 
@@ -25,51 +27,46 @@ class Policy(NamedTuple):
 
 
 class LayerSplit:
-    def __init__(
-        self,
-        costing: Costing,
-        settings: Settings,
-        budgets: Sequence[CardBudget],
-        policy: Policy,
-        *,
-        rough: bool = False,
-    ) -> None:
-        """A `rough` search uses estimates in place of costs. It only guesses where a real one should look."""
-        self._costing, self._budgets, self._policy, self._rough = costing, budgets, policy, rough
-        self.costs = costing.at(settings)
-        self._devices = [Device.of(index, budget.card) for index, budget in enumerate(budgets)]
-        self._rooms = [budget.room(device) for budget, device in zip(budgets, self._devices, strict=True)]
-        self.available = [budget.available for budget in budgets]
+    def __init__(self, costs: Costs, budgets: Sequence[CardBudget], policy: Policy) -> None:
+        self.costs, self._budgets, self._policy = costs, budgets, policy
+        self._devices = [Device.of(ordinal, budget.card) for ordinal, budget in enumerate(budgets)]
+        self._available = [budget.available for budget in budgets]
         self._blocks = self.costs.on_cards
-        # The first card runs prompts through the blocks in system RAM, so it is then in use whatever else it gets.
+        # The first card runs prompts through any blocks in system RAM, so it is then in use whatever else it gets.
         # The packer sees that work as one more block at the start, which no other card can take.
         self._has_ram_work = self._blocks.start > 0
-        self._offset = self._blocks.start - 1 if self._has_ram_work else 0
+        self._packer_offset = self._blocks.start - 1 if self._has_ram_work else 0
 
     def best(self) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
         if self.fullest is None:
             return self._closest_miss()
-        chosen = self._by_strategy(self.packer, self.available)
-        return self._made_safe(self._by_strategy, chosen) or self.fullest
+        return self.ask_for(self._first_safe(self._by_strategy, self._packer, self._first_short_card) or self.fullest)
 
     @cached_property
-    def fullest(self) -> Verdict | None:
-        """The split that fills the cards in order. If any split fits, this one does."""
-        return self._made_safe(Packer.fill, self.filled)
+    def fullest(self) -> Placement | None:
+        """Each card in turn as full as is safe. If that leaves blocks over, nothing fits."""
+        return self._first_safe(Packer.fill, self._packer, self._first_short_card) if self.has_room() else None
+
+    def may_fit(self) -> bool:
+        """Whether there is a `fullest` if every trial stops where it most likely does. Without trials that is all."""
+        first_short_card = partial(self._first_short_card, if_trials_go_well=True)
+        return self.has_room() and self._first_safe(Packer.fill, self._packer, first_short_card) is not None
 
     def has_room(self) -> bool:
-        """Whether some placement fits, even if no split gives it."""
-        if self._floor(self._blocks) > sum(max(0, available) for available in self.available):
+        """Whether the packer finds a placement. A split that fits needs that, and more."""
+        if self._floor(self._blocks) > sum(max(0, available) for available in self._available):
             return False
-        empty = (self.costs.card(device, range(0)) for device in self._devices)
-        if any(cost and cost.total > available for cost, available in zip(empty, self.available, strict=True)):
+        when_empty = (self.costs.at_least(device, range(0)) for device in self._devices)
+        if any(cost and cost.total > available for cost, available in zip(when_empty, self._available, strict=True)):
             return False
-        return self.filled is not None
+        return self._packer.fill(self._available) is not None
 
-    @cached_property
-    def filled(self) -> Placement | None:
-        return self.packer.fill(self.available)
+    def seems_to_fit(self) -> bool:
+        """A fast guess at whether there is a `fullest`, from estimates."""
+        if len(self.costs.models) == 1:
+            return self._packer.by_estimate.fill(self._available) is not None
+        return self._first_safe(Packer.fill, self._packer.by_estimate, self._first_card_that_seems_short) is not None
 
     def judge(self, split: str) -> Verdict:
         return self._verdict(split, self.costs.encoding.replay(numbers_in(split, len(self._rooms)), self._rooms))
@@ -81,19 +78,13 @@ class LayerSplit:
     def outcome(self, landing: Landing) -> Outcome:
         costs, headroom = [], []
         for card, run in enumerate(runs(landing.placement, self._blocks.start)):
-            budget, own = self._budgets[card], self._cost(self.costs, card, run, landing.kernel)
-            if own and landing.leftovers:
-                size, peak_growth = landing.leftovers[card]
-                own = own._replace(persistent=own.persistent + size, temporary=own.temporary + peak_growth - size)
-            cost, room = budget.with_earlier_models(own), None
-            if cost is None and budget.short_when_empty:
-                room = -budget.short_when_empty
-            elif cost is not None:
-                room = budget.available + budget.held - cost.total - self._adjustment(run)
-                if landing.ceilings and run.stop != self._blocks.stop:  # the last card has to take the rest, or fail
-                    room = max(room, budget.available - landing.ceilings[card])
+            own = self.costs.card(self._devices[card], run, landing.kernel)
+            cost = self._budgets[card].with_earlier_models(_with_leftover(own, landing, card))
             costs.append(cost)
-            headroom.append(room)
+            if cost is None:
+                headroom.append(-self._budgets[card].short_when_empty or None)
+            else:
+                headroom.append(max(self._headroom(landing, card, run, own), self._headroom_by_trial(landing, card)))
         return Outcome(
             kernel=self.costs.models[landing.kernel].kernel,
             placement=landing.placement,
@@ -106,77 +97,110 @@ class LayerSplit:
     def _verdict(self, split: str, landings: Sequence[Landing]) -> Verdict:
         return Verdict(self.costs.member, self.costs.settings, split, tuple(map(self.outcome, landings)))
 
-    def _closest_miss(self) -> Verdict:
-        closest = self._from_packer(self.packer.closest(self.available))
-        verdict, even = self.ask_for(closest), self.outcome(Landing(closest))
-        # A loader that tries each block would push the whole shortfall onto the last card. That says little.
-        return verdict._replace(outcomes=(even,)) if self._by_trial and not even.fits else verdict
+    def _first_safe(
+        self, pack: Packing, packer: Packer, first_short_card: Callable[[Placement], int | None]
+    ) -> Placement | None:
+        """Where a proposal is not safe, a card that is short has to stop earlier, and we pack again.
 
-    @property
-    def _by_trial(self) -> bool:
-        return self.costs.models[0].kernel == "own"
+        That happens if another kernel or a trial puts more blocks on the card, or if a shorter context needs more.
+        """
+        while proposal := pack(packer, self._available):
+            placement = self._from_packer(proposal)
+            if (card := first_short_card(placement)) is None:
+                return placement
+            if not (run := runs(proposal)[card]):
+                break
+            packer = packer.stopping_before(card, run)
+        return None
+
+    def _first_short_card(self, placement: Placement, *, if_trials_go_well: bool = False) -> int | None:
+        """As `ask_for` would show it. A cost's look back is slow, so that waits until every card has passed without."""
+        _, landings = self.costs.encoding.ask_for(placement, self._rooms)
+        if if_trials_go_well:
+            landings = [landing for landing in landings if not landing.ceilings]
+        to_look_back = []
+        for card, run, landing in self._runs_by_card(landings):
+            cost = self.costs.at_least(self._devices[card], run, landing.kernel)
+            if cost is None or self._headroom_by_trial(landing, card) >= 0:
+                continue
+            if (headroom := self._headroom(landing, card, run, cost)) < 0:
+                return card
+            to_look_back.append((card, run, landing.kernel, cost.total + headroom))
+        for card, run, kernel, limit in to_look_back:
+            if not self.costs.is_within(self._devices[card], run, kernel, limit):
+                return card
+        if any(landing.short for landing in landings):  # the loader would find too little room on the last card
+            return placement.index(self._blocks.stop)
+        return None
+
+    def _first_card_that_seems_short(self, placement: Placement) -> int | None:
+        _, landings = self.costs.encoding.ask_for(placement, self._rooms)
+        for card, run, landing in self._runs_by_card(landings):
+            if run and self._headroom(landing, card, run, Cost(self.costs.estimate(run, landing.kernel))) < 0:
+                return card
+        return None
+
+    def _runs_by_card(self, landings: Sequence[Landing]) -> list[tuple[int, range, Landing]]:
+        each_runs = [(runs(landing.placement, self._blocks.start), landing) for landing in landings]
+        return [(card, own[card], landing) for card in range(len(self._devices)) for own, landing in each_runs]
+
+    def _headroom(self, landing: Landing, card: int, run: range, own: Cost | None) -> int:
+        return self._available[card] - self._need(card, run, _with_leftover(own, landing, card))
+
+    def _headroom_by_trial(self, landing: Landing, card: int) -> int:
+        """What is sure to be left on a card because the loader's trial has passed there."""
+        return self._available[card] - (landing.ceilings[card] if landing.ceilings else UNLIMITED)
+
+    def _closest_miss(self) -> Verdict:
+        closest = self._from_packer(self._packer.closest(self._available))
+        verdict = self.ask_for(closest)
+        if verdict.outcomes[0].placement == closest:
+            return verdict
+        # A loader that tries each block would move the whole shortfall to the last card, which says little of the rest.
+        as_proposed = self.outcome(Landing(closest))
+        return verdict if as_proposed.fits else verdict._replace(outcomes=(as_proposed,))
 
     def _by_strategy(self, packer: Packer, available: Sequence[int]) -> Placement | None:
         if self._policy.strategy == "speed":
             return packer.fastest_first(available, [budget.card.bandwidth or 0 for budget in self._budgets])
         if self._policy.strategy == "spread":  # every card gets at least one block with attention
-            blocks = self.costs.member.loader.blocks[self._offset :]
+            blocks = self.costs.member.loader.blocks[self._packer_offset :]
             attending = [index for index, block in enumerate(blocks) if block.has_cache] + [len(blocks)]
             return packer.spread(available, lambda start: attending[bisect_left(attending, start)] + 1)
         return packer.balanced(available)
 
-    def _made_safe(self, pack: Packing, packed: Placement | None) -> Verdict | None:
-        """Another kernel, or a trial, moves a split's boundaries. We hold back each card that could then overfill."""
-        packer, available = self.packer, list(self.available)
-        while packed:
-            verdict = self.ask_for(self._from_packer(packed))
-            if verdict.fits:
-                return verdict
-            before = packer, list(available)
-            for card, run in enumerate(runs(packed)):
-                short = -min(outcome.headroom[card] or 0 for outcome in verdict.outcomes)
-                if short <= 0 or not run:
-                    continue
-                need = packer.need(card, run.start, run.stop)
-                if self._by_trial and len(run) > 1 and packer.need(card, run.start, run.stop - 1) >= need:
-                    packer = packer.with_at_most(card, len(run) - 1)
-                else:
-                    available[card] = need - max(1, short // 2)
-            packed = pack(packer, available) if (packer, available) != before else None
-        return None
+    @cached_property
+    def _rooms(self) -> list[Room]:
+        return [budget.room(device) for budget, device in zip(self._budgets, self._devices, strict=True)]
 
     @cached_property
-    def packer(self) -> Packer:
-        def need(card: int, run: range, costs: Costs = self.costs) -> int:
-            budget = self._budgets[card]
-            cost = budget.with_earlier_models(self._cost(costs, card, run)) or Cost()
-            return cost.total - budget.held + self._adjustment(run)
-
-        blocks = self._blocks.stop - self._offset
-        estimate = self._for_packer(lambda card, run: self.costs.estimate(run) + self._adjustment(run))
-        if self._rough:
-            return Packer(blocks, estimate)
-        floors = [self._for_packer(lambda card, run: self._floor(run))]
-        settings = self.costs.settings
-        if self.costs.member.loader.can_cost_hastily(settings) and not settings.hastily:
-            floors.append(self._for_packer(partial(need, costs=self._costing.at(replace(settings, hastily=True)))))
-        return Packer(blocks, self._for_packer(need), estimate, floors)
+    def _packer(self) -> Packer:
+        return Packer(
+            self._blocks.stop - self._packer_offset,
+            need=self._for_packer(
+                lambda card, run: self._need(card, run, self.costs.at_least(self._devices[card], run))
+            ),
+            estimate=self._for_packer(lambda card, run: self.costs.estimate(run) + self._adjustment(run)),
+            floor=self._for_packer(lambda card, run: self._floor(run)),
+            swing=cache(lambda: self.costs.swing_between_runs(self._devices)),
+        )
 
     def _for_packer(self, bytes_for: Callable[[int, range], int]) -> Need:
         def need(card: int, start: int, stop: int) -> int:
             if self._has_ram_work and start == 0 and card > 0:
                 return NEVER
-            return bytes_for(card, range(max(start + self._offset, self._blocks.start), stop + self._offset))
+            offset = self._packer_offset
+            return bytes_for(card, range(max(start + offset, self._blocks.start), stop + offset))
 
         return need
 
-    def _from_packer(self, packed: Placement) -> Placement:
-        return tuple(stop + self._offset for stop in packed)
+    def _from_packer(self, proposal: Placement) -> Placement:
+        return tuple(stop + self._packer_offset for stop in proposal)
 
-    def _cost(self, costs: Costs, card: int, run: range, kernel: int = 0) -> Cost | None:
-        if self._rough:
-            return Cost(costs.estimate(run, kernel)) if run else None
-        return costs.card(self._devices[card], run, kernel)
+    def _need(self, card: int, run: range, own: Cost | None) -> int:
+        """What a run with this cost takes of the card's available memory. The earlier models' passes need room too."""
+        budget = self._budgets[card]
+        return (budget.with_earlier_models(own) or Cost()).total - budget.held + self._adjustment(run)
 
     def _floor(self, run: range) -> int:
         return self.costs.models[0].floor(run) + self._adjustment(run)
@@ -185,6 +209,13 @@ class LayerSplit:
         """What the policy adds to a run's cost."""
         added = self._policy.reserve_last if self._blocks.stop - 1 in run else 0
         if self._policy.fewer_bits:
-            weights = self._costing.quantized_weights_before
+            weights = self.costs.costing.quantized_weights_before
             added -= int(self._policy.fewer_bits * (weights[run.stop] - weights[run.start]) / 8)
         return added
+
+
+def _with_leftover(cost: Cost | None, landing: Landing, card: int) -> Cost | None:
+    if cost is None or not landing.leftovers:
+        return cost
+    size, peak_growth = landing.leftovers[card]
+    return cost._replace(persistent=cost.persistent + size, temporary=cost.temporary + peak_growth - size)

@@ -1,7 +1,7 @@
 """Runs of consecutive blocks on cards in a fixed order.
 
-Everything here rests on one property of costs: adding a block to a card never lowers its memory use. Then filling each
-card as far as it goes is never worse than stopping short, and the results are exact.
+Adding a block to a card hardly ever lowers its memory use. So filling each card as far as it goes is no worse than
+stopping short, and the searches are simple. Only `fill`, which decides whether anything fits, allows for exceptions.
 """
 
 from __future__ import annotations
@@ -20,29 +20,45 @@ Packing = Callable[["Packer", Sequence[int]], Placement | None]  # one of Packer
 
 
 class Packer:
-    def __init__(self, blocks: int, need: Need, estimate: Need | None = None, floors: Sequence[Need] = ()) -> None:
-        """`need` is slow. `estimate` is near it, and no floor is above it. Those two only make a search faster."""
-        self.blocks, self.need, self._bounds = blocks, need, (*floors, need)
-        self._by_estimate = Packer(blocks, estimate) if estimate else None
+    def __init__(
+        self,
+        blocks: int,
+        need: Need,
+        estimate: Need | None = None,
+        floor: Need | None = None,
+        swing: Callable[[], int] = lambda: 0,
+    ) -> None:
+        """`need` is slow. `estimate` is near it, and `floor` is never above it. Those two only make a search faster.
 
-    def with_at_most(self, card: int, blocks: int) -> Packer:
-        def capped(need: Need) -> Need:
+        `swing` gives the most by which a part of a run can need more than the whole run.
+        """
+        self.blocks, self.need, self._estimate, self._floor, self._swing = blocks, need, estimate, floor, swing
+        self.by_estimate = Packer(blocks, estimate) if estimate else self
+        self._unrestricted = self
+
+    def stopping_before(self, card: int, run: range) -> Packer:
+        """A packer that does not give `card` this run, or a longer one with the same start."""
+
+        def without_it(need: Need) -> Need:
             return lambda each, start, stop: (
-                NEVER if each == card and stop - start > blocks else need(each, start, stop)
+                NEVER if (each, start) == (card, run.start) and stop >= run.stop else need(each, start, stop)
             )
 
-        estimate = capped(self._by_estimate.need) if self._by_estimate else None
-        return Packer(self.blocks, capped(self.need), estimate, self._bounds[:-1])
+        estimate = self._estimate and without_it(self._estimate)
+        packer = Packer(self.blocks, without_it(self.need), estimate, self._floor, self._swing)
+        packer._unrestricted = self._unrestricted
+        return packer
 
     def holds(self, card: int, start: int, stop: int, limit: int) -> bool:
-        return all(bound(card, start, stop) <= limit for bound in self._bounds)
+        if self._floor and self._floor(card, start, stop) > limit:
+            return False
+        return self.need(card, start, stop) <= limit
 
     def fill(self, limits: Sequence[int]) -> Placement | None:
         """Each card as full as it gets. Like the strategies below, it gives None if no placement fits."""
-        stops = [0]
-        for card, limit in enumerate(limits[:-1]):
-            stops.append(self._furthest_stop(card, stops[-1], limit))
-        return (*stops[1:], self.blocks) if self._holds_the_rest(len(limits) - 1, stops[-1], limits[-1]) else None
+        if swing := self._swing():
+            return self._backtracking(limits, lambda start: start, swing)
+        return self._greedy(limits)
 
     def balanced(self, limits: Sequence[int]) -> Placement | None:
         """The fewest cards, and among those placements the one whose fullest card has the most headroom."""
@@ -60,11 +76,11 @@ class Packer:
 
         if placement := on_all_cards(self, limits):
             return self._with_most_headroom(limits, on_all_cards, placement, least_stop)
-        return self.closest(limits) if self.fill(limits) else None
+        return self.closest(limits) if self._greedy(limits) else None
 
     def fastest_first(self, limits: Sequence[int], speeds: Sequence[int]) -> Placement | None:
         """As little as possible on the slowest card, then on the next slowest, and so on."""
-        if not self.fill(limits):
+        if not self._greedy(limits):
             return None
         limits = list(limits)
         for card in sorted(range(len(limits)), key=lambda card: (speeds[card], -card)):
@@ -75,25 +91,31 @@ class Packer:
             for later in range(len(limits) - 1, card, -1):
                 stop = self._earliest_start(later, stop, limits[later])
             least = self.need(card, start, stop) if start < stop else -1  # no run holds within -1
-            if self.fill([*limits[:card], least, *limits[card + 1 :]]) and least < limits[card]:
+            if self._greedy([*limits[:card], least, *limits[card + 1 :]]) and least < limits[card]:
                 limits[card] = least
-        return self.fill(limits)
+        return self._greedy(limits)
 
     def closest(self, limits: Sequence[int]) -> Placement:
         """The placement whose fullest card has the most headroom, or is short by the least."""
         largest = limits.index(max(limits))
         all_on_largest = (0,) * largest + (self.blocks,) * (len(limits) - largest)
-        return self._with_most_headroom(limits, Packer.fill, all_on_largest)
+        return self._with_most_headroom(limits, Packer._greedy, all_on_largest)
+
+    def _greedy(self, limits: Sequence[int]) -> Placement | None:
+        stops = [0]
+        for card, limit in enumerate(limits[:-1]):
+            stops.append(self._furthest_stop(card, stops[-1], limit))
+        return (*stops[1:], self.blocks) if self._holds_the_rest(len(limits) - 1, stops[-1], limits[-1]) else None
 
     def _holds_the_rest(self, card: int, start: int, limit: int) -> bool:
         return start == self.blocks or self.holds(card, start, self.blocks, limit)
 
     def _furthest_stop(self, card: int, start: int, limit: int) -> int:
-        guess = self._by_estimate._furthest_stop(card, start, limit) if self._by_estimate else None
+        guess = self.by_estimate._furthest_stop(card, start, limit) if self._estimate else None
         return last_true(lambda stop: self.holds(card, start, stop, limit), start, self.blocks, guess)
 
     def _earliest_start(self, card: int, stop: int, limit: int) -> int:
-        guess = stop - self._by_estimate._earliest_start(card, stop, limit) if self._by_estimate else None
+        guess = stop - self.by_estimate._earliest_start(card, stop, limit) if self._estimate else None
         return stop - last_true(lambda length: self.holds(card, stop - length, stop, limit), 0, stop, guess)
 
     def _on_fewest_cards(self, limits: Sequence[int], most: int) -> Placement | None:
@@ -123,21 +145,35 @@ class Packer:
         for card, limit in enumerate(limits):
             if not any(self.need(card, *run) <= limit for run in shortest_runs):
                 return None
-        furthest_stop = cache(lambda card, start: self._furthest_stop(card, start, limits[card]))
+        return self._backtracking(limits, least_stop, swing=0)
+
+    def _backtracking(self, limits: Sequence[int], least_stop: Callable[[int], int], swing: int) -> Placement | None:
+        """Tries each card's stops from the furthest to `least_stop(start)`, while the later cards might finish."""
+        last = len(limits) - 1
 
         @cache
-        def can_finish(card: int, start: int) -> bool:
-            return start == self.blocks or (card < len(limits) and can_finish(card + 1, furthest_stop(card, start)))
+        def furthest_possible(card: int, start: int) -> int:
+            """One more block is over the limit by more than `swing`, so no longer run can hold."""
+            return self._unrestricted._furthest_stop(card, start, limits[card] + swing)
+
+        @cache
+        def might_finish(card: int, start: int) -> bool:
+            if card == last:
+                return self._unrestricted._holds_the_rest(card, start, limits[card] + swing)
+            return might_finish(card + 1, furthest_possible(card, start))
 
         @cache
         def from_card(card: int, start: int) -> Placement | None:
-            if card == len(limits):
-                return () if start == self.blocks else None
-            for stop in range(furthest_stop(card, start), least_stop(start) - 1, -1):
+            if card == last:
+                holds = least_stop(start) <= self.blocks and self._holds_the_rest(card, start, limits[card])
+                return (self.blocks,) if holds else None
+            for stop in range(furthest_possible(card, start), least_stop(start) - 1, -1):
+                if stop > start and not self.holds(card, start, stop, limits[card]):
+                    continue
+                if not might_finish(card + 1, stop):  # leaving still more for the others cannot help
+                    break
                 if (rest := from_card(card + 1, stop)) is not None:
                     return (stop, *rest)
-                if not can_finish(card + 1, stop):  # leaving still more for the others cannot help
-                    break
             return None
 
         return from_card(0, 0)
@@ -155,8 +191,8 @@ class Packer:
         def keeping(headroom: int) -> Placement | None:
             return pack(self, [limit - headroom for limit in limits])
 
-        if self._by_estimate:  # start near the answer, and go up one placement at a time
-            guess = self._by_estimate._with_most_headroom(limits, pack, best, least_stop)
+        if self._estimate:  # start near the answer, and go up one placement at a time
+            guess = self.by_estimate._with_most_headroom(limits, pack, best, least_stop)
             best = max(guess, best, key=lambda placement: self._headroom(limits, placement))
             while better := keeping(self._headroom(limits, best) + 1):
                 best = better

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from types import MappingProxyType
+from typing import NamedTuple
 
 from autosplit.common.units import MOST_TOKENS
 from autosplit.loaders.contract.layout import Placement
@@ -19,13 +20,25 @@ from autosplit.solver.verdict import Verdict
 _NO_SPLITS: Mapping[str, str] = MappingProxyType({})
 
 
+class _Arrangement(NamedTuple):
+    """One way to place the companions, and the search for the main model's split in what they leave."""
+
+    companions: tuple[Verdict, ...]
+    main: LayerSplit
+
+    @property
+    def companions_fit(self) -> bool:
+        return all(verdict.fits for verdict in self.companions)
+
+
 class Planner:
     def __init__(self, deployment: Deployment, budgets: Sequence[CardBudget], policy: Policy) -> None:
         self.deployment, self.budgets, self.policy = deployment, tuple(budgets), policy
         main, *companions = deployment.with_own_split
-        self.main_costing = Costing(main, deployment.components, len(budgets))
+        self._main_costing = Costing(main, deployment.components, len(budgets))
         self._companion_costings = [Costing(member, (), len(budgets)) for member in companions]
-        self._placed: dict[Settings, tuple[tuple[Verdict, ...], LayerSplit]] = {}
+        self._known: dict[Settings, list[_Arrangement]] = {}
+        self.longest_contexts: dict[Settings, int] = {}  # those that longest.py has found
 
     @property
     def loader(self) -> AnyLoader:
@@ -35,38 +48,47 @@ class Planner:
     def changed(self, budgets: Sequence[CardBudget] | None = None, policy: Policy | None = None) -> Planner:
         """The same deployment with other budgets or another policy. The costs that are known carry over."""
         twin = copy(self)
-        twin.budgets, twin.policy, twin._placed = tuple(budgets or self.budgets), policy or self.policy, {}
+        twin.budgets, twin.policy = tuple(budgets or self.budgets), policy or self.policy
+        twin._known, twin.longest_contexts = {}, {}
         return twin
 
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
-        companions, main = self._after_companions(settings)
+        companions, main = self._best_arrangement(settings)
         return main.best()._replace(companions=companions)
 
     def judge(
         self, settings: Settings, split: str | Placement, companion_splits: Mapping[str, str] = _NO_SPLITS
     ) -> Verdict:
         """A companion that has no split in `companion_splits`, by its role, is placed as in `plan`."""
-        companions, main = self._after_companions(settings, companion_splits)
+        if companion_splits:
+            companions, main = next(self._arrange(settings, companion_splits))
+        else:
+            companions, main = self._best_arrangement(settings)
         verdict = main.judge(split) if isinstance(split, str) else main.ask_for(split)
         return verdict._replace(companions=companions)
 
     def fits(self, settings: Settings) -> bool:
-        if any(budget.short_when_empty for budget in self.budgets) or settings.context > self.context_limit(settings):
-            return False
-        return self.has_room(settings) and self.main_split(settings).fullest is not None
+        return any(search.fullest for search in self._searches(settings))
+
+    def may_fit(self, settings: Settings) -> bool:
+        """The same as `fits`, except that a loader's trial is taken to stop where it most likely does."""
+        return any(search.may_fit() for search in self._searches(settings))
+
+    def seems_to_fit(self, settings: Settings) -> bool:
+        """A fast guess from estimates, which says where a search should look. It leaves out the companions."""
+        return self.main_alone(settings).seems_to_fit()
 
     def has_room(self, settings: Settings) -> bool:
-        """Whether some placement of the main model fits, even if no split gives it."""
-        companions, main = self._after_companions(settings)
-        return all(verdict.fits for verdict in companions) and main.has_room()
+        """Whether some placement of the main model's blocks has room, even if no split gives it."""
+        return any(search.has_room() for search in self._searches(settings))
 
-    def main_split(self, settings: Settings) -> LayerSplit:
-        return self._after_companions(settings)[1]
+    def main_alone(self, settings: Settings) -> LayerSplit:
+        return LayerSplit(self._main_costing.at(settings), self.budgets, self.policy)
 
     def costs(self, settings: Settings) -> list[Costs]:
         """Of each member that has a split, the main model's first."""
-        costings = self.main_costing, *self._companion_costings
+        costings = self._main_costing, *self._companion_costings
         return [costing.at(costing.member.settings(settings)) for costing in costings]
 
     def context_limit(self, settings: Settings) -> int:
@@ -74,36 +96,49 @@ class Planner:
         limits = [model.context_limit for costs in self.costs(settings) for model in costs.models]
         return min(limit for limit in (*limits, settings.cache_tokens, MOST_TOKENS) if limit)
 
-    def _after_companions(
-        self, settings: Settings, splits: Mapping[str, str] = _NO_SPLITS
-    ) -> tuple[tuple[Verdict, ...], LayerSplit]:
-        """The companions' verdicts, and the search for the main model's split in what they leave."""
-        if not splits and settings in self._placed:
-            return self._placed[settings]
-        verdicts, budgets = [], self.budgets
-        for costing in self._companion_costings:
-            search = LayerSplit(costing, costing.member.settings(settings), budgets, Policy())
-            split = splits.get(costing.member.role)
-            verdicts.append(search.judge(split) if split else _place_companion(search, budgets))
-            budgets = _budgets_after(verdicts[-1], budgets)
-        placed = tuple(verdicts), LayerSplit(self.main_costing, settings, budgets, self.policy)
-        if not splits:
-            self._placed[settings] = placed
-        return placed
+    def _searches(self, settings: Settings) -> list[LayerSplit]:
+        """For the main model's split, in each arrangement that does not already rule one out."""
+        if any(budget.short_when_empty for budget in self.budgets) or settings.context > self.context_limit(settings):
+            return []
+        return [each.main for each in self._arrangements(settings) if each.companions_fit]
+
+    def _best_arrangement(self, settings: Settings) -> _Arrangement:
+        """The first in which everything fits, or else the first of all."""
+        first, *others = self._arrangements(settings)
+        if not others:
+            return first
+        return next((each for each in (first, *others) if each.companions_fit and each.main.fullest), first)
+
+    def _arrangements(self, settings: Settings) -> list[_Arrangement]:
+        if settings not in self._known:
+            self._known[settings] = list(self._arrange(settings, _NO_SPLITS))
+        return self._known[settings]
+
+    def _arrange(
+        self, settings: Settings, splits: Mapping[str, str], placed: tuple[Verdict, ...] = ()
+    ) -> Iterator[_Arrangement]:
+        """Every way to go on from the companions that are `placed`, the preferred first."""
+        budgets = _budgets_after(placed[-1], self.budgets) if placed else self.budgets
+        if len(placed) == len(self._companion_costings):
+            yield _Arrangement(placed, LayerSplit(self._main_costing.at(settings), budgets, self.policy))
+            return
+        costing = self._companion_costings[len(placed)]
+        search = LayerSplit(costing.at(costing.member.settings(settings)), budgets, Policy())
+        split = splits.get(costing.member.role)
+        for verdict in [search.judge(split)] if split else _places_for_companion(search, budgets):
+            yield from self._arrange(settings, splits, (*placed, verdict))
 
 
-def _place_companion(search: LayerSplit, budgets: Sequence[CardBudget]) -> Verdict:
-    """Whole, on the slowest card that holds it, which leaves the fast ones to the main model. Or else it is split."""
+def _places_for_companion(search: LayerSplit, budgets: Sequence[CardBudget]) -> list[Verdict]:
+    """Whole on any card that holds it, or else split. Slow cards come first, to keep fast ones for the main model."""
     blocks, cards = search.costs.on_cards, [budget.card for budget in budgets]
-    for index in sorted(range(len(cards)), key=lambda i: (cards[i].bandwidth or 0, cards[i].total_bytes, -i)):
-        verdict = search.ask_for((blocks.start,) * index + (blocks.stop,) * (len(cards) - index))
-        if verdict.fits:
-            return verdict
-    return search.best()
+    slowest_first = sorted(range(len(cards)), key=lambda i: (cards[i].bandwidth or 0, cards[i].total_bytes, -i))
+    whole = (search.ask_for((blocks.start,) * i + (blocks.stop,) * (len(cards) - i)) for i in slowest_first)
+    return [verdict for verdict in whole if verdict.fits] or [search.best()]
 
 
 def _budgets_after(verdict: Verdict, budgets: Sequence[CardBudget]) -> tuple[CardBudget, ...]:
-    """Each card is charged with the costliest outcome on it."""
+    """Each card is charged with the costliest outcome on it, which includes the models before this one."""
     by_card = zip(*(outcome.costs for outcome in verdict.outcomes), strict=True)
     costliest = (max(filter(None, costs), key=lambda cost: cost.total, default=None) for costs in by_card)
     return tuple(budget._replace(earlier_models=cost) for budget, cost in zip(budgets, costliest, strict=True))

@@ -144,7 +144,7 @@ def test_a_second_gpus_is_named_beside_the_error_that_it_causes(cli, snapshot):
     assert result.status == 2 and "Only the last --gpus" in result.err
 
 
-def test_plan_and_doctor_accept_what_check_accepts_on_a_closer_look(cli, snapshot, tmp_path):
+def test_plan_and_doctor_accept_what_check_accepts_with_no_room_to_spare(cli, snapshot, tmp_path):
     model, log = snapshot("mistral-7b@16 fp16"), tmp_path / "error.log"
     options = ["--loader", "exllamav2", "--no-flash-attn", "--chunk", "512", "--context", "5000", "--json"]
     options += ["--platform", "linux", "--overhead", "300MB"]
@@ -152,8 +152,8 @@ def test_plan_and_doctor_accept_what_check_accepts_on_a_closer_look(cli, snapsho
     def judged(size):
         return cli("check", model, "--gpu-split", "24", "--gpus", f"{size}MB", *options).json
 
-    size = 7500 - judged(7500)["gpus"][0]["headroom_bytes"] // 2**20 + 4
-    assert judged(size)["fits"] and judged(size)["gpus"][0]["peak_bytes"] < judged(9000)["gpus"][0]["peak_bytes"]
+    size = 7500 - judged(7500)["gpus"][0]["headroom_bytes"] // 2**20
+    assert judged(size)["fits"] and not judged(size - 1)["fits"]
     assert cli("plan", model, "--gpus", f"{size}MB", *options).json["fits"]
     log.write_text("python server.py --gpu-split 24,1\nTraceback (most recent call last):\nRuntimeError: odd\n")
     report = cli("doctor", log, "--model", model, "--gpus", f"{size}MB,8GB", *options).json

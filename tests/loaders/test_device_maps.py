@@ -5,7 +5,9 @@ import pytest
 import autosplit
 from autosplit.adapters.recipe import map_lines
 from autosplit.api.request import read_request
+from autosplit.loaders.hf import cost
 from autosplit.loaders.split_text import parse_max_memory
+from autosplit.memory.allocator import PAGE
 from support.costs import cost_of
 
 CARDS = {"gpus": "2x3090", "platform": "linux", "context": 512}
@@ -132,12 +134,12 @@ def test_a_card_with_only_the_head_does_not_run_the_norm(snapshot):
 @pytest.mark.parametrize(
     ("recipe", "gpus", "least"),
     [
-        ("qwen3-32b gptq", "3x12GB", 14_976),
-        ("gemma-2-27b gptq", "11GB,11GB,6GB", 3072),
-        ("gemma-2-27b gptq", "6GB,24GB,8GB", 5184),
+        ("qwen3-32b gptq", "3x12GB", 14_848),
+        ("gemma-2-27b gptq", "11GB,11GB,6GB", 2944),
+        ("gemma-2-27b gptq", "6GB,24GB,8GB", 5120),
     ],
 )
-def test_the_longest_context_can_be_asked_for_even_where_packing_hides_its_placement(recipe, gpus, least, snapshot):
+def test_the_longest_context_can_be_asked_for(recipe, gpus, least, snapshot):
     model, options = snapshot(recipe), {"loader": "transformers", "gpus": gpus, "platform": "linux"}
     longest = autosplit.plan(model, **options).context
     assert longest >= least
@@ -145,12 +147,16 @@ def test_the_longest_context_can_be_asked_for_even_where_packing_hides_its_place
         assert autosplit.plan(model, context=context, **options).memory_max_context == longest
 
 
-def test_one_length_that_packs_badly_does_not_end_the_search(snapshot):
-    model, options = snapshot("gemma-2-27b gptq"), {"loader": "transformers", "gpus": "24GB", "platform": "linux"}
-    assert not autosplit.check(model, "24", context=4160, **options).fits
-    assert autosplit.plan(model, **options).context >= 4608
-
-
-def test_a_shorter_context_whose_placement_is_hidden_gets_that_of_the_longest(snapshot):
-    model, options = snapshot("gemma-2-27b gptq"), {"loader": "transformers", "gpus": "12GB,16GB", "platform": "linux"}
-    assert autosplit.plan(model, context=3875, **options).device_map == autosplit.plan(model, **options).device_map
+@pytest.mark.parametrize(
+    ("recipe", "loader"),
+    [("llama-13b@40 fp16", "transformers"), ("qwen3-32b awq", "gptqmodel"), ("gemma-2-27b gptq", "transformers")],
+)
+def test_expandable_segments_waste_no_more_than_is_assumed_where_their_replay_is_skipped(recipe, loader, snapshot):
+    request = read_request(snapshot(recipe), CARDS | {"loader": loader})
+    replays, run = request.loader._replays, range(len(request.loader.blocks))
+    runtime = request.loader._conditions(request.settings).runtime((8, 6))
+    weights = replays.weights.load(run, 0, False, None).memory.held
+    for context in (1000, 5000, 21000):
+        trace = replays._make_trace(runtime, replays.share_of(run), context)
+        in_pages = replays._need_with_expandable_segments(trace, run, 0) + 2 * PAGE
+        assert in_pages < weights + trace.peak_live + cost._MOST_IN_PAGES

@@ -29,7 +29,15 @@ def test_a_shrinking_replay_agrees_with_a_fresh_replay(seed):
 
 
 @pytest.mark.parametrize(
-    ("loader", "form"), [("exllamav2", "exl2"), ("transformers", "fp16"), ("autogptq", "gptq"), ("gptqmodel", "awq")]
+    ("loader", "form"),
+    [
+        ("exllama", "gptq"),
+        ("exllamav2", "exl2"),
+        ("exllamav3", "exl3"),
+        ("transformers", "fp16"),
+        ("autogptq", "gptq"),
+        ("gptqmodel", "awq"),
+    ],
 )
 @pytest.mark.parametrize("context", [16, 3000, 8000])
 def test_the_floor_is_below_the_cost(loader, form, context, snapshot):

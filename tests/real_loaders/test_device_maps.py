@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import autosplit
+from autosplit.loaders.contract.layout import Device, runs
 from support.checkpoints import GUANACO
 from support.costs import cost_of
 from support.rig.harness import layers_placed, machine_options, no_room, run_loader
@@ -71,11 +72,13 @@ def test_with_the_plans_variables_a_shorter_prompt_runs_too(case, folder_with_to
     """The prompt is the one that packs worst without them."""
     model = folder_with_tokenizer(case.recipe)
     plan, request = longest(case, model), case.request(model, **case.machine())
+    replays, conditions = request.loader._replays, request.loader._conditions(request.settings)
 
-    def room(context):
-        return request.planner.judge(request.settings_at(context), plan._origin.placement).shown.least_headroom
+    def need(context):
+        used = [run for run in runs(plan._origin.placement) if run]
+        return sum(replays.cost(conditions, Device(0, size=2**40), run, context).total for run in used)
 
-    worst = min((plan.context * share // 100 for share in range(90, 101)), key=room)
+    worst = max((plan.context * share // 100 for share in range(90, 101)), key=need)
     for name, value in plan.env.items():
         monkeypatch.setenv(name, value)
     report = case.run(replace(plan, context=worst), model, other_mib=no_room(plan))

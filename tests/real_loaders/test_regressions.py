@@ -3,7 +3,6 @@
 import pytest
 
 import autosplit
-from support.rig.harness import MIB
 from support.rig.random_cases import Case, a_miss_fails, run_tightly
 from tests.real_loaders.cases import sample
 from tests.real_loaders.regressions import REGRESSIONS
@@ -34,17 +33,9 @@ UNQUANTIZED = [
 
 
 @pytest.mark.parametrize(("name", "cards", "chunk", "context"), sample(UNQUANTIZED, 0))
-def test_check_follows_every_chunk_where_a_plan_keeps_spare_room(name, cards, chunk, context, folder):
+def test_an_unquantized_model_runs_in_exllamav2_with_most_of_its_chunks_left_untraced(
+    name, cards, chunk, context, folder
+):
     options = {"loader": "exllamav2", "flash_attn": False, "chunk": chunk, "strategy": "spread"}
     case = Case(name, folder(f"{name} fp16"), options, [24576] * cards, [0] * cards)
-    plan = autosplit.plan(case.model, context=context, **case.machine())
-
-    def judged(case):
-        return autosplit.check(case.model, plan.split, context=context, **case.machine())
-
-    full = case.with_more_used([23000] * cards)
-    tight = full.with_more_used([gpu.headroom_bytes // MIB for gpu in judged(full).gpus])
-    verdict = judged(tight)
-    assert verdict.fits and sum(g.peak_bytes for g in verdict.gpus) < sum(g.peak_bytes for g in plan.gpus)
-    assert tight.run(verdict)[0]
-    assert a_miss_fails(tight, verdict, 1)
+    assert run_tightly(case, autosplit.plan(case.model, context=context, **case.machine()))[0]

@@ -1,7 +1,9 @@
 """The solver against brute force."""
 
-from itertools import combinations_with_replacement
+import itertools
+import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,8 +19,8 @@ class Problem:
         self.blocks, self.budgets, self.speeds = blocks, [card[0] for card in cards], [card[2] for card in cards]
         self.fixed = [card[1] for card in cards]
         misleading = skew and (lambda card, start, stop: (stop - start) * skew)
-        self.packer = Packer(len(blocks), self.need, misleading, [self.weights] if skew else [])
-        stops = combinations_with_replacement(range(len(blocks) + 1), len(cards) - 1)
+        self.packer = Packer(len(blocks), self.need, misleading, self.weights if skew else None)
+        stops = itertools.combinations_with_replacement(range(len(blocks) + 1), len(cards) - 1)
         self.placements = [(*each, len(blocks)) for each in stops]
         self.fitting = [placement for placement in self.placements if self.room(placement) >= 0]
 
@@ -95,3 +97,20 @@ def test_a_guess_never_changes_a_search(edge, high, guess):
 def test_a_misleading_guide_never_changes_a_search(edge, low, span, seeming):
     found = last_true_learning(lambda value: value <= edge, lambda value: value <= seeming, low, low + span)
     assert found == min(max(edge, low), low + span)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_fill_is_exact_where_a_part_of_a_run_can_need_more_than_the_whole(seed):
+    draw, blocks, cards, swing = random.Random(seed), 9, 3, 25
+    noise = {run: draw.randint(0, swing) for run in itertools.combinations(range(blocks + 1), 2)}
+    limits = [draw.randint(25, 55) for _ in range(cards)]
+
+    def need(card, start, stop):
+        return 10 * (stop - start) + noise[start, stop]
+
+    def fits(placement):
+        return all(need(card, run.start, run.stop) <= limits[card] for card, run in enumerate(runs(placement)) if run)
+
+    placements = [(*stops, blocks) for stops in itertools.combinations_with_replacement(range(blocks + 1), cards - 1)]
+    packer = Packer(blocks, need, lambda card, start, stop: draw.randint(0, 60), swing=lambda: swing)
+    assert packer.fill(limits) == max(filter(fits, placements), default=None)

@@ -1,7 +1,7 @@
 """AutoGPTQ."""
 
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.hf import MAX_MEMORY
+from autosplit.loaders.hf import MAX_MEMORY, ROUND_CONTEXTS
 
 INFO = LoaderInfo(
     name="autogptq",
@@ -10,6 +10,7 @@ INFO = LoaderInfo(
     checked_releases=("0.7.1",),
     formats=("gptq",),
     options=frozenset(),
+    round_contexts=ROUND_CONTEXTS,
     split=MAX_MEMORY,
     default_chunk=0,
 )

@@ -59,24 +59,40 @@ def components_beside(run: range, components: Sequence[Component]) -> Cost:
 
 
 class CostModel(ABC):
-    """A loader's arithmetic for one model, one choice of settings and one attention kernel."""
+    """A loader's arithmetic for one model, one choice of settings and one attention kernel.
+
+    Its costs are those of exactly its context. The solver takes their peak over the shorter contexts too.
+    """
 
     kernel: str  # such as flash, xformers, sdpa or unfused
     cache_bytes_per_token: int
     context_limit: int | None = None  # the longest context that the loader's code can run, whatever the memory
     in_ram: tuple[Shard, ...] = ()  # what the settings leave in system RAM
+    covers_shorter_contexts: bool = False  # they cost exactly the same, so the solver need not look at them
+    margin_between_rounds: int = 0  # what a context may need beyond the round ones around it
 
     @abstractmethod
     def cost(self, device: Device, shards: tuple[Shard, ...]) -> Cost | None:
         """None for a card with no shards, unless the loader uses it all the same."""
 
     @abstractmethod
+    def packing_swing(self, device: Device, run: range) -> int:
+        """The most by which less work can cost more than this, because its tensors happen to pack worse.
+
+        Less work is a shorter context, or a part of the run.
+        """
+
+    def turning_points(self, device: Device) -> Sequence[int]:
+        """The contexts after which the cost falls by more than that, because the loader takes another path."""
+        return ()
+
+    @abstractmethod
     def estimate(self, run: range) -> int:
         """Near a card's cost, in constant time. It only tells the solver where to start looking."""
 
+    @abstractmethod
     def floor(self, run: range) -> int:
-        """Never above what these blocks cost, on one card or several. It lets the solver skip hopeless runs."""
-        return 0
+        """These blocks' weights and cache, or less. It lets the solver skip hopeless runs without a replay."""
 
     def kind_of(self, device: Device) -> Hashable:
         """Devices of one kind have the same costs, so the solver works them out once."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from autosplit.loaders.contract.layout import Device, Placement
@@ -69,9 +69,16 @@ def numbers_in(split: str, cards: int) -> list[float]:
     return numbers + [0.0] * (cards - len(numbers))
 
 
-def shortest_decimal(low: float, high: float) -> str:
+def last_listed(numbers: Sequence[float]) -> int:
+    """The last card that a split does not leave out."""
+    return max((card for card, number in enumerate(numbers) if number > 0), default=0)
+
+
+def shortest_decimal(low: float, high: float, is_acceptable: Callable[[float], bool] = lambda number: True) -> str:
     """From the middle half of the interval, so that a slightly different release of the loader still places alike."""
     middle, digits = (low + high) / 2, 0
-    while abs(round(middle, digits) - middle) > (high - low) / 4:
+    while (number := round(middle, digits)) != middle:
+        if abs(number - middle) <= (high - low) / 4 and is_acceptable(number):
+            break
         digits += 1
     return f"{middle:.{digits}f}"

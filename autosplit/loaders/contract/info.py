@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from autosplit.common.errors import OptionError
 from autosplit.common.text import listed
+from autosplit.loaders.contract.contexts import RoundContexts
 from autosplit.loaders.split_text import Given, Split, parse_split
 from autosplit.profiler.model.layers import MixerKind
 
@@ -49,11 +50,11 @@ class LoaderInfo(NamedTuple):
     checked_releases: tuple[str, ...]  # the first is assumed where none is installed
     formats: tuple[str, ...]  # its own first
     options: frozenset[str]  # those that it takes, of the options that not every loader takes
+    round_contexts: RoundContexts
     mixers: tuple[MixerKind, ...] = (MixerKind.FULL, MixerKind.SLIDING)
     caches: CacheTypes = CacheTypes()
     split: SplitSyntax = SplitSyntax()
     default_chunk: int = 2048  # 0 where a prompt is read in one pass
-    context_step: int = 1  # the loader rounds a context up to a multiple of this
     uses_torch: bool = True
     opens_first_card: bool = False  # it makes a CUDA context on GPU 0 even if it puts nothing there
     peer_fix: PeerFix = PeerFix()

@@ -106,11 +106,5 @@ class Loader(ABC, Generic[OwnSettings]):
     def notes(self, settings: OwnSettings, *, hosted: bool) -> Notes:
         """A `hosted` load is handed its settings, so its notes leave out how to make them."""
 
-    def can_cost_closely(self, settings: OwnSettings, kernel: str) -> bool:
-        return False
-
-    def can_cost_hastily(self, settings: OwnSettings) -> bool:
-        return False
-
 
 AnyLoader = Loader[Any]

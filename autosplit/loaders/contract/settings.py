@@ -31,8 +31,6 @@ class Settings:
     gpu_layers: int | None = None  # the last so many blocks are on the cards. None for all
     cpu_moe: int = 0  # the first so many layers keep their experts in system RAM
     draft_tokens: int = 0  # guessed ahead in one step of speculative decoding
-    closely: bool = False  # costs are worked out in full, where that is too slow for a search
-    hastily: bool = False  # costs leave out a slow part that seldom decides, so they may be too low
 
     @property
     def tokens_cached(self) -> int:

@@ -8,9 +8,10 @@ from functools import lru_cache
 from autosplit.common.units import round_up
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
-from autosplit.loaders.exllama.forward import ExLlamaPasses
+from autosplit.loaders.exllama.forward import SDPA_ROWS, ExLlamaPasses
 from autosplit.loaders.exllama.weights import ExLlamaWeights
 from autosplit.loaders.exllama_shared.attention import RotaryTables, repeated_keys_at_full_context
+from autosplit.loaders.exllama_shared.prompt import PACKING_SWING, last_chunk_margin
 from autosplit.loaders.exllama_shared.settings import ExLlamaSettings
 from autosplit.memory.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator
 from autosplit.profiler.model.spec import ModelSpec
@@ -27,6 +28,7 @@ class ExLlamaCosts(WholeBlockCostModel):
         self._layer_cache = 4 * settings.tokens_cached * model.layers[0].kv_width
         self._tables = RotaryTables.of(settings.context, model.dimensions.head_dim)
         self.cache_bytes_per_token = model.cache_bytes_per_token or 0
+        self.margin_between_rounds = last_chunk_margin(settings.context, settings.chunk)
         self.ram_bytes = 2 * model.embedding.inputs * model.embedding.outputs
         self.context_limit = settings.chunk**2  # beyond max_attention_size, `forward` would take chunks of no tokens
 
@@ -62,14 +64,23 @@ class ExLlamaCosts(WholeBlockCostModel):
             margin=max(0, run_peak + passes.margin - peak),
         )
 
+    def packing_swing(self, device: Device, run: range) -> int:
+        return PACKING_SWING
+
+    def turning_points(self, device: Device) -> list[int]:
+        """Beyond this, chunks are too short for SDPA. The trace of a long prompt may skip the last that use it."""
+        return [self._settings.chunk**2 // SDPA_ROWS]
+
     def estimate(self, run: range) -> int:
-        weights, layers = self._weights.stream.nbytes(run), len(self._layers_in(run))
-        if not layers:
-            return weights
+        if not self._layers_in(run):
+            return self.floor(run)
         working = sum(self._buffers()) + 2 * repeated_keys_at_full_context(self._model.dimensions, self._settings)
         if self.kernel == "unfused":
             working += 4 * self._model.dimensions.heads * self._settings.chunk**2
-        return weights + layers * self._layer_cache + working
+        return self.floor(run) + working
+
+    def floor(self, run: range) -> int:
+        return self._weights.stream.nbytes(run) + len(self._layers_in(run)) * self._layer_cache
 
     def _layers_in(self, run: range) -> range:
         return range(run.start, min(run.stop, len(self._model.layers)))

@@ -14,7 +14,7 @@ from autosplit.memory import kernels
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.spec import Dimensions
 
-_SDPA_ROWS = 8  # `sdp_thd`: shorter chunks use plain matmuls
+SDPA_ROWS = 8  # `sdp_thd`: shorter chunks use plain matmuls
 _ANSWER_TOKENS = 200  # what the web UI of 2023 keeps free after a prompt (its default max_new_tokens)
 _LAYERS_TRACED = 4  # after the first layer, the hidden state rotates through three places
 
@@ -69,7 +69,7 @@ class ExLlamaPasses(NamedTuple):
         trace.matmul()
         trace.free(trace.allocate(sizes.new_keys), trace.allocate(sizes.new_keys))  # they are copied into the cache
         keys, values = trace.allocate(sizes.repeated_keys), trace.allocate(sizes.repeated_keys)
-        if sizes.chunk.length < _SDPA_ROWS:
+        if sizes.chunk.length < SDPA_ROWS:
             output = trace.replace(trace.replace(trace.allocate(sizes.scores), sizes.scores), sizes.queries)
         elif self.kernel == "unfused" and (masked or self._has_odd_heads):
             output = kernels.half_math_attention(trace, sizes.queries, sizes.all_keys, sizes.scores)

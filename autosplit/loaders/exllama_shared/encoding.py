@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from autosplit.common.units import GIB
-from autosplit.loaders.contract.encoding import Encoding, Landing, Room, shortest_decimal
+from autosplit.loaders.contract.encoding import Encoding, Landing, Room, last_listed, shortest_decimal
 from autosplit.loaders.contract.layout import Placement, runs
 
 
@@ -25,42 +26,38 @@ class Accounting:
     def __init__(self, blocks: Sequence[Sequence[Item]], per_card: int = 0) -> None:
         """A block lands where its largest item does. Its other items are norms and the like."""
         self._per_card = per_card
+        self._charges: dict[int, list[float]] = {}
         self._items = [item for block in blocks for item in block]
-        self._first_items, self._largest_items = [0], []
+        self.first_items, self._largest_items = [0], []
         for block in blocks:
-            self._largest_items.append(self._first_items[-1] + block.index(max(block)))
-            self._first_items.append(self._first_items[-1] + len(block))
+            self._largest_items.append(self.first_items[-1] + block.index(max(block)))
+            self.first_items.append(self.first_items[-1] + len(block))
 
     def land(self, numbers: Sequence[float]) -> Landing:
         stops, position = [], 0  # in items
         for number in numbers:
-            position += sum(1 for charge in self._charges(position) if charge <= number * GIB)
+            position += bisect_right(self.charges(position), number * GIB)
             stops.append(position)
         short = 0.0
         if position < len(self._items):  # the loader refuses, and we show the rest on the last card that is listed
-            last = max((card for card, number in enumerate(numbers) if number > 0), default=0)
-            short = self._charges(stops[last - 1] if last else 0)[-1] - numbers[last] * GIB
+            last = last_listed(numbers)
+            short = self.charges(stops[last - 1] if last else 0)[-1] - numbers[last] * GIB
             stops[last:] = [len(self._items)] * (len(stops) - last)
-        return Landing(tuple(sum(1 for item in self._largest_items if item < stop) for stop in stops), short)
+        return Landing(tuple(bisect_left(self._largest_items, stop) for stop in stops), short)
 
-    def number_for(self, run: range, room: Room) -> str:
-        first = self._first_items[run.start]
-        charges, count = self._charges(first), self._first_items[run.stop] - first
-        if not count:
-            return "0"
-        if count < len(charges):
-            return shortest_decimal(charges[count - 1] / GIB, charges[count] / GIB)
-        # The last number moves nothing. It only has to be large enough.
-        return str(max(round(room.total / GIB), math.floor(charges[-1] / GIB) + 1))
-
-    def _charges(self, first: int) -> list[float]:
+    def charges(self, first: int) -> list[float]:
         """What counts against a card's number after each item, if the card starts with item `first`."""
-        charges, total, scratch, attention = [], self._per_card, 0.0, 0.0
-        for item in self._items[first:]:
-            total += item.footprint
-            scratch, attention = max(scratch, item.scratch), max(attention, item.attention)
-            charges.append(total + scratch + attention)
-        return charges
+        if first not in self._charges:
+            charges, total, scratch, attention = [], self._per_card, 0.0, 0.0
+            for item in self._items[first:]:
+                total += item.footprint
+                if item.scratch > scratch:
+                    scratch = item.scratch
+                if item.attention > attention:
+                    attention = item.attention
+                charges.append(total + scratch + attention)
+            self._charges[first] = charges
+        return self._charges[first]
 
 
 class FillInOrder(Encoding):
@@ -69,7 +66,31 @@ class FillInOrder(Encoding):
         self._by_kernel = by_kernel
 
     def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
-        return ",".join(map(self._by_kernel[0].number_for, runs(placement), rooms))
+        planned, numbers = self._by_kernel[0], []
+        positions = [0] * len(self._by_kernel)  # the item with which the next card starts, under each kernel
+        for run, room in zip(runs(placement), rooms, strict=True):
+            charges = [each.charges(position) for each, position in zip(self._by_kernel, positions, strict=True)]
+            numbers.append(_number_for(planned.first_items[run.stop] - planned.first_items[run.start], charges, room))
+            taken = (bisect_right(each, float(numbers[-1]) * GIB) for each in charges)
+            positions = [position + count for position, count in zip(positions, taken, strict=True)]
+        return ",".join(numbers)
 
     def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
         return [each.land(numbers)._replace(kernel=kernel) for kernel, each in enumerate(self._by_kernel)]
+
+
+def _number_for(items: int, charges_by_kernel: Sequence[Sequence[float]], room: Room) -> str:
+    """The number with which a card takes so many items under the first kernel."""
+    charges = charges_by_kernel[0]
+    if not items:
+        return "0"
+    if items == len(charges):  # the last number moves nothing, and only has to be large enough
+        return str(max(round(room.total / GIB), math.floor(charges[-1] / GIB) + 1))
+    # Under every kernel it lands as the middle of the interval does. How it happens to round then changes nothing.
+    low, high = charges[items - 1], charges[items]
+    landings = [bisect_right(each, (low + high) / 2) for each in charges_by_kernel]
+
+    def lands_alike(number: float) -> bool:
+        return [bisect_right(each, number * GIB) for each in charges_by_kernel] == landings
+
+    return shortest_decimal(low / GIB, high / GIB, lands_alike)

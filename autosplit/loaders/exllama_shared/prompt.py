@@ -11,12 +11,15 @@ from autosplit.memory.trace import Trace
 
 # How many chunks are traced one by one. More would make a cost tighter by about one segment, and slower to work out.
 MOST_CHUNKS = 48
-MOST_FRAGMENTING_CHUNKS = 16
-MOST_CLOSE_CHUNKS = 128
+MOST_FRAGMENTING_CHUNKS = 16  # where the pass may fragment, each chunk takes many replays
+MOST_WINDOWED_CHUNKS = 128  # with unfused attention and a window, skipping any costs a very large margin
 _FIRST_CHUNKS = 4  # which are kept of a prompt that has too many
 
 # The margin for steps that a trace skips. In any of them, a tensor can end up alone in a segment of either pool.
 SKIPPED_STEPS_MARGIN = SHARED_SEGMENT + SMALL_SEGMENT
+
+# The weights, the cache, the rotary tables and the passes can each end in one more segment that is almost empty.
+PACKING_SWING = 4 * SKIPPED_STEPS_MARGIN
 
 
 class Chunk(NamedTuple):
@@ -36,6 +39,11 @@ class Prompt(NamedTuple):
 def longest_chunk(past: int, chunk: int) -> int:
     """Both loaders' `forward` keeps length * (past + length) within max_attention_size, which is chunk squared."""
     return max(1, math.floor((math.sqrt(past**2 + 4 * chunk**2) - past) / 2))
+
+
+def last_chunk_margin(context: int, chunk: int) -> int:
+    """A prompt of several chunks may end in one of any length, whose tensors can strand a segment of either pool."""
+    return SKIPPED_STEPS_MARGIN if context > chunk else 0
 
 
 def full_prompt(context: int, chunk: int, *, shrinking: bool, most: int, window: int = 0) -> Prompt:

@@ -1,6 +1,7 @@
 """ExLlamaV2."""
 
 from autosplit.loaders.contract.info import CacheTypes, LoaderInfo
+from autosplit.loaders.exllama_shared import ROUND_CONTEXTS
 
 INFO = LoaderInfo(
     name="exllamav2",
@@ -11,5 +12,6 @@ INFO = LoaderInfo(
     options=frozenset({"chunk", "cache_tokens", "draft", "vision"}),
     caches=CacheTypes(("fp16", "q8", "fp8", "q6", "q4")),
     opens_first_card=True,  # stloader.py synchronizes the current device after every tensor
+    round_contexts=ROUND_CONTEXTS,
     smaller_format="an EXL2 quantization",
 )

@@ -6,12 +6,13 @@ The weights and the cache are on two CUDA streams, and PyTorch keeps a pool of s
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllama_shared.attention import repeated_keys_at_full_context
-from autosplit.loaders.exllama_shared.prompt import SKIPPED_STEPS_MARGIN
+from autosplit.loaders.exllama_shared.prompt import PACKING_SWING, SKIPPED_STEPS_MARGIN, last_chunk_margin
 from autosplit.loaders.exllama_shared.settings import ExLlamaSettings
 from autosplit.loaders.exllamav2.forward import V2Card, V2Model, prepare_card, workload
 from autosplit.loaders.exllamav2.releases import FULL_CHUNK_KERNELS
@@ -41,16 +42,18 @@ class V2Costs(WholeBlockCostModel):
         self._model = V2Model(model.dimensions, weights.family, weights.window, model.family.parallel_block)
         self._scratch = weights.scratch_buffers(settings.chunk * settings.batch)
         self._cached_elements = settings.tokens_cached * model.layers[0].kv_width  # of one layer's keys
+        self._layer_cache = self._cached_elements * sum(_CACHE_TENSORS[settings.cache]) // 16
         self.cache_bytes_per_token = (
             len(model.layers) * model.layers[0].kv_width * sum(_CACHE_TENSORS[settings.cache]) // 16
         )
+        self.margin_between_rounds = last_chunk_margin(settings.context, settings.chunk)
         self.ram_bytes = 2 * model.embedding.inputs * model.embedding.outputs
         limits = [model.positions.outputs] if model.positions else []
         if kernel not in FULL_CHUNK_KERNELS:
             limits.append(settings.chunk**2)  # beyond max_attention_size, model.forward would take chunks of no tokens
         self.context_limit = min(limits, default=None)
 
-    @property
+    @cached_property
     def chat_fragmentation(self) -> int:
         return 0 if self.kernel == "flash" else repeated_keys_at_full_context(self._model.dimensions, self._settings)
 
@@ -106,18 +109,20 @@ class V2Costs(WholeBlockCostModel):
         persistent = peak(0) + side_pool + small_pools - weights - sum(cache)
         return Cost(weights, sum(cache), persistent, margin=margin)
 
+    def packing_swing(self, device: Device, run: range) -> int:
+        return PACKING_SWING
+
     def estimate(self, run: range) -> int:
         working = max(self._scratch[run.start], self._scratch[run[-1]], self._scratch[min(run.start + 1, run[-1])])
         working += 4 * self._settings.context * self._model.dimensions.head_dim
-        if caches := self._weights.caches_in(run):
-            sixteenths = caches * sum(_CACHE_TENSORS[self._settings.cache])
+        if self._weights.caches_in(run):
+            working += 2 * self.chat_fragmentation
             if self._settings.cache != "fp16":
-                sixteenths += sum(_CACHE_TENSORS["fp16"])
-            working += self._cached_elements * sixteenths // 16 + 2 * self.chat_fragmentation
-        return self._weights.nbytes(run) + working
+                working += self._cached_elements * sum(_CACHE_TENSORS["fp16"]) // 16
+        return self.floor(run) + working
 
     def floor(self, run: range) -> int:
-        return self._weights.main.nbytes(run) + sum(self._cache_tensors(run))
+        return self._weights.nbytes(run) + self._weights.caches_in(run) * self._layer_cache
 
     def _cache_tensors(self, run: range) -> list[int]:
         tensors = _CACHE_TENSORS[self._settings.cache] * self._weights.caches_in(run)

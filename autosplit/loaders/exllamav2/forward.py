@@ -50,8 +50,8 @@ def workload(model: V2Model, settings: Settings, kernel: str, card: V2Card) -> W
         most = _MOST_FLASH_CHUNKS
     elif not may_fragment:
         most = prompt.MOST_CHUNKS
-    elif quantized or settings.closely:
-        most = prompt.MOST_CLOSE_CHUNKS
+    elif quantized:
+        most = prompt.MOST_WINDOWED_CHUNKS
     else:
         most = prompt.MOST_FRAGMENTING_CHUNKS
     shrinking = kernel not in FULL_CHUNK_KERNELS

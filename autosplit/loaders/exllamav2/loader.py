@@ -70,10 +70,6 @@ class ExLlamaV2(Loader[ExLlamaSettings]):
             chat_fragmentation=self.cost_models(settings)[0].chat_fragmentation,
         )
 
-    def can_cost_closely(self, settings: ExLlamaSettings, kernel: str) -> bool:
-        body = (sublayer for module in self._weights.modules[:-1] for sublayer in module.sublayers)
-        return kernel != "flash" and not all(sublayer.quantized for sublayer in body)
-
     @cached_property
     def _vision(self) -> Component:
         return Component(block=0, cost=vision_cost(vision_tower_of(self.model)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from autosplit.common.units import PAGE_TOKENS
+from autosplit.loaders.contract.contexts import RoundContexts
 from autosplit.loaders.contract.info import CacheTypes, LoaderInfo, PeerFix
 from autosplit.profiler.model.layers import MixerKind
 
@@ -34,7 +35,7 @@ INFO = LoaderInfo(
     caches=CacheTypes(
         ("fp16", "q8", "q6", "q4"), _quantized_cache, "fp16, q2 to q8, or keys and values apart as in q8_q4"
     ),
-    context_step=PAGE_TOKENS,
+    round_contexts=RoundContexts(PAGE_TOKENS, PAGE_TOKENS),
     peer_fix=PeerFix(env={"EXLLAMA_NO_P2P_COPY": "1"}),
     smaller_format="an EXL3 quantization",
     webui_flags=("--ctx-size", "--cache-type"),

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
-from autosplit.common.units import MIB, PAGE_TOKENS
+from autosplit.common.units import MIB, PAGE_TOKENS, round_up
 from autosplit.hardware.generations import multiprocessors
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
@@ -24,6 +25,11 @@ from autosplit.profiler.model.vision import VisionTower
 
 EXTENSION_BYTES = 38 * MIB  # outside PyTorch: just over 4 MiB of locks, and two workspaces (exl3_devctx.cu)
 _TYPICAL_SLAB_WASTE = 128 * MIB  # for estimates only
+
+
+class _PassBytes(NamedTuple):
+    reserved: int
+    largest_segment: int
 
 
 class V3Blocks:
@@ -76,6 +82,7 @@ class V3Costs(WholeBlockCostModel):
 
     def __init__(self, blocks: V3Blocks, settings: V3Settings, *, expandable: bool) -> None:
         self.blocks, self.settings, self.expandable = blocks, settings.in_whole_pages(), expandable
+        self.covers_shorter_contexts = settings.cache_tokens is not None  # the cache decides, and it stays
         slots = settings.state_slots or settings.batch
         self._cache = CacheSize(settings.cache, self.settings.tokens_cached, slots, settings.draft_tokens)
         self._caches_before = blocks.caches_before(self._cache)
@@ -89,21 +96,33 @@ class V3Costs(WholeBlockCostModel):
         persistent = resting + EXTENSION_BYTES - SMALL_TENSORS_MARGIN - weights - cache
         return Cost(weights, cache, persistent, temporary=peak - resting, margin=SMALL_TENSORS_MARGIN)
 
+    def packing_swing(self, device: Device, run: range) -> int:
+        """With fixed segments, the largest temporary may need one of its own, or fit into a hole."""
+        if self.expandable:
+            return PAGE
+        return self._passes(device, run).largest_segment + PAGE
+
     def estimate(self, run: range) -> int:
         model, setup = self.blocks.model, self._setup(Device(0))
-        one_pass = _pass_bytes(model, (self.blocks.layers[-1],), setup, setup.chunk, 1)
-        return self._weights(run) + self._caches(run) + one_pass + model.release.kept_free + _TYPICAL_SLAB_WASTE
+        one_pass = _pass_bytes(model, (self.blocks.layers[-1],), setup, setup.chunk, 1).reserved
+        return self.floor(run) + one_pass + model.release.kept_free + _TYPICAL_SLAB_WASTE
+
+    def floor(self, run: range) -> int:
+        return self._weights(run) + self._caches(run)
 
     def trial(self, card: Device, run: range) -> TrialResult:
         return self.blocks.trial(self._setup(card), run.start).after(len(run))
 
     def running(self, card: Device, run: range, other_pass: int = 0) -> int:
         """Reserved at the worst moment of a full context, or of another model's pass that needs `other_pass`."""
-        context = min(self.settings.context, self._cache.tokens)
+        return self._resting(card, run) + max(self._passes(card, run).reserved, other_pass)
+
+    def _passes(self, card: Device, run: range) -> _PassBytes:
+        """For prompts that fill the cache, so the cost is the same for every context that this cache holds."""
+        context = max(self._cache.tokens // self.settings.batch, round_up(self.settings.context, PAGE_TOKENS))
         sequences = max(self.settings.batch, min(self.settings.sequences, self._cache.tokens // PAGE_TOKENS))
         shapes = self.blocks.distinct_shapes(run)
-        own_pass = _pass_bytes(self.blocks.model, shapes, self._setup(card), context, max(sequences, TRIAL_LOGITS))
-        return self._resting(card, run) + max(own_pass, other_pass)
+        return _pass_bytes(self.blocks.model, shapes, self._setup(card), context, max(sequences, TRIAL_LOGITS))
 
     def _resting(self, card: Device, run: range) -> int:
         """Reserved between passes."""
@@ -123,7 +142,9 @@ class V3Costs(WholeBlockCostModel):
 
 
 @lru_cache(maxsize=512)
-def _pass_bytes(model: V3Model, shapes: tuple[BlockShape, ...], setup: CardSetup, context: int, logit_rows: int) -> int:
+def _pass_bytes(
+    model: V3Model, shapes: tuple[BlockShape, ...], setup: CardSetup, context: int, logit_rows: int
+) -> _PassBytes:
     """What the last chunk of a full prompt reserves, and then a step of generation."""
     staged = model.release.staged_tokens(context, setup.cache.tokens) if setup.cache.quantized_tokens else 0
     trace, layers = Trace(), [shape for shape in shapes if isinstance(shape, LayerShape)]
@@ -137,12 +158,13 @@ def _pass_bytes(model: V3Model, shapes: tuple[BlockShape, ...], setup: CardSetup
             trace.free(state)
     if isinstance(shapes[-1], Matrix):
         V3Pass(model, trace, logit_rows, keys=context, staged=staged).head(shapes[-1], logit_rows)
+    largest = segment_for(trace.largest)
     if setup.expandable:  # one page more, for the ends of the gaps that the pass uses
-        return trace.play(ExpandableAllocator()) + PAGE
+        return _PassBytes(trace.play(ExpandableAllocator()) + PAGE, largest)
     # PyTorch keeps idle segments to itself, and the extension allocates its buffers only at the first generated token.
     # Sizes that vary from chunk to chunk can strand the largest segment.
     sizes_vary = staged or any(shape.expert for shape in layers)
-    return trace.play(Allocator()) + (segment_for(trace.largest) if sizes_vary else PAGE) + SMALL_SEGMENT
+    return _PassBytes(trace.play(Allocator()) + (largest if sizes_vary else PAGE) + SMALL_SEGMENT, largest)
 
 
 def vision_cost(tower: VisionTower, slab_limit: int, *, expandable: bool) -> Cost:

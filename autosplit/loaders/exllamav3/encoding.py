@@ -8,7 +8,15 @@ from typing import Literal
 
 from autosplit.common.units import GIB, MIB, round_up
 from autosplit.loaders.contract.cost import Component, Cost, components_beside
-from autosplit.loaders.contract.encoding import UNLIMITED, Encoding, Landing, Leftover, Room, shortest_decimal
+from autosplit.loaders.contract.encoding import (
+    UNLIMITED,
+    Encoding,
+    Landing,
+    Leftover,
+    Room,
+    last_listed,
+    shortest_decimal,
+)
 from autosplit.loaders.contract.layout import Placement, runs
 from autosplit.loaders.exllamav3.cost import EXTENSION_BYTES, V3Costs
 from autosplit.loaders.exllamav3.trial import Bound, TrialResult
@@ -48,7 +56,7 @@ class TrialEncoding(Encoding):
             if stops[-1] == self._blocks:
                 return Landing(stops)
             # The loader gives up. We show the rest on the last card that is listed.
-            last = max((card for card, number in enumerate(numbers) if number > 0), default=0)
+            last = last_listed(numbers)
             rest = range(stops[last - 1] if last else 0, self._blocks)
             short = self._short(rest, numbers[last], rooms[last]._replace(usable=UNLIMITED), "most")
             return Landing((*stops[:last], *[self._blocks] * (len(stops) - last)), max(0, short))
@@ -76,8 +84,7 @@ class TrialEncoding(Encoding):
         # Too small for one more block, and within the card's budget, so that it is safe even if the loader takes that.
         one_more, counted = self._trial(range(run.start, run.stop + 1), room), self._counted_before(run, room, "least")
         high = min(one_more.least.reserved, room.budget - self._beyond_trial(run, room))
-        can_avoid_leftover = (one_more.leaves_slabs_from + counted) / GIB > low + _NARROWEST_INTERVAL
-        if can_avoid_leftover and self._leftover(run, high, room).peak_growth:
+        if self._leftover(run, high, room).peak_growth:  # a lower number leaves fewer slabs, or none
             high = one_more.leaves_slabs_from
         return shortest_decimal(low, max((high + counted) / GIB, low + _NARROWEST_INTERVAL))
 
@@ -132,9 +139,9 @@ class TrialEncoding(Encoding):
             in_trial = self._most_reserved(run, number, room, self._release.kept_free)
             return in_trial + self._beyond_trial(run, room) + leftover.size
 
-        return landing._replace(
-            ceilings=tuple(map(ceiling, runs(landing.placement), numbers, rooms, landing.leftovers))
-        )
+        ceilings = list(map(ceiling, runs(landing.placement), numbers, rooms, landing.leftovers))
+        ceilings[last_listed(numbers)] = UNLIMITED  # it is given the rest whether or not that passes
+        return landing._replace(ceilings=tuple(ceilings))
 
     def _trial(self, run: range, room: Room) -> TrialResult:
         return self._costs.trial(room.device, run)

@@ -1,7 +1,7 @@
 """GPTQModel."""
 
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.hf import MAX_MEMORY
+from autosplit.loaders.hf import MAX_MEMORY, ROUND_CONTEXTS
 
 INFO = LoaderInfo(
     name="gptqmodel",
@@ -10,6 +10,7 @@ INFO = LoaderInfo(
     checked_releases=("7.3.4",),
     formats=("gptq", "awq"),
     options=frozenset(),
+    round_contexts=ROUND_CONTEXTS,
     split=MAX_MEMORY,
     default_chunk=0,
 )

@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autosplit.common.units import KIB, round_up
-from autosplit.loaders.hf.model import HfLayer
-from autosplit.loaders.hf.operations import Operations
+from autosplit.loaders.hf.model import HfLayer, HfModel
+from autosplit.loaders.hf.operations import Operations, Runtime
 from autosplit.loaders.hf.releases import Rotary
 from autosplit.memory import kernels
 from autosplit.memory.trace import NO_TENSOR
 
 SMALLEST_TRACED = 128 * KIB  # smaller temporaries fit into the small segment that the load leaves
 _COMPUTES_ROTARY = ("llama", "gemma")  # in a layer of its own. Other model types look it up in a stored table
+
+
+def can_use_flash(model: HfModel, runtime: Runtime) -> bool:
+    """Whether PyTorch's SDPA may choose its flash kernel."""
+    return runtime.torch_has_flash and model.item == 2 and model.dimensions.head_dim <= kernels.LARGEST_FLASH_HEAD
 
 
 class LayerStates:
@@ -195,15 +200,12 @@ class AttentionOperations:
         is_grouped = layer.attention.kv_width < layer.query_width
         stays_grouped = is_grouped and model.release.leaves_keys_grouped and not mask and self._kernel == "sdpa"
         repeated = [trace.allocate(all_keys), trace.allocate(all_keys)] if is_grouped and not stays_grouped else []
-        can_use_flash = (
-            ops.runtime.torch_has_flash and model.item == 2 and dimensions.head_dim <= kernels.LARGEST_FLASH_HEAD
-        )
         # Only PyTorch's flash kernel takes grouped keys or heads of an odd size, and it takes no mask.
         needs_flash = stays_grouped or dimensions.head_dim % kernels.ALIGNMENT != 0
         weights = NO_TENSOR
         if self._kernel == "unfused":
             result, weights = self._eager(output)
-        elif needs_flash and (mask or not can_use_flash):
+        elif needs_flash and (mask or not can_use_flash(model, ops.runtime)):
             grouped_keys, scores = (
                 all_keys * dimensions.kv_heads // dimensions.heads,
                 2 * self._pairs * dimensions.heads,

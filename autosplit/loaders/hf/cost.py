@@ -11,6 +11,8 @@ from autosplit.hardware.generations import AMPERE, USUAL_CAPABILITY
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
+from autosplit.loaders.hf import ROUND_CONTEXTS
+from autosplit.loaders.hf.attention import can_use_flash
 from autosplit.loaders.hf.forward import CardShare, generation_trace
 from autosplit.loaders.hf.model import HfModel
 from autosplit.loaders.hf.operations import Runtime
@@ -20,6 +22,8 @@ from autosplit.memory.trace import ShrinkingReplay, Trace
 
 ANSWER_TOKENS = 2  # generated after the prompt. The second is the first that extends the cache
 _PLENTY = 2**55
+_PAGE_SWING = 4 * PAGE  # by how much the pages that tensors only partly fill vary between prompts
+_MOST_IN_PAGES = 20 * PAGE  # beyond the live tensors. A quick test holds the replays to this
 
 
 class Conditions(NamedTuple):
@@ -48,9 +52,7 @@ class HfReplays:
         self._key_widths_before = [0, *accumulate(widths)]
         sizes = {block.nbytes for block in weights.blocks[1 : len(model.layers)]}
         self._layers_are_alike = len(set(model.layers)) == len(sizes) == 1
-        self._trace = lru_cache(maxsize=64)(self._make_trace)
         self._cost = lru_cache(maxsize=None)(self._replay)
-        self._fixed = lru_cache(maxsize=64)(self._need_with_fixed_segments)
         self.two_layers = lru_cache(maxsize=None)(self._two_layers)
 
     def cache_bytes(self, run: range, tokens: int) -> int:
@@ -78,23 +80,26 @@ class HfReplays:
         return generation_trace(self.model, runtime, share, max(1, context - ANSWER_TOKENS))
 
     def _replay(self, conditions: Conditions, capability: Capability, card_size: int, run: range, context: int) -> Cost:
-        trace = self._trace(conditions.runtime(capability), self.share_of(run), context)
-        needs = []  # each without its margin, and with it
-        if conditions.with_expandable_segments:
-            loaded = self.weights.load(run, card_size, True, None)
-            assert isinstance(loaded.memory, ExpandableAllocator)
-            need = max(loaded.peak, trace.peak_pages(loaded.memory.copied()))
-            # On a full card a tensor may land elsewhere than it does here, and touch a new page at either end.
-            needs.append((need, need + 2 * PAGE))
+        trace = self._make_trace(conditions.runtime(capability), self.share_of(run), context)
+        loaded = self.weights.load(run, card_size, not conditions.with_fixed_segments, None)
+        need = with_margin = 0
         if conditions.with_fixed_segments:
-            loaded = self.weights.load(run, card_size, False, None)
-            need = self._fixed(trace, run, card_size)
-            needs.append((need, need + conditions.spare_segments * segment_for(trace.largest)))
-        need, with_margin = map(max, zip(*needs, strict=True))
+            need = self._need_with_fixed_segments(trace, run, card_size)
+            with_margin = need + conditions.spare_segments * segment_for(trace.largest)
+        # Where fixed segments waste far more than expandable ones can, the second replay would change nothing.
+        if conditions.with_expandable_segments and with_margin < loaded.memory.held + trace.peak_live + _MOST_IN_PAGES:
+            in_pages = self._need_with_expandable_segments(trace, run, card_size)
+            # On a full card a tensor may land elsewhere than it does here, and touch a new page at either end.
+            need, with_margin = max(need, in_pages), max(with_margin, in_pages + 2 * PAGE)
         weights, cache = self.weights.nbytes(run), self.cache_bytes(run, conditions.batch * context)
         temporary = max(0, need - loaded.memory.held - cache)
         persistent = need + loaded.small_pool - weights - cache - temporary
         return Cost(weights, cache, persistent, temporary, margin=with_margin - need)
+
+    def _need_with_expandable_segments(self, trace: Trace, run: range, card_size: int) -> int:
+        loaded = self.weights.load(run, card_size, True, None)
+        assert isinstance(loaded.memory, ExpandableAllocator)
+        return max(loaded.peak, trace.peak_pages(loaded.memory.copied()))
 
     def _need_with_fixed_segments(self, trace: Trace, run: range, card_size: int) -> int:
         """The least capacity from which it always runs. We go down from plenty until returning idle segments fails."""
@@ -111,12 +116,11 @@ class HfReplays:
             capacity = safe - 1
         return safe
 
-    def _two_layers(self, runtime: Runtime, context: int, is_first: bool, is_last: bool) -> int:
-        """About the working memory of any run, from a short trace."""
+    def _two_layers(self, runtime: Runtime, context: int, is_first: bool, is_last: bool) -> Trace:
+        """A short trace, with about the working memory of any run."""
         layers = self.model.layers
         share = CardShare(layers[:2], is_first, is_last, is_last, layers[:1] if is_first and not is_last else ())
-        trace = self._make_trace(runtime, share, context)
-        return trace.peak_live + trace.largest
+        return self._make_trace(runtime, share, context)
 
 
 class DeviceMapCosts(WholeBlockCostModel):
@@ -133,13 +137,36 @@ class DeviceMapCosts(WholeBlockCostModel):
             self.context_limit = 2 * limit
 
     def card_cost(self, card: Device, run: range) -> Cost:
-        return self._replays.cost(self._conditions, card, run, self._context)
+        """Only round contexts and turning points are replayed, so any other is costed as the next round one."""
+        context = (
+            self._context if self._context in self.turning_points(card) else ROUND_CONTEXTS.at_least(self._context)
+        )
+        cost = self._replays.cost(self._conditions, card, run, context)
+        cache = self._replays.cache_bytes(run, self._conditions.batch * self._context)
+        return cost._replace(cache=cache, margin=cost.margin + cost.cache - cache)
+
+    def packing_swing(self, device: Device, run: range) -> int:
+        if not self._conditions.with_fixed_segments:
+            return _PAGE_SWING
+        share, runtime = self._replays.share_of(run), self._conditions.runtime(device.capability)
+        return self._replays.two_layers(runtime, self._context, share.is_first, share.is_last).largest + _PAGE_SWING
+
+    def turning_points(self, device: Device) -> list[int]:
+        """Without its flash kernel, PyTorch runs grouped keys unfused, in memory that grows with the prompt's square.
+
+        A prompt that fills the sliding window gets a mask and repeated keys instead, which a fused kernel takes.
+        """
+        model, runtime = self._replays.model, self._conditions.runtime(device.capability)
+        if runtime.attention != "sdpa" or can_use_flash(model, runtime) or not model.spec.window:
+            return []
+        return [model.spec.window - 1 + ANSWER_TOKENS]
 
     def estimate(self, run: range) -> int:
         replays, weights = self._replays, self._replays.weights
         share, runtime = replays.share_of(run), self._conditions.runtime(USUAL_CAPABILITY)
         scratch = weights.blocks[1].scratch if share.layers else 0
-        working = scratch + replays.two_layers(runtime, self._context, share.is_first, share.is_last)
+        trace = replays.two_layers(runtime, self._context, share.is_first, share.is_last)
+        working = scratch + trace.peak_live + trace.largest
         return weights.nbytes(run) + replays.cache_bytes(run, self._conditions.batch * self._context) + working
 
     def floor(self, run: range) -> int:

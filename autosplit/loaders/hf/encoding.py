@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from autosplit.common.units import GIB
-from autosplit.loaders.contract.encoding import Encoding, Landing, Room, shortest_decimal
+from autosplit.loaders.contract.encoding import Encoding, Landing, Room, last_listed, shortest_decimal
 from autosplit.loaders.contract.layout import Placement, runs
 
 _NARROWEST_INTERVAL = 0.001  # GiB
@@ -52,7 +52,7 @@ class MaxMemory(Encoding):
         if stops[-1] == blocks:
             return Landing(tuple(stops[1:]))
         # The rest goes to the CPU. We show it on the last card that is listed.
-        last = max((card for card, number in enumerate(numbers) if number > 0), default=0)
+        last = last_listed(numbers)
         return Landing((*stops[1 : last + 1], *[blocks] * (len(numbers) - last)), sum(self._sizes[stops[-1] :]))
 
     def refusal(self, title: str, short: str) -> str:

@@ -93,9 +93,6 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
             assumes_default_allocator=not expandable,
         )
 
-    def can_cost_hastily(self, settings: DeviceMapSettings) -> bool:
-        return self._asks_for_expandable_segments(settings)
-
     @cached_property
     def _transformers_version(self) -> Version:
         """The release beside this loader. That of an environment without the loader says nothing."""
@@ -141,7 +138,7 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
             batch=settings.batch,
             is_fp16=self._runs_in_fp16() and not settings.bfloat16,
             is_windows=self.target.platform == "windows",
-            with_expandable_segments=has_expandable or (asks and not settings.hastily),
+            with_expandable_segments=has_expandable or asks,
             with_fixed_segments=not has_expandable,
             spare_segments=spare_segments,
         )

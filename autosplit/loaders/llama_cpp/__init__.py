@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 
 from autosplit.common.errors import AutosplitError
+from autosplit.loaders.contract.contexts import RoundContexts
 from autosplit.loaders.contract.info import CacheTypes, LoaderInfo, SplitKind, SplitSyntax
 from autosplit.loaders.split_text import Given, Split, parse_split
 from autosplit.profiler.model.layers import MixerKind
@@ -40,7 +41,7 @@ INFO = LoaderInfo(
     ),
     split=SplitSyntax(SplitKind.SHARES, "--tensor-split", parse_shares),
     default_chunk=512,
-    context_step=CELL_STEP,
+    round_contexts=RoundContexts(CELL_STEP, CELL_STEP),
     uses_torch=False,
     smaller_format="a GGUF quantization",
     webui_flags=None,

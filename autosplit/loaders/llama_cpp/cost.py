@@ -9,7 +9,15 @@ from autosplit.common.units import round_up
 from autosplit.loaders.contract.cost import Cost, CostModel
 from autosplit.loaders.contract.layout import CPU, Device, Parts, Shard, shards_of
 from autosplit.loaders.llama_cpp import CACHE_TYPES, CELL_STEP
-from autosplit.loaders.llama_cpp.graph import PIPELINE_COPIES, CardWork, ComputeBuffer, Graph, LayerWork, compute_buffer
+from autosplit.loaders.llama_cpp.graph import (
+    PIPELINE_COPIES,
+    CardWork,
+    ComputeBuffer,
+    Graph,
+    LayerWork,
+    compute_buffer,
+    unusable_hole,
+)
 from autosplit.loaders.llama_cpp.layers import bytes_on_card, gguf_layer
 from autosplit.loaders.llama_cpp.pool import Product, pool_bytes
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
@@ -18,6 +26,7 @@ from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.gguf import TYPES
 
 _MOST_CELLS = 2**31  # over all streams, since it counts them in an int32
+_BUFFERS = 4  # that depend on the context: two caches, the compute buffer and the pool
 _SHIFT_INPUTS = 8  # values for each cell: up to four copies of its distance, on either side of the keys
 
 
@@ -74,11 +83,18 @@ class LlamaCppCosts(CostModel):
         total = sum(round_up(size, GRANULE) for size in (weights, *caches, compute.size, pool))
         return Cost(weights, sum(caches), total - compute.margin - weights - sum(caches), margin=compute.margin)
 
+    def packing_swing(self, device: Device, run: range) -> int:
+        """An unusable hole may come or go, and each of the buffers is rounded up."""
+        work, _ = self._work(device, shards_of(run, self.in_ram))
+        return unusable_hole(self._graph, work) + _BUFFERS * GRANULE
+
     def estimate(self, run: range) -> int:
         graph = self._graph
         values = 16 * graph.hidden + 3 * graph.full_cells + (graph.vocabulary if self._blocks.all[-1] in run else 0)
-        weights = sum(map(self._blocks.weights, shards_of(run, self.in_ram)))
-        return weights + sum(self._caches(run)) + graph.size(values)
+        return self.floor(run) + graph.size(values)
+
+    def floor(self, run: range) -> int:
+        return sum(map(self._blocks.weights, shards_of(run, self.in_ram))) + sum(self._caches(run))
 
     def kind_of(self, device: Device) -> Hashable:
         return device.capability, device.ordinal == 0

@@ -236,7 +236,7 @@ class ComputeBuffer(NamedTuple):
 @lru_cache(maxsize=4096)
 def compute_buffer(graph: Graph, card: CardWork) -> ComputeBuffer:
     """Where large tensors land depends on tiny ones, which differ between files. This is the worst of a few ways."""
-    margin = _unusable_hole(graph, card)
+    margin = unusable_hole(graph, card)
     largest_copy = max((_largest_copy(graph, layer) for layer in set(card.layers)), default=0)
     sizes = []
     # Each copy from system RAM starts a new part of the graph, which brings in its own inputs.
@@ -254,7 +254,7 @@ def _largest_copy(graph: Graph, layer: LayerWork) -> int:
     return max(weights, layer.cache_copied_in, fp16_mask) if weights else 0
 
 
-def _unusable_hole(graph: Graph, card: CardWork) -> int:
+def unusable_hole(graph: Graph, card: CardWork) -> int:
     """One hole may stay empty. It is as large as a group of tensors that are freed together."""
     widths = [3 * graph.hidden]  # a state, its norm and their sum
     for layer in set(card.layers):

@@ -1,7 +1,7 @@
 """transformers' own `from_pretrained`."""
 
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.hf import MAX_MEMORY
+from autosplit.loaders.hf import MAX_MEMORY, ROUND_CONTEXTS
 
 INFO = LoaderInfo(
     name="transformers",
@@ -10,6 +10,7 @@ INFO = LoaderInfo(
     checked_releases=("5.27.1",),
     formats=("unquantized", "gptq", "awq"),
     options=frozenset({"vision"}),
+    round_contexts=ROUND_CONTEXTS,
     split=MAX_MEMORY,
     default_chunk=0,
 )
