@@ -10,7 +10,7 @@ from autosplit.api.request import read_request
 from autosplit.api.solving import solve
 from autosplit.profiler.model import describe_model
 from autosplit.profiler.sources.snapshot import write_snapshot
-from autosplit.solver.longest import best_verdict
+from autosplit.solver.longest import plan_or_enlarge_cache
 from support.checkpoints import description, gguf_draws, gguf_files, headers_of
 from support.costs import longest_context_of
 
@@ -75,7 +75,7 @@ def draw_case(loader, seed, scratch, most_layers=40):
 
 
 def _fits(request, context):
-    return best_verdict(request.planner, request.settings_at(context)).fits
+    return plan_or_enlarge_cache(request.planner, request.settings_at(context)).fits
 
 
 def fewer_tokens_fit(case, samples):

@@ -20,19 +20,19 @@ def problem(request: Request, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
     may_also_fit = not outcome.fits and any(other.fits for other in verdict.outcomes)
     # With a single kernel, several outcomes come from a loader that tries each block before it keeps it.
     has_one_kernel = all(other.kernel == outcome.kernel for other in verdict.outcomes)
-    if outcome.numbers_short:
+    if outcome.numbers_shortfall:
         encoding = request.planner.costs(verdict.settings)[0].encoding
-        sentences.append(encoding.refusal(title, format_size(outcome.numbers_short)))
+        sentences.append(encoding.refusal(title, format_size(outcome.numbers_shortfall)))
     if short := sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes):
         verb = "may be" if may_also_fit else "is"
         misses = [f"GPU {gpu.index} ({gpu.name}) {verb} short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
         sentences += [f"{listed(misses, most=4)}.", _largest_item(request, verdict.settings, short[0])]
-    if request.planner.budgets[0].short_when_empty:
+    if request.planner.budgets[0].shortfall_when_empty:
         sentences.append(f"{title} opens a CUDA context on GPU 0 even if it puts nothing there.")
     if may_also_fit:
         case = "at one end of where its trial may stop" if has_one_kernel else f"with {outcome.kernel} attention"
         sentences.append(f"That is {case}, which could not be ruled out.")
-    elif has_one_kernel and (most := max(other.short for other in verdict.outcomes)) > outcome.short:
+    elif has_one_kernel and (most := max(other.shortfall for other in verdict.outcomes)) > outcome.shortfall:
         sentences.append(f"Depending on where its trial stops, up to {format_size(most)} may be lacking.")
     if not sentences:
         sentences = [f"The {each.member.role} model does not fit." for each in verdict.companions if not each.fits]

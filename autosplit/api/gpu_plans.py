@@ -28,7 +28,7 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
             overhead, beside, reserve = budget.overhead, budget.beside_models, budget.reserve
             if len(all_blocks) - 1 in positions:
                 reserve += planner.policy.reserve_last
-        elif budget.short_when_empty:
+        elif budget.shortfall_when_empty:
             overhead, beside, reserve = budget.overhead, budget.beside_models, 0
         else:
             overhead, beside, reserve = 0, 0, min(budget.reserve, free)

@@ -182,7 +182,7 @@ def _companion(
 def _with_process_memory(
     budgets: list[CardBudget], loader: AnyLoader, hosted: Hosted | None, context: int
 ) -> list[CardBudget]:
-    """With what the process allocates on the cards beside the models."""
+    """The budgets, less what the process allocates on the cards beside the models."""
     if loader.target.software.allocates_asynchronously and loader.info.uses_torch:
         budgets = [budget._replace(margin=ASYNC_ALLOCATOR_MARGIN) for budget in budgets]
     first, *others = budgets

@@ -66,7 +66,7 @@ def profile_of(plan: Plan) -> Profile:
 
 
 def _settings_to_save(plan: Plan) -> dict[str, Any]:
-    """Those that were given, in their plain form, and those that the plan had to choose."""
+    """The settings that were given, in their plain form, and those that the plan had to choose."""
     options: Mapping[str, Any] = plan._origin.options
     settings = {}
     for name, option in OPTIONS.items():

@@ -13,7 +13,7 @@ from autosplit.hardware.host import available_ram
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.split_text import parse_split
-from autosplit.solver.longest import best_verdict, longest_context
+from autosplit.solver.longest import longest_context, plan_or_enlarge_cache
 from autosplit.solver.remedies import CheckedSplit, Remedy, find_remedies
 from autosplit.solver.verdict import Verdict
 
@@ -57,7 +57,7 @@ def solve(request: Request, *, whole_plan: bool = True) -> Solution:
 
 
 def _search(request: Request, settings: Settings, whole_plan: bool) -> Solution:
-    verdict = best_verdict(request.planner, settings) if whole_plan else request.planner.plan(settings)
+    verdict = plan_or_enlarge_cache(request.planner, settings) if whole_plan else request.planner.plan(settings)
     return solution_of(request, verdict)._replace(has_longer_cache=verdict.settings != settings)
 
 
@@ -68,7 +68,7 @@ def judge_profile(request: Request, settings: Settings, saved: ProfileInUse) -> 
 
 
 def solution_of(request: Request, verdict: Verdict, *, checked: bool = False, of_saved_map: bool = False) -> Solution:
-    """With the longest context and, for a miss, the remedies."""
+    """Adds the longest context to a verdict and, for a miss, the remedies."""
     remedies, syntax = [], request.loader.info.split
     if not verdict.fits:
         split = None
@@ -86,6 +86,6 @@ def max_context(request: Request) -> int:
 
 
 def best_context(request: Request) -> int:
-    """For a request that states none: the model's own, or else the longest that fits."""
+    """The context for a request that states none: the model's own, or else the longest that fits."""
     own = min(request.model_max_context or request.default_context, request.planner.context_limit(request.settings))
     return min(own, max(longest_context(request.planner, request.settings), LEAST_CHOSEN_CONTEXT))

@@ -126,7 +126,7 @@ def run_verification(model: PathLike | None, options: Options, announce: Callabl
 
 
 def not_attempted(plan: Plan) -> Verification:
-    """For a plan that does not fit."""
+    """The result for a plan that does not fit."""
     return Verification(
         False, f"Nothing was loaded, because it does not fit. {plan.problem}", None, plan, [], [], {}, []
     )

@@ -58,6 +58,10 @@ class Software:
             return self.release(package) is not None
         return False if self.release(beside) else None
 
+    def is_switched_off(self, feature: str) -> bool:
+        """A feature that is on by default is listed among the releases only when a variable turns it off."""
+        return feature in self.releases
+
     def describe(self, package: str) -> str:
         return f"{package} {self.release(package)} ({'assumed' if package in self.assumed else 'installed'})"
 

@@ -27,7 +27,7 @@ class CardBudget(NamedTuple):
 
     @property
     def held(self) -> int:
-        """By the earlier models, between their passes."""
+        """The bytes that the earlier models keep between their passes."""
         return self.earlier_models.between_passes if self.earlier_models else 0
 
     @property
@@ -35,7 +35,7 @@ class CardBudget(NamedTuple):
         return self.card.free_bytes - self.overhead - self.reserve - self.beside_models - self.held
 
     @property
-    def short_when_empty(self) -> int:
+    def shortfall_when_empty(self) -> int:
         """If this is above zero, no split helps."""
         return max(0, self.need_when_empty - self.card.free_bytes) if self.need_when_empty else 0
 

@@ -33,7 +33,7 @@ class Corrections:
         self._of_run[kind, context, run] = self._of_kind[kind] = self._latest = ratio
 
     def ratio(self, kind: _RunKind, context: int, run: range) -> float:
-        """That of the most similar run that is known."""
+        """The ratio that was learned from the most similar run."""
         return self._of_run.get((kind, context, run)) or self._of_kind.get(kind, self._latest)
 
 
@@ -56,7 +56,7 @@ class Costing:
 
 
 class Costs:
-    """One member's costs with one choice of settings. A `kernel` is a position in `models`."""
+    """One member's costs with one choice of settings. A `kernel_index` is a position in `models`."""
 
     def __init__(self, costing: Costing, settings: Settings) -> None:
         self.costing, self.member, self.settings = costing, costing.member, settings
@@ -75,35 +75,41 @@ class Costs:
     def ram(self) -> Cost:
         return self.models[0].cost(CPU, self.in_ram) or Cost()
 
-    def card(self, device: Device, run: range, kernel: int = 0) -> Cost | None:
-        """The card's cost, or None if the loader leaves it alone. What other contexts add is a part of the margin."""
-        if (own := self._replay(device, run, kernel)) is None:
+    def card(self, device: Device, run: range, kernel_index: int = 0) -> Cost | None:
+        """The card's peak over this context and all shorter ones, or None if the loader does not use the card.
+
+        Whatever another context needs beyond this one goes into the cost's margin.
+        """
+        if (own := self._replay(device, run, kernel_index)) is None:
             return None
         peak = own.total
-        for start in self._starts(device, kernel):
-            for need, most_before in start._look_back(device, run, kernel):
+        for start in self._starts(device, kernel_index):
+            for need, most_before in start._look_back(device, run, kernel_index):
                 peak = max(peak, need)
                 if most_before <= peak:
                     break
         return own._replace(margin=own.margin + peak - own.total)
 
-    def at_least(self, device: Device, run: range, kernel: int = 0) -> Cost | None:
-        """`card` before it looks back. That takes a single replay, and is usually the same."""
-        model, cost = self._rounded_up.models[kernel], self._rounded_up._replay(device, run, kernel)
+    def lower_bound(self, device: Device, run: range, kernel_index: int = 0) -> Cost | None:
+        """The cost at the next round context alone. It takes one replay, and usually equals `card`.
+
+        Each call also improves the corrections that `estimate` uses.
+        """
+        model, cost = self._rounded_up.models[kernel_index], self._rounded_up._replay(device, run, kernel_index)
         if cost is None:
             return None
-        cost = cost._replace(margin=cost.margin + model.margin_between_rounds)
+        cost = cost._replace(margin=cost.margin + model.margin_between_round_contexts)
         if run and 2 * self.costing.cards * len(run) >= len(self.on_cards):  # a much shorter run is not typical
             ratio = cost.total / max(1, model.estimate(run))
             self.costing.corrections.learn(self._kind(model, run), self.settings.context, run, ratio)
         return cost
 
-    def is_within(self, device: Device, run: range, kernel: int, limit: int) -> bool:
+    def is_within(self, device: Device, run: range, kernel_index: int, limit: int) -> bool:
         """Whether the total of `card` is at most `limit`. It looks back no further than it takes to tell."""
-        if (self._replay(device, run, kernel) or Cost()).total > limit:
+        if (self._replay(device, run, kernel_index) or Cost()).total > limit:
             return False
-        for start in self._starts(device, kernel):
-            for need, most_before in start._look_back(device, run, kernel):
+        for start in self._starts(device, kernel_index):
+            for need, most_before in start._look_back(device, run, kernel_index):
                 if need > limit:
                     return False
                 if most_before <= limit:
@@ -117,30 +123,30 @@ class Costs:
         swing = max(model.packing_swing(device, self.on_cards) for device in kinds.values())
         return max(0, swing - min((model.floor(range(block, block + 1)) for block in self.on_cards), default=0))
 
-    def estimate(self, run: range, kernel: int = 0) -> int:
-        model = self.models[kernel]
+    def estimate(self, run: range, kernel_index: int = 0) -> int:
+        model = self.models[kernel_index]
         ratio = self.costing.corrections.ratio(self._kind(model, run), self.settings.context, run)
         return int(model.estimate(run) * ratio)
 
-    def _starts(self, device: Device, kernel: int) -> list[Costs]:
+    def _starts(self, device: Device, kernel_index: int) -> list[Costs]:
         """The contexts from which we look back."""
         longest = self._rounded_up
-        earlier = (each for each in self.models[kernel].turning_points(device) if each < longest.settings.context)
+        earlier = (each for each in self.models[kernel_index].turning_points(device) if each < longest.settings.context)
         return [longest, *map(self._at, earlier)]
 
-    def _look_back(self, device: Device, run: range, kernel: int) -> Iterator[tuple[int, int]]:
+    def _look_back(self, device: Device, run: range, kernel_index: int) -> Iterator[tuple[int, int]]:
         """For this context and each shorter round one: what it needs, and the most that any before it can need."""
         costs: Costs | None = self
         while costs:
-            model, cost = costs.models[kernel], costs._replay(device, run, kernel) or Cost()
-            need = cost.total + model.margin_between_rounds
+            model, cost = costs.models[kernel_index], costs._replay(device, run, kernel_index) or Cost()
+            need = cost.total + model.margin_between_round_contexts
             yield need, need if model.covers_shorter_contexts else need + model.packing_swing(device, run)
             costs = costs._shorter
 
-    def _replay(self, device: Device, run: range, kernel: int) -> Cost | None:
-        """At exactly this context, with the components that go on the same card."""
-        model = self.models[kernel]
-        key = kernel, model.kind_of(device), run
+    def _replay(self, device: Device, run: range, kernel_index: int) -> Cost | None:
+        """The cost at exactly this context, with the components that go on the same card."""
+        model = self.models[kernel_index]
+        key = kernel_index, model.kind_of(device), run
         if key not in self._replays:
             cost = model.cost(device, shards_of(run, self.in_ram))
             if cost is not None and self._components:

@@ -1,6 +1,6 @@
 """The search for a layer split: one model with one choice of settings, in consecutive blocks over the cards.
 
-The packer proposes a placement. We turn it into the split's numbers, replay those through the loader's own rule, and
+The packer proposes a placement. We turn it into the split's numbers, put those through the loader's own rule, and
 cost everything that may come of them. Only that verdict decides whether a split fits.
 """
 
@@ -41,23 +41,28 @@ class LayerSplit:
         """The strategy's split, or the one that comes closest if nothing fits."""
         if self.fullest is None:
             return self._closest_miss()
-        return self.ask_for(self._first_safe(self._by_strategy, self._packer, self._first_short_card) or self.fullest)
+        return self.ask_for(
+            self._first_safe(self._by_strategy, self._packer, self._first_overfull_card) or self.fullest
+        )
 
     @cached_property
     def fullest(self) -> Placement | None:
         """Each card in turn as full as is safe. If that leaves blocks over, nothing fits."""
-        return self._first_safe(Packer.fill, self._packer, self._first_short_card) if self.has_room() else None
+        return self._first_safe(Packer.fill, self._packer, self._first_overfull_card) if self.has_room() else None
 
     def may_fit(self) -> bool:
-        """Whether there is a `fullest` if every trial stops where it most likely does. Without trials that is all."""
-        first_short_card = partial(self._first_short_card, if_trials_go_well=True)
-        return self.has_room() and self._first_safe(Packer.fill, self._packer, first_short_card) is not None
+        """Whether there would be a `fullest` if only the likeliest landings counted.
+
+        That is the same as having one, except for a loader that places by trial (see `Landing`).
+        """
+        first_overfull_card = partial(self._first_overfull_card, likeliest_only=True)
+        return self.has_room() and self._first_safe(Packer.fill, self._packer, first_overfull_card) is not None
 
     def has_room(self) -> bool:
-        """Whether the packer finds a placement. A split that fits needs that, and more."""
+        """Whether the packer finds a placement. A fit needs one, but the loader's rule may not give it."""
         if self._floor(self._blocks) > sum(max(0, available) for available in self._available):
             return False
-        when_empty = (self.costs.at_least(device, range(0)) for device in self._devices)
+        when_empty = (self.costs.lower_bound(device, range(0)) for device in self._devices)
         if any(cost and cost.total > available for cost, available in zip(when_empty, self._available, strict=True)):
             return False
         return self._packer.fill(self._available) is not None
@@ -66,39 +71,42 @@ class LayerSplit:
         """A fast guess at whether there is a `fullest`, from estimates."""
         if len(self.costs.models) == 1:
             return self._packer.by_estimate.fill(self._available) is not None
-        return self._first_safe(Packer.fill, self._packer.by_estimate, self._first_card_that_seems_short) is not None
+        return self._first_safe(Packer.fill, self._packer.by_estimate, self._first_card_that_seems_overfull) is not None
 
     def judge(self, split: str) -> Verdict:
-        return self._verdict(split, self.costs.encoding.replay(numbers_in(split, len(self._rooms)), self._rooms))
+        return self._verdict(split, self.costs.encoding.decode(numbers_in(split, len(self._rooms)), self._rooms))
 
     def ask_for(self, placement: Placement) -> Verdict:
         """What comes of asking the loader for this placement."""
         return self._verdict(*self.costs.encoding.ask_for(placement, self._rooms))
 
     def outcome(self, landing: Landing) -> Outcome:
-        costs, headroom = [], []
+        costs: list[Cost | None] = []
+        headroom: list[int | None] = []
         for card, run in enumerate(runs(landing.placement, self._blocks.start)):
-            own = self.costs.card(self._devices[card], run, landing.kernel)
+            own = self.costs.card(self._devices[card], run, landing.kernel_index)
             cost = self._budgets[card].with_earlier_models(_with_leftover(own, landing, card))
             costs.append(cost)
-            if cost is None:
-                headroom.append(-self._budgets[card].short_when_empty or None)
-            else:
+            if cost is not None:
                 headroom.append(max(self._headroom(landing, card, run, own), self._headroom_by_trial(landing, card)))
+            elif shortfall := self._budgets[card].shortfall_when_empty:
+                headroom.append(-shortfall)
+            else:
+                headroom.append(None)
         return Outcome(
-            kernel=self.costs.models[landing.kernel].kernel,
+            kernel=self.costs.models[landing.kernel_index].kernel,
             placement=landing.placement,
             layout=layout_of(landing.placement, self._devices, self.costs.in_ram),
             costs=tuple(costs),
             headroom=tuple(headroom),
-            numbers_short=max(1, round(landing.short)) if landing.short else 0,
+            numbers_shortfall=max(1, round(landing.shortfall)) if landing.shortfall else 0,
         )
 
     def _verdict(self, split: str, landings: Sequence[Landing]) -> Verdict:
         return Verdict(self.costs.member, self.costs.settings, split, tuple(map(self.outcome, landings)))
 
     def _first_safe(
-        self, pack: Packing, packer: Packer, first_short_card: Callable[[Placement], int | None]
+        self, pack: Packing, packer: Packer, first_overfull_card: Callable[[Placement], int | None]
     ) -> Placement | None:
         """Where a proposal is not safe, a card that is short has to stop earlier, and we pack again.
 
@@ -106,37 +114,37 @@ class LayerSplit:
         """
         while proposal := pack(packer, self._available):
             placement = self._from_packer(proposal)
-            if (card := first_short_card(placement)) is None:
+            if (card := first_overfull_card(placement)) is None:
                 return placement
             if not (run := runs(proposal)[card]):
                 break
             packer = packer.stopping_before(card, run)
         return None
 
-    def _first_short_card(self, placement: Placement, *, if_trials_go_well: bool = False) -> int | None:
-        """As `ask_for` would show it. A cost's look back is slow, so that waits until every card has passed without."""
+    def _first_overfull_card(self, placement: Placement, *, likeliest_only: bool = False) -> int | None:
+        """The first card that is over its budget in some landing. The quick lower bounds are all checked first."""
         _, landings = self.costs.encoding.ask_for(placement, self._rooms)
-        if if_trials_go_well:
-            landings = [landing for landing in landings if not landing.ceilings]
+        if likeliest_only:
+            landings = [landing for landing in landings if landing.is_likeliest]
         to_look_back = []
         for card, run, landing in self._runs_by_card(landings):
-            cost = self.costs.at_least(self._devices[card], run, landing.kernel)
+            cost = self.costs.lower_bound(self._devices[card], run, landing.kernel_index)
             if cost is None or self._headroom_by_trial(landing, card) >= 0:
                 continue
             if (headroom := self._headroom(landing, card, run, cost)) < 0:
                 return card
-            to_look_back.append((card, run, landing.kernel, cost.total + headroom))
+            to_look_back.append((card, run, landing.kernel_index, cost.total + headroom))
         for card, run, kernel, limit in to_look_back:
             if not self.costs.is_within(self._devices[card], run, kernel, limit):
                 return card
-        if any(landing.short for landing in landings):  # the loader would find too little room on the last card
+        if any(landing.shortfall for landing in landings):  # the loader would find too little room on the last card
             return placement.index(self._blocks.stop)
         return None
 
-    def _first_card_that_seems_short(self, placement: Placement) -> int | None:
+    def _first_card_that_seems_overfull(self, placement: Placement) -> int | None:
         _, landings = self.costs.encoding.ask_for(placement, self._rooms)
         for card, run, landing in self._runs_by_card(landings):
-            if run and self._headroom(landing, card, run, Cost(self.costs.estimate(run, landing.kernel))) < 0:
+            if run and self._headroom(landing, card, run, Cost(self.costs.estimate(run, landing.kernel_index))) < 0:
                 return card
         return None
 
@@ -178,7 +186,7 @@ class LayerSplit:
         return Packer(
             self._blocks.stop - self._packer_offset,
             need=self._for_packer(
-                lambda card, run: self._need(card, run, self.costs.at_least(self._devices[card], run))
+                lambda card, run: self._need(card, run, self.costs.lower_bound(self._devices[card], run))
             ),
             estimate=self._for_packer(lambda card, run: self.costs.estimate(run) + self._adjustment(run)),
             floor=self._for_packer(lambda card, run: self._floor(run)),

@@ -1,7 +1,8 @@
 """The search for the longest context.
 
 Its guarantee: the result is the longest of the loader's round contexts that fits, and every shorter context fits too.
-That holds because a cost never falls as the context grows.
+That holds because a cost never falls as the context grows. Where the loader places by trial, a shorter context may
+fit only with the longest one's cache, which `plan_or_enlarge_cache` then gives it.
 """
 
 from __future__ import annotations
@@ -39,14 +40,15 @@ def longest(planner: Planner, settings_for: Callable[[int], Settings], limit: in
         0,
         last,
     )
-    # Where else a trial may stop does not follow the size of the cache, so that cannot be found by halving.
+    # Where the loader places by trial, its less likely landings can fail at one context and fit at a longer one.
+    # A binary search cannot allow for that, so we step down from here.
     while position and not planner.fits(settings_for(tokens(position))):
         position -= 1
     return tokens(position)
 
 
-def best_verdict(planner: Planner, settings: Settings) -> Verdict:
-    """`Planner.plan`, with the longest context's cache if a shorter context fits only with that.
+def plan_or_enlarge_cache(planner: Planner, settings: Settings) -> Verdict:
+    """`Planner.plan`. If a context fails although a longer one fits, it is planned with the longer one's cache.
 
     With a smaller cache each layer is smaller, so a trial may let one too many onto a card.
     """
@@ -54,7 +56,7 @@ def best_verdict(planner: Planner, settings: Settings) -> Verdict:
     if (
         can_choose_cache
         and not planner.fits(settings)
-        and settings.context < (longest := longest_context(planner, settings))
+        and settings.context < (tokens := longest_context(planner, settings))
     ):
-        return planner.plan(replace(settings, cache_tokens=settings.batch * longest))
+        return planner.plan(replace(settings, cache_tokens=settings.batch * tokens))
     return planner.plan(settings)

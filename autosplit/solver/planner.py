@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from autosplit.common.units import MOST_TOKENS
+from autosplit.loaders.contract.cost import Cost
 from autosplit.loaders.contract.layout import Placement
 from autosplit.loaders.contract.loader import AnyLoader
 from autosplit.loaders.contract.settings import Settings
@@ -72,7 +73,7 @@ class Planner:
         return any(search.fullest for search in self._searches(settings))
 
     def may_fit(self, settings: Settings) -> bool:
-        """The same as `fits`, except that a loader's trial is taken to stop where it most likely does."""
+        """The same as `fits`, except that a loader that places by trial is taken to stop where it most likely does."""
         return any(search.may_fit() for search in self._searches(settings))
 
     def seems_to_fit(self, settings: Settings) -> bool:
@@ -87,7 +88,7 @@ class Planner:
         return LayerSplit(self._main_costing.at(settings), self.budgets, self.policy)
 
     def costs(self, settings: Settings) -> list[Costs]:
-        """Of each member that has a split, the main model's first."""
+        """The costs of each member that has a split, the main model's first."""
         costings = self._main_costing, *self._companion_costings
         return [costing.at(costing.member.settings(settings)) for costing in costings]
 
@@ -97,8 +98,10 @@ class Planner:
         return min(limit for limit in (*limits, settings.cache_tokens, MOST_TOKENS) if limit)
 
     def _searches(self, settings: Settings) -> list[LayerSplit]:
-        """For the main model's split, in each arrangement that does not already rule one out."""
-        if any(budget.short_when_empty for budget in self.budgets) or settings.context > self.context_limit(settings):
+        """The search for the main model's split in each arrangement that does not already rule one out."""
+        if any(budget.shortfall_when_empty for budget in self.budgets) or settings.context > self.context_limit(
+            settings
+        ):
             return []
         return [each.main for each in self._arrangements(settings) if each.companions_fit]
 
@@ -138,7 +141,15 @@ def _places_for_companion(search: LayerSplit, budgets: Sequence[CardBudget]) -> 
 
 
 def _budgets_after(verdict: Verdict, budgets: Sequence[CardBudget]) -> tuple[CardBudget, ...]:
-    """Each card is charged with the costliest outcome on it, which includes the models before this one."""
+    """Each card is charged with the worst outcome on it, which includes the models before this one."""
     by_card = zip(*(outcome.costs for outcome in verdict.outcomes), strict=True)
-    costliest = (max(filter(None, costs), key=lambda cost: cost.total, default=None) for costs in by_card)
-    return tuple(budget._replace(earlier_models=cost) for budget, cost in zip(budgets, costliest, strict=True))
+    return tuple(budget._replace(earlier_models=_worst(costs)) for budget, costs in zip(budgets, by_card, strict=True))
+
+
+def _worst(outcomes: Sequence[Cost | None]) -> Cost | None:
+    """One outcome may hold the most between passes, and another have the highest peak. This covers both."""
+    costs = [cost for cost in outcomes if cost is not None]
+    if not costs:
+        return None
+    holds_most = max(costs, key=lambda cost: cost.between_passes)
+    return holds_most._replace(temporary=max(cost.total for cost in costs) - holds_most.between_passes)

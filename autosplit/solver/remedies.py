@@ -42,7 +42,7 @@ class CheckedSplit(NamedTuple):
 def find_remedies(
     planner: Planner, settings: Settings, available_ram: Callable[[], int | None], checked: CheckedSplit | None = None
 ) -> list[Remedy]:
-    """In order of what they cost the user: speed, other programs, precision, context, and then another download."""
+    """Remedies in order of what they cost the user: speed, other programs, precision, context, another download."""
     search = _RemedySearch(planner, settings, checked)
     remedies = list(search.in_another_environment())
     if planner.fits(settings):
@@ -60,7 +60,7 @@ def find_remedies(
 
 
 def shortened(planner: Planner, settings: Settings) -> Settings | None:
-    """With the longest cache that fits. The context is shortened only where it is longer than that cache."""
+    """Finds the longest cache that fits. The context is shortened only where it is longer than that cache."""
     context = min(settings.context, planner.loader.model.dimensions.max_context or settings.context)
 
     def with_cache_of(tokens: int) -> Settings:
@@ -96,9 +96,9 @@ class _RemedySearch:
                 yield Remedy(advice)
 
     def without_full_cards(self) -> Iterator[Remedy]:
-        """Those that the loader opens although they cannot hold a CUDA context."""
+        """Remedies for cards that the loader opens although they have no room for a CUDA context."""
         budgets, costs = self._planner.budgets, self._planner.costs(self._settings)[0]
-        if budgets[0].short_when_empty and len(budgets) > 1:
+        if budgets[0].shortfall_when_empty and len(budgets) > 1:
             yield Remedy("Hide GPU 0 from autosplit and the loader with CUDA_VISIBLE_DEVICES, and plan again")
         full = [
             index
@@ -174,7 +174,7 @@ class _RemedySearch:
                 yield self.offer(_describe_shortening(settings, shorter), shorter)
 
     def with_offloading(self, available_ram: Callable[[], int | None]) -> Iterator[Remedy]:
-        """Of each way to use system RAM, the least that fits."""
+        """A remedy for each way to use system RAM, with the least of it that fits."""
         beyond_ram = []
         for way in self._variants.offloads:
             if not way or not self._planner.fits(way[-1].settings):

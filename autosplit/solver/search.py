@@ -24,7 +24,7 @@ def last_true(holds: Callable[[int], bool], low: int, high: int, guess: int | No
 
 
 def last_true_learning(holds: Callable[[int], bool], seems_to_hold: Callable[[int], bool], low: int, high: int) -> int:
-    """The same, guided by a fast predicate that gets more accurate with each call of `holds`."""
+    """`last_true`, guided by a fast predicate that gets more accurate with each call of `holds`."""
     probe = None
     for _ in range(_CORRECTED_GUESSES):
         if low < high:

@@ -11,29 +11,31 @@ from autosplit.solver.deployment import Member
 
 
 class Outcome(NamedTuple):
-    """One thing that the loader may do with a split, and what that costs."""
+    """A `Landing` with its costs, and the headroom that they leave on each card."""
 
     kernel: str
     placement: Placement
     layout: Layout
     costs: tuple[Cost | None, ...]  # of each card, with the models that loaded earlier. None for an unused card
     headroom: tuple[int | None, ...]  # negative where a card is short
-    numbers_short: int  # bytes by which the loader finds the split's numbers too small
+    numbers_shortfall: int  # bytes by which the loader finds the split's numbers too small
 
     @property
     def least_headroom(self) -> int:
         return min(room for room in self.headroom if room is not None)
 
     @property
-    def short(self) -> int:
-        return max(0, -self.least_headroom, self.numbers_short)
+    def shortfall(self) -> int:
+        return max(0, -self.least_headroom, self.numbers_shortfall)
 
     @property
     def fits(self) -> bool:
-        return not self.short
+        return not self.shortfall
 
 
 class Verdict(NamedTuple):
+    """A split with all its outcomes. It fits only if every one of them does."""
+
     member: Member
     settings: Settings
     split: str
@@ -54,7 +56,7 @@ class Verdict(NamedTuple):
             return self.outcomes[0]
         worst = min(self.outcomes, key=lambda each: (each.fits, each.least_headroom))
         same_kernel = [each for each in self.outcomes if each.kernel == worst.kernel]
-        return worst if any(each.fits for each in same_kernel) else min(same_kernel, key=lambda each: each.short)
+        return worst if any(each.fits for each in same_kernel) else min(same_kernel, key=lambda each: each.shortfall)
 
     def companion(self, role: str) -> Verdict | None:
         return next((each for each in self.companions if each.member.role == role), None)

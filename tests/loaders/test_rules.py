@@ -35,7 +35,7 @@ def encoding(loader, settings):
 
 @pytest.mark.parametrize(("first", "layers"), [(17.2, 43), (13.31, 33), (13.32, 34), (18.8, 47), (18.81, 48)])
 def test_exllama(first, layers):
-    assert encoding(loader("exllama"), Settings(2048)).replay([first, 24], [])[0] == Landing((layers, 81))
+    assert encoding(loader("exllama"), Settings(2048)).decode([first, 24], [])[0] == Landing((layers, 81))
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_exllama(first, layers):
 )
 def test_exllamav2(recipe, first, settings, blocks):
     rule = encoding(loader("exllamav2", f"{recipe} gptq --act-order"), settings)
-    assert rule.replay([first, 30], []) == [Landing((blocks, 161))]
+    assert rule.decode([first, 30], []) == [Landing((blocks, 161))]
 
 
 @pytest.mark.parametrize("name", ["exllama", "exllamav2", "transformers", "autogptq", "llama.cpp"])
@@ -64,7 +64,7 @@ def test_every_placement_survives_being_printed(name, data, context, flash_attn)
     split = rule.encode(placement, [Room(24 * 2**30)] * len(placement))
     numbers = [float(number) for number in split.split(",")]
     takes_map = LOADERS[name].split.kind is SplitKind.DEVICE_MAP
-    assert (rule.sequential(numbers) if takes_map else rule.replay(numbers, [])[0]) == Landing(placement)
+    assert (rule.sequential(numbers) if takes_map else rule.decode(numbers, [])[0]) == Landing(placement)
 
 
 @given(stops=st.lists(st.integers(1, 80), max_size=3), pages=st.sampled_from([8, 16, 128]))
@@ -72,8 +72,10 @@ def test_every_placement_survives_being_printed(name, data, context, flash_attn)
 def test_a_trial_can_always_land_where_it_was_asked_to(stops, pages):
     placement = (*sorted(stops), 81)
     rule, rooms = encoding(loader("exllamav3"), Settings(256 * pages)), [Room(24 * 2**30)] * len(placement)
-    landings = rule.replay([float(number) for number in rule.encode(placement, rooms).split(",")], rooms)
-    assert landings[0]._replace(leftovers=()) == Landing(placement) and not any(landing.short for landing in landings)
+    landings = rule.decode([float(number) for number in rule.encode(placement, rooms).split(",")], rooms)
+    assert landings[0]._replace(leftovers=()) == Landing(placement) and not any(
+        landing.shortfall for landing in landings
+    )
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -76,7 +76,7 @@ def lines_of(case, loader_name):
         ]
         split = costs.encoding.encode(cuts, rooms)
         for numbers in (numbers_in(split, len(cards)), case.numbers):
-            for landing in costs.encoding.replay(numbers, rooms):
+            for landing in costs.encoding.decode(numbers, rooms):
                 yield f"  {numbers} lands at {tuple(landing)}"
     pinned, notes = loader.launch(settings, "1").pinned_bytes, loader.notes(settings, hosted=False)
     yield f"  pinned: {pinned:,}; a chat can strand {notes.chat_fragmentation:,}"

@@ -50,7 +50,7 @@ class Component(NamedTuple):
 
 
 def components_beside(run: range, components: Sequence[Component]) -> Cost:
-    """Of those that go on the card with these blocks."""
+    """The cost of the components that go on the same card as these blocks."""
     total = Cost()
     for component in components:
         if component.block in run:
@@ -69,7 +69,7 @@ class CostModel(ABC):
     context_limit: int | None = None  # the longest context that the loader's code can run, whatever the memory
     in_ram: tuple[Shard, ...] = ()  # what the settings leave in system RAM
     covers_shorter_contexts: bool = False  # they cost exactly the same, so the solver need not look at them
-    margin_between_rounds: int = 0  # what a context may need beyond the round ones around it
+    margin_between_round_contexts: int = 0  # what other contexts may need beyond the nearest round ones
 
     @abstractmethod
     def cost(self, device: Device, shards: tuple[Shard, ...]) -> Cost | None:
@@ -77,13 +77,10 @@ class CostModel(ABC):
 
     @abstractmethod
     def packing_swing(self, device: Device, run: range) -> int:
-        """The most by which less work can cost more than this, because its tensors happen to pack worse.
-
-        Less work is a shorter context, or a part of the run.
-        """
+        """A bound on fragmentation: the most extra bytes that a shorter context, or a part of the run, can need."""
 
     def turning_points(self, device: Device) -> Sequence[int]:
-        """The contexts after which the cost falls by more than that, because the loader takes another path."""
+        """The contexts after which the cost falls by more than `packing_swing`, as another kernel takes over."""
         return ()
 
     @abstractmethod
@@ -100,7 +97,7 @@ class CostModel(ABC):
 
 
 class WholeBlockCostModel(CostModel):
-    """For a loader that puts one run of whole blocks on each card, and leaves the other cards alone."""
+    """The base for loaders that put one run of whole blocks on each card, and leave unused cards alone."""
 
     ram_bytes: int  # of the weights that always stay in system RAM, such as the embeddings
 

@@ -29,14 +29,22 @@ class Leftover(NamedTuple):
 
 
 class Landing(NamedTuple):
-    """One thing that the loader may do with a split."""
+    """One placement that the loader may make of a split.
+
+    Most loaders count bytes, and so have one landing for each attention kernel. One that places by trial has several:
+    it loads a block, runs a test pass, and moves the block to the next card if that runs out of memory.
+    """
 
     placement: Placement
-    short: float = 0  # bytes by which the loader finds the numbers too small
-    kernel: int = 0  # the position of its attention kernel among the loader's cost models
-    # For a loader that tries each block before it keeps it, and so lands here only if the trial passed.
-    ceilings: tuple[int, ...] = ()  # the most that each card can then need
+    shortfall: float = 0  # bytes by which the loader finds the numbers too small
+    kernel_index: int = 0  # the position of its attention kernel among the loader's cost models
+    # The most that each card can need, given that the trial passed there. Only a trial's less likely landings have it.
+    ceilings: tuple[int, ...] = ()
     leftovers: tuple[Leftover, ...] = ()
+
+    @property
+    def is_likeliest(self) -> bool:
+        return not self.ceilings
 
 
 class Encoding(ABC):
@@ -45,8 +53,8 @@ class Encoding(ABC):
         """The split that asks for this placement."""
 
     @abstractmethod
-    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
-        """The likeliest first. Every run of blocks that a card could get is in one of them."""
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        """Where the blocks may land, the likeliest first. Every run that a card could get is in one of them."""
 
     def refusal(self, title: str, short: str) -> str:
         """A sentence on what the loader does with numbers that are too small by that much."""
@@ -55,7 +63,7 @@ class Encoding(ABC):
     def ask_for(self, placement: Placement, rooms: Sequence[Room]) -> tuple[str, list[Landing]]:
         """The split for a placement, and what the loader may make of it as it is printed."""
         split = self.encode(placement, rooms)
-        return split, self.replay(numbers_in(split, len(rooms)), rooms)
+        return split, self.decode(numbers_in(split, len(rooms)), rooms)
 
     def other_readings(
         self, numbers: Sequence[float], placement: Placement, *, planned: bool, fits: bool
@@ -75,7 +83,7 @@ def last_listed(numbers: Sequence[float]) -> int:
 
 
 def shortest_decimal(low: float, high: float, is_acceptable: Callable[[float], bool] = lambda number: True) -> str:
-    """From the middle half of the interval, so that a slightly different release of the loader still places alike."""
+    """It lies in the middle half of the interval, so that a slightly different release still places alike."""
     middle, digits = (low + high) / 2, 0
     while (number := round(middle, digits)) != middle:
         if abs(number - middle) <= (high - low) / 4 and is_acceptable(number):

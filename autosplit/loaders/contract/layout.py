@@ -58,7 +58,7 @@ Placement = tuple[int, ...]
 
 
 def runs(placement: Placement, first: int = 0) -> list[range]:
-    """Each card's blocks. Those before `first` are in system RAM."""
+    """Each card's run, which is its range of consecutive blocks. Those before `first` are in system RAM."""
     return [range(start, stop) for start, stop in zip((first, *placement), placement, strict=False)]
 
 

@@ -8,7 +8,7 @@ _FUSES_MASKED_ATTENTION = (2, 1)
 
 
 def attention_kernels(software: Software) -> tuple[tuple[str, ...], str]:
-    """Those that may run, and the assumption in words."""
+    """The attention kernels that may run, and the assumption in words."""
     torch = software.version("torch")
     if not torch:
         return ("unfused", "sdpa"), (

@@ -24,13 +24,14 @@ class Accounting:
     """The loader's count for every module, with one attention kernel."""
 
     def __init__(self, blocks: Sequence[Sequence[Item]], per_card: int = 0) -> None:
-        """A block lands where its largest item does. Its other items are norms and the like."""
+        """A block lands where its main item does. Its other items, such as norms and positions, need no scratch."""
         self._per_card = per_card
         self._charges: dict[int, list[float]] = {}
         self._items = [item for block in blocks for item in block]
-        self.first_items, self._largest_items = [0], []
+        self.first_items, self._main_items = [0], []
         for block in blocks:
-            self._largest_items.append(self.first_items[-1] + block.index(max(block)))
+            main = max(block, key=lambda item: (item.scratch, item.footprint))
+            self._main_items.append(self.first_items[-1] + block.index(main))
             self.first_items.append(self.first_items[-1] + len(block))
 
     def land(self, numbers: Sequence[float]) -> Landing:
@@ -38,12 +39,12 @@ class Accounting:
         for number in numbers:
             position += bisect_right(self.charges(position), number * GIB)
             stops.append(position)
-        short = 0.0
+        shortfall = 0.0
         if position < len(self._items):  # the loader refuses, and we show the rest on the last card that is listed
             last = last_listed(numbers)
-            short = self.charges(stops[last - 1] if last else 0)[-1] - numbers[last] * GIB
+            shortfall = self.charges(stops[last - 1] if last else 0)[-1] - numbers[last] * GIB
             stops[last:] = [len(self._items)] * (len(stops) - last)
-        return Landing(tuple(bisect_left(self._largest_items, stop) for stop in stops), short)
+        return Landing(tuple(bisect_left(self._main_items, stop) for stop in stops), shortfall)
 
     def charges(self, first: int) -> list[float]:
         """What counts against a card's number after each item, if the card starts with item `first`."""
@@ -75,8 +76,8 @@ class FillInOrder(Encoding):
             positions = [position + count for position, count in zip(positions, taken, strict=True)]
         return ",".join(numbers)
 
-    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
-        return [each.land(numbers)._replace(kernel=kernel) for kernel, each in enumerate(self._by_kernel)]
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        return [each.land(numbers)._replace(kernel_index=index) for index, each in enumerate(self._by_kernel)]
 
 
 def _number_for(items: int, charges_by_kernel: Sequence[Sequence[float]], room: Room) -> str:

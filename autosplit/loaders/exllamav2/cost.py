@@ -46,7 +46,7 @@ class V2Costs(WholeBlockCostModel):
         self.cache_bytes_per_token = (
             len(model.layers) * model.layers[0].kv_width * sum(_CACHE_TENSORS[settings.cache]) // 16
         )
-        self.margin_between_rounds = last_chunk_margin(settings.context, settings.chunk)
+        self.margin_between_round_contexts = last_chunk_margin(settings.context, settings.chunk)
         self.ram_bytes = 2 * model.embedding.inputs * model.embedding.outputs
         limits = [model.positions.outputs] if model.positions else []
         if kernel not in FULL_CHUNK_KERNELS:
@@ -82,7 +82,7 @@ class V2Costs(WholeBlockCostModel):
             memory.keep(module.main.large[position:])
             return memory.reserved + module.reorder_copy if module.reorder_copy else 0
 
-        def load_the_rest_and_run(memory: Allocator) -> _Peaks:
+        def finish_load_and_prefill(memory: Allocator) -> _Peaks:
             reordering = load(memory, modules[-1])
             memory.keep(cache)
             return _Peaks(max(reordering, memory.peak_held), memory.held + passes.need(holes, memory.idle))
@@ -91,12 +91,13 @@ class V2Costs(WholeBlockCostModel):
         earlier_peak = max([load(memory, module) for module in modules[:-1]], default=0)
         # A full card returns its idle segments early. The cache may then settle in a worse one, such as that of the
         # head's BF16 original. So that order has to fit too, unless the card is too large to be full by then.
-        on_full_card = load_the_rest_and_run(memory.emptied()) if memory.idle > SMALL_SEGMENT else _Peaks(0, 0)
-        on_roomy_card = load_the_rest_and_run(memory)
+        on_full_card = finish_load_and_prefill(memory.emptied()) if memory.idle > SMALL_SEGMENT else _Peaks(0, 0)
+        on_roomy_card = finish_load_and_prefill(memory)
+        never_full_from = memory.peak  # a card of this size has no need to return a segment while it loads
 
         def peak(margin: int) -> int:
             return max(
-                earlier_peak, on_roomy_card.with_margin(margin), min(on_full_card.with_margin(margin), memory.peak)
+                earlier_peak, on_roomy_card.with_margin(margin), min(on_full_card.with_margin(margin), never_full_from)
             )
 
         margin = peak(passes.margin) - peak(0)
@@ -140,7 +141,9 @@ def _pattern(modules: Sequence[V2Module]) -> tuple[Sublayer, ...]:
     leading = [sublayer for sublayer in sublayers[:1] if _is_quantized_mlp(sublayer)]
     sublayers = [sublayer for sublayer in sublayers if not _is_quantized_mlp(sublayer)]
     if all(sublayer.kind in ("attention", "head") and sublayer.quantized for sublayer in sublayers[:-1]):
-        del sublayers[2:-1]  # quantized attention works in place, so its allocations repeat from the second on
+        # Quantized attention works in place, so its allocations repeat from the second on, unless its window differs.
+        kept = sublayers[:2] + sublayers[-1:]
+        sublayers[2:-1] = dict.fromkeys(each for each in sublayers[2:-1] if each not in kept)
     return (*leading, *sublayers)
 
 

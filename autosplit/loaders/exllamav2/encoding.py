@@ -21,7 +21,7 @@ def accounting(weights: V2Weights, settings: Settings, kernel: str) -> Accountin
         attention_scratch += repeated_keys_and_values + BUFFER_PADDING
     scores_per_head: float = min(settings.chunk, settings.context) ** 2  # temp_attn_size
     if kernel in FULL_CHUNK_KERNELS:
-        scores_per_head //= settings.chunk / _FLASH_COLUMNS
+        scores_per_head //= settings.chunk / _FLASH_COLUMNS  # the loader too floor-divides by a float
     scores = 4 * scores_per_head * dimensions.heads + BUFFER_PADDING
 
     blocks = []

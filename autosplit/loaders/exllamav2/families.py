@@ -96,7 +96,9 @@ def _check_layer(layer: LayerSpec, model: ModelSpec, family: V2Family) -> None:
         _check_matrix(matrix)
     roles = {matrix.role for matrix in layer.matrices}
     inputs = {"gate", "up"} if family.gated_mlp else {"up"}
-    if not {"o", "down"} <= roles or not (inputs <= roles or "gate_up" in roles):
+    if "o" not in roles:
+        raise Unsupported(f"it cannot find the attention's output projection in layer {layer.index}")
+    if "down" not in roles or not (inputs <= roles or "gate_up" in roles):
         raise Unsupported(f"it cannot find the MLP of layer {layer.index} under the names that it knows")
 
 

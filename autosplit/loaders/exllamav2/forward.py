@@ -86,7 +86,7 @@ class V2Passes:
         self._mask = NO_TENSOR
 
     def over(self, chunks: Sequence[Chunk]) -> Trace:
-        """model.forward_chunk. A prompt only fills the cache, so what follows that sees only the generated token."""
+        """model.forward_chunk. Prefill stops after the last attention, so the rest sees only the generated token."""
         sublayers = self._card.sublayers
         body = [sublayer for sublayer in sublayers if sublayer.kind != "head"]
         if for_prompts := [sublayer for sublayer in body if not sublayer.skipped_by_prompts]:

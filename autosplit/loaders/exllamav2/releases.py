@@ -45,7 +45,7 @@ def choose_kernels(target: Target, flash_attn: bool | None, *, softcap: bool, wi
 
 def _without_flash_attn(target: Target, *, softcap: bool, windowed: bool) -> KernelChoice:
     software = target.software
-    sdpa_is_off = "sdpa" in software.releases  # it is listed only when the user has switched it off
+    sdpa_is_off = software.is_switched_off("sdpa")
     torch_is_old = (software.version("torch") or _TORCH_WITH_SDPA) < _TORCH_WITH_SDPA
     in_torch = "unfused" if softcap or sdpa_is_off or torch_is_old else "sdpa"
     has_xformers = software.has("xformers", beside=INFO.package)

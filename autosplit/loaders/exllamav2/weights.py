@@ -115,7 +115,7 @@ def _head_module(model: ModelSpec) -> V2Module:
 
 
 def _layer_modules(layer: LayerSpec, model: ModelSpec, family: V2Family) -> dict[str, V2Module]:
-    """By the kind of their block."""
+    """A layer's modules, by the kind of block that they belong to."""
     dimensions, parallel = model.dimensions, model.family.parallel_block
     roles: dict[str | None, list[Module]] = {}
     for matrix in _with_fused_taken_apart(layer, model):
@@ -189,7 +189,7 @@ def _keep_as_half(tensors: Tensors, tensor: Tensor) -> None:
 
 
 def _load_matrices(owner: V2Module, matrices: Sequence[Module], *, folds_row_order: bool = False) -> None:
-    """ExLlamaV2Linear.load. An MLP folds the row order of its first matrix into the others, on the CPU."""
+    """ExLlamaV2Linear.load. An MLP folds its first matrix's act-order permutation into the others, on the CPU."""
     largest = max(matrix.inputs * round_up(matrix.outputs, _COLUMN_STEP) for matrix in matrices)
     owner.dequantized.append(2 * min(largest, _MOST_DEQUANTIZED))
     for position, matrix in enumerate(matrices):

@@ -19,7 +19,7 @@ def _quantized_cache(text: str) -> str | None:
 
 
 def cache_bits(cache: str) -> tuple[int, int]:
-    """Of the keys, and of the values."""
+    """The bits of the keys, and of the values."""
     bits = [16] if cache == "fp16" else [int(word[1:]) for word in cache.split("_")]
     return bits[0], bits[-1]
 

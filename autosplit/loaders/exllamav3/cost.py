@@ -56,7 +56,7 @@ class V3Blocks:
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence's ring caches and recurrent layers."""
+        """The bytes of one sequence's ring caches and recurrent layers."""
         return self.caches_before(CacheSize("fp16", tokens=0, state_slots=1))[-1]
 
     def _shape_of(self, layer: LayerSpec) -> LayerShape:
@@ -118,7 +118,7 @@ class V3Costs(WholeBlockCostModel):
         return self._resting(card, run) + max(self._passes(card, run).reserved, other_pass)
 
     def _passes(self, card: Device, run: range) -> _PassBytes:
-        """For prompts that fill the cache, so the cost is the same for every context that this cache holds."""
+        """The passes of prompts that fill the cache, so the cost is the same for every context that it holds."""
         context = max(self._cache.tokens // self.settings.batch, round_up(self.settings.context, PAGE_TOKENS))
         sequences = max(self.settings.batch, min(self.settings.sequences, self._cache.tokens // PAGE_TOKENS))
         shapes = self.blocks.distinct_shapes(run)

@@ -40,7 +40,7 @@ class TrialEncoding(Encoding):
     def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
         return ",".join(map(self._number_for, runs(placement), rooms))
 
-    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
         def stop_of(card: int, start: int, estimate: Estimate) -> int:
             stop = start
             while numbers[card] > 0 and stop < self._blocks:
@@ -50,7 +50,7 @@ class TrialEncoding(Encoding):
             return stop
 
         def completed(stops: Placement, estimate: Estimate) -> Landing:
-            """With the cards after those in `stops`."""
+            """Goes on with the cards after those in `stops`."""
             for card in range(len(stops), len(rooms)):
                 stops = (*stops, stop_of(card, max(stops, default=0), estimate))
             if stops[-1] == self._blocks:

@@ -79,7 +79,7 @@ class V3Pass:
         return always, max(one_expert, experts * matrices + rows * (2 * hidden + per_row))
 
     def partial_results(self, attention: Attention) -> int:
-        """Of attention over one part of the keys, in FP32, with heads padded to a power of two."""
+        """The result of attention over one part of the keys, in FP32, with heads padded to a power of two."""
         size = self._model.dimensions.head_dim
         heads = attention.projections.require("o").inputs // size
         return 4 * round_up(self._rows, _QUERY_TILE) * heads * (1 << (size - 1).bit_length())

@@ -35,7 +35,7 @@ class ExLlamaV3(Loader[V3Settings]):
         self.blocks = [*layers, Block("head")]
         self._expands_by_itself = self._release.expands_segments and target.platform != "windows"
         if target.software.expandable_segments is None:
-            switched_off = "exl3-expansion" in target.software.releases  # by EXL3_EXPANDABLE_SEGMENTS=0
+            switched_off = target.software.is_switched_off("exl3-expansion")  # by EXL3_EXPANDABLE_SEGMENTS=0
             self._expandable = self._expands_by_itself and not switched_off
         else:
             self._expandable = target.software.expandable_segments and target.platform != "windows"

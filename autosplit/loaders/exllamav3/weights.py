@@ -93,7 +93,7 @@ def layer_tensors(modules: Mapping[str, Module]) -> BlockTensors:
 
 
 def tensors_without_cache(modules: Iterable[Module]) -> BlockTensors:
-    """Of the head, or of a vision tower."""
+    """The tensors of the head, or of a vision tower."""
     tensors = BlockTensors()
     for module in modules:
         is_convolution = not module.format and any(len(tensor.shape) > 2 for tensor in module.parts.values())

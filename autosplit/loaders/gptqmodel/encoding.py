@@ -15,7 +15,7 @@ class RoundRobin(MaxMemory):
         super().__init__(sizes, spare=0)
         self._layers = layers
 
-    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
         """We give each card as many consecutive layers, which cost the same. The embeddings are block 0."""
         counts = (len(range(card, self._layers, len(numbers))) for card in range(len(numbers) - 1))
         return [Landing((*(1 + layers for layers in accumulate(counts)), len(self._sizes)))]
@@ -23,6 +23,6 @@ class RoundRobin(MaxMemory):
     def other_readings(
         self, numbers: Sequence[float], placement: Placement, *, planned: bool, fits: bool
     ) -> Iterator[tuple[str, Landing]]:
-        (dealt,) = self.replay(numbers, ())
+        (dealt,) = self.decode(numbers, ())
         if not planned or dealt.placement != placement:
             yield "GPTQModel ignores max_memory. Without a device map it deals out in turn", dealt

@@ -70,7 +70,7 @@ class AttentionOperations:
         return result, weights
 
     def step(self, index: int, layer: HfLayer) -> None:
-        """For one generated token. Only tensors that grow with the context are large enough to matter."""
+        """Traces one generated token. Only tensors that grow with the context are large enough to matter."""
         held: list[int] = []
         self._extend_stored_tables(index)
         self.extend_cache(index, layer, [])
@@ -82,14 +82,14 @@ class AttentionOperations:
         return masks + self._rotary_tables() if self._model.rotary is Rotary.SHARED else masks
 
     def shared_input_sizes(self, layer: HfLayer) -> list[int]:
-        """Those of them that this layer reads."""
+        """The sizes of the shared inputs that this layer reads."""
         sizes = [self._mask_bytes(layer)]
         if self._model.rotary is Rotary.SHARED:
             sizes += [self._ops.size(self._model.dimensions.head_dim)] * 2
         return sizes
 
     def extend_cache(self, index: int, layer: HfLayer, new: Sequence[int]) -> None:
-        """By concatenation, which frees the `new` keys and values. A sliding layer keeps the whole prompt at first."""
+        """Concatenates, which frees the `new` keys and values. A sliding layer keeps the whole prompt at first."""
         trace, release, caches = self._trace, self._model.release, self._states.caches
         elements = self._ops.runtime.batch * self._visible_keys(layer) * layer.attention.kv_width
         size, old = max(SMALLEST_TRACED, self._model.item * elements), caches.get(index)

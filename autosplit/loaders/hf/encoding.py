@@ -38,7 +38,7 @@ class MaxMemory(Encoding):
                 numbers.append(str(max(round(room.total / GIB), math.floor(charges[-1]) + 1)))
         return ",".join(numbers)
 
-    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
         """Balanced, as with device_map="auto" and with a `max_memory` alone. The last card is not limited."""
         listed = [card for card, number in enumerate(numbers) if number > 0]
         share = (sum(self._sizes) // max(1, len(listed)) + self._spare) / GIB
@@ -61,7 +61,7 @@ class MaxMemory(Encoding):
     def other_readings(
         self, numbers: Sequence[float], placement: Placement, *, planned: bool, fits: bool
     ) -> Iterator[tuple[str, Landing]]:
-        (balanced,), sequential = self.replay(numbers, ()), self.sequential(numbers)
+        (balanced,), sequential = self.decode(numbers, ()), self.sequential(numbers)
         if not planned and balanced != sequential:
             yield 'max_memory gets rebalanced, as judged here. device_map="sequential" gives', sequential
         elif planned and fits and balanced.placement != placement:

@@ -161,8 +161,8 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
             assumptions.append(f"Attention is unfused here, so its memory grows with the square of the prompt.{dtype}")
         if self._asks_for_expandable_segments(settings):
             assumptions.append(
-                f"The loader will run with {_EXPANDABLE_SETTING}. Without it, some shorter "
-                "prompts pack worse than a full one. Setting it before you plan gives a longer context."
+                f"The loader will run with {_EXPANDABLE_SETTING}. Without it, prompts of some "
+                "lengths pack worse and need more. Setting it before you plan gives a longer context."
             )
         if not self._has_expandable_segments(settings) and not self._is_traced(attention, batch=1):
             assumptions.append(

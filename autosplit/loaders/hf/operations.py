@@ -117,7 +117,7 @@ class Operations:
         return output
 
     def _one_expert_at_a_time(self, expert: Dense) -> int:
-        """At its worst: each expert gets every token."""
+        """Traces the worst routing, in which each expert gets every token."""
         trace, dimensions = self.trace, self.model.dimensions
         choices = self.rows * dimensions.active_experts
         output, one_hot = trace.allocate(self.state), trace.allocate(8 * choices * dimensions.experts)

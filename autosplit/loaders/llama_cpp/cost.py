@@ -19,7 +19,7 @@ from autosplit.loaders.llama_cpp.graph import (
     unusable_hole,
 )
 from autosplit.loaders.llama_cpp.layers import bytes_on_card, gguf_layer
-from autosplit.loaders.llama_cpp.pool import Product, pool_bytes
+from autosplit.loaders.llama_cpp.pool import WeightProduct, pool_bytes
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 from autosplit.memory.allocator import GRANULE
 from autosplit.profiler.model.spec import ModelSpec
@@ -141,12 +141,12 @@ class LlamaCppCosts(CostModel):
         inputs = graph.size(2 * graph.hidden + graph.full_cells + graph.sliding_cells)
         return PIPELINE_COPIES * inputs if graph.pipelined else inputs
 
-    def _work(self, card: Device, shards: Sequence[Shard]) -> tuple[CardWork, set[Product]]:
+    def _work(self, card: Device, shards: Sequence[Shard]) -> tuple[CardWork, set[WeightProduct]]:
         """The first card also runs prompts through all weights that are in system RAM."""
         blocks, graph, is_first = self._blocks, self._graph, card.ordinal == 0
         own, from_ram = _parts_by_block(shards), _parts_by_block(self.in_ram if is_first else ())
         layers: list[LayerWork] = []
-        products: set[Product] = set()
+        products: set[WeightProduct] = set()
         for index, layer in enumerate(blocks.layers):
             if from_ram.get(index) is Parts.ALL:
                 cache = graph.streams * graph.cells(layer.resident) * self._cache_type.nbytes(layer.resident.kv_width)

@@ -19,8 +19,8 @@ class Shares(Encoding):
     def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
         return ",".join(str(len(run)) for run in runs(placement, self._on_cards.start))
 
-    def replay(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
-        """In float32 as llama.cpp does it, since rounding can move a block. With all zeros it goes by free memory."""
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        """Works in float32 as llama.cpp does, since rounding can move a block. All zeros mean by free memory."""
         shares = numbers if any(numbers) else [room.usable for room in rooms]
         sums = list(accumulate(map(_float32, shares), lambda total, share: _float32(total + share)))
         bounds, count = [_float32(each / (sums[-1] or 1)) for each in sums], len(self._on_cards)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from autosplit.common.units import round_up
 from autosplit.loaders.llama_cpp.families import FP32_PRODUCTS
 from autosplit.loaders.llama_cpp.graph import LayerWork, MlpWork
-from autosplit.loaders.llama_cpp.pool import ROW_PADDING, Product
+from autosplit.loaders.llama_cpp.pool import ROW_PADDING, WeightProduct
 from autosplit.profiler.model.layers import LayerSpec
 from autosplit.profiler.model.modules import Module
 from autosplit.profiler.model.spec import ModelSpec
@@ -35,7 +35,7 @@ class GgufLayer(NamedTuple):
 
     weights: int
     experts: int  # the part of the weights that --n-cpu-moe leaves in system RAM
-    products: frozenset[Product]
+    products: frozenset[WeightProduct]
     resident: LayerWork  # all its weights are on this card
     experts_copied_in: LayerWork  # its experts are in system RAM, and this is the first card
     experts_elsewhere: LayerWork  # its experts are in system RAM, and this is a later card
@@ -56,9 +56,9 @@ def gguf_layer(layer: LayerSpec, model: ModelSpec) -> GgufLayer:
         copied_in = (gate, size(f"ffn_up{suffix}", f"ffn_gate_up{suffix}"), size(down))
         return MlpWork(modules[down].inputs, active_experts(down), fused_gate=not gate, copied_in=copied_in)
 
-    def product(name: str) -> Product:
+    def product(name: str) -> WeightProduct:
         weight, in_fp32 = modules[name].parts["weight"], name in FP32_PRODUCTS.get(model.architecture, ())
-        return Product(weight.dtype, weight.shape[-1], weight.shape[-2], active_experts(name), in_fp32)
+        return WeightProduct(weight.dtype, weight.shape[-1], weight.shape[-2], active_experts(name), in_fp32)
 
     copied = tuple(mlp_copied_in(suffix) for suffix in _MLP_SUFFIXES if f"ffn_down{suffix}" in modules)
     local = tuple(mlp._replace(copied_in=(0, 0, 0)) for mlp in copied)

@@ -18,7 +18,7 @@ _WITHOUT_MMQ = ((6, 0), (7, 0))
 _WITHOUT_FAST_FP16 = (6, 1)
 
 
-class Product(NamedTuple):
+class WeightProduct(NamedTuple):
     """A multiplication by one weight matrix."""
 
     dtype: str
@@ -29,7 +29,7 @@ class Product(NamedTuple):
 
 
 def pool_bytes(
-    graph: Graph, work: Sequence[LayerWork], products: Iterable[Product], capability: Capability, *, cache: str
+    graph: Graph, work: Sequence[LayerWork], products: Iterable[WeightProduct], capability: Capability, *, cache: str
 ) -> int:
     """The most that any one operation takes from the pool."""
     partial_sums = multiprocessors(capability) * _MMQ_TILE
@@ -53,7 +53,7 @@ def _scores(graph: Graph, work: Sequence[LayerWork]) -> int:
     return graph.size(max(widths, default=0)) // 2
 
 
-def _product(tokens: int, product: Product, capability: Capability) -> int:
+def _product(tokens: int, product: WeightProduct, capability: Capability) -> int:
     dtype, inputs, outputs, active_experts, in_fp32 = product
     rows, quantized = tokens * max(1, active_experts), TYPES[dtype].block > 1
     if quantized and dtype != "IQ1_M" and capability not in _WITHOUT_MMQ:  # ggml_cuda_should_use_mmq
