@@ -71,7 +71,7 @@ def beside_accelerate(scratch):
         "GGUF": [write_gguf(model_named("llama-3-70b"), scratch / "m.gguf", words=True)],
         "Unquantized in transformers, on two 80 GB cards": [plain, "--gpus", "2x80GB"],
     }
-    ours = {title: plan(*words, *["--gpus", "2x3090"] * ("--gpus" not in words)) for title, words in cases.items()}
+    ours = {title: plan(*words, *([] if "--gpus" in words else ["--gpus", "2x3090"])) for title, words in cases.items()}
     results = list(measure({"`infer_auto_device_map`": [PYTHON, "-c", ACCELERATE, plain], **ours}))
     for title, seconds, mib in results:
         row(title, seconds, mib, f"{results[0][1] / seconds:.0f}")

@@ -24,7 +24,9 @@ def damaged(data, draw):
         start, stop = draw.choice(spans)
         return data[:start] + draw.choice(ODD_VALUES) + data[stop:]
     at = draw.randrange(len(data) + 1)
-    return data[:at] + draw.choice([b"\0", b"\1", b"\xff", draw.randbytes(1)]) + data[at + (draw.random() < 0.9) :]
+    byte = draw.choice([b"\0", b"\1", b"\xff", draw.randbytes(1)])
+    rest = data[at + 1 :] if draw.random() < 0.9 else data[at:]  # mostly it replaces a byte
+    return data[:at] + byte + rest
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)

@@ -39,7 +39,8 @@ def test_the_commands(page, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(launch, "_start", lambda *_: 0)
     for words in commands(page):
         words = [{"verify": "plan", "installer_files/env": sys.executable}.get(word, word) for word in words]
-        result = cli(*words[:1], *["--gpus", "2x3090"] * (words[0] == "run"), *words[1:])
+        gpus = ["--gpus", "2x3090"] if words[0] == "run" else []
+        result = cli(words[0], *gpus, *words[1:])
         assert result.status == (words[0] == "doctor"), (words, result.err)
 
 

@@ -23,6 +23,7 @@ PAGE = 20 * MIB  # what an expandable segment of the large pool grows by
 _PAGES = (PAGE, SMALL_SEGMENT)
 
 _MOST_HOLES = 12
+_LARGE, _SMALL = 0, 1  # the positions of the two pools
 
 # A block is packed into one integer, with its size in the high bits, so that a sorted list gives the best fit.
 _SHIFT = 56
@@ -57,7 +58,7 @@ class Allocator:
             block = self._edges[self._next_address] = self._edges[~(self._next_address + size)] = (
                 size << _SHIFT | self._next_address
             )
-            insort(self._free[0], block)
+            insort(self._free[_LARGE], block)
             self._next_address += size + GRANULE
 
     @property
@@ -69,7 +70,7 @@ class Allocator:
         """Returns the block, for `free`."""
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
         small = size <= SMALL_LIMIT
-        free, edges, wanted = self._free[small], self._edges, size << _SHIFT
+        free, edges, wanted = self._free[_SMALL if small else _LARGE], self._edges, size << _SHIFT
         position = bisect_left(free, wanted)
         if position == len(free):
             block = self._new_segment(segment_for(size))
@@ -90,7 +91,7 @@ class Allocator:
 
     def free(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
-        free, edges, end = self._free[size <= SMALL_LIMIT], self._edges, start + size
+        free, edges, end = self._free[_SMALL if size <= SMALL_LIMIT else _LARGE], self._edges, start + size
         if after := edges.pop(end, 0):
             del free[bisect_left(free, after)]
             end += after >> _SHIFT
@@ -120,13 +121,13 @@ class Allocator:
         """A copy whose peak starts again from what it holds."""
         twin = copy(self)
         twin.capacity = capacity
-        twin._free, twin._segments = (list(self._free[0]), list(self._free[1])), set(self._segments)
+        twin._free, twin._segments = (list(self._free[_LARGE]), list(self._free[_SMALL])), set(self._segments)
         twin._edges, twin.peak = dict(self._edges), self.held
         return twin
 
     def has_room(self, size: int) -> bool:
         """Whether `size` can be allocated without a new segment."""
-        free = self._free[size <= SMALL_LIMIT]
+        free = self._free[_SMALL if size <= SMALL_LIMIT else _LARGE]
         return bool(free) and free[-1] >> _SHIFT >= size
 
     def emptied(self, capacity: int | None = None) -> Allocator:
@@ -143,7 +144,7 @@ class Allocator:
 
     def holes(self) -> tuple[int, ...]:
         """The largest free gaps between tensors. A forward pass has too few tensors to use more of them."""
-        return tuple(block >> _SHIFT for block in self._free[0] if block not in self._segments)[-_MOST_HOLES:]
+        return tuple(block >> _SHIFT for block in self._free[_LARGE] if block not in self._segments)[-_MOST_HOLES:]
 
     def _new_segment(self, size: int) -> int:
         """Planning spends most of its time here and in `allocate`, so both avoid function calls."""
@@ -186,21 +187,21 @@ class ExpandableAllocator:
 
     def copied(self) -> ExpandableAllocator:
         twin = ExpandableAllocator()
-        twin._free = (list(self._free[0]), list(self._free[1]))
-        twin._edges = (dict(self._edges[0]), dict(self._edges[1]))
+        twin._free = (list(self._free[_LARGE]), list(self._free[_SMALL]))
+        twin._edges = (dict(self._edges[_LARGE]), dict(self._edges[_SMALL]))
         twin._ends, twin._highest_ends = list(self._ends), list(self._highest_ends)
         return twin
 
     def allocate(self, size: int) -> int:
         size = -(-size // MIN_BLOCK) * MIN_BLOCK or MIN_BLOCK
-        small, wanted = size <= SMALL_LIMIT, size << _SHIFT
-        gaps, edges = self._free[small], self._edges[small]
+        pool, wanted = _SMALL if size <= SMALL_LIMIT else _LARGE, size << _SHIFT
+        gaps, edges = self._free[pool], self._edges[pool]
         position = bisect_left(gaps, wanted)
         if position == len(gaps):
-            start = self._ends[small]
-            end = self._ends[small] = start + size
-            if end > self._highest_ends[small]:
-                self._highest_ends[small] = end
+            start = self._ends[pool]
+            end = self._ends[pool] = start + size
+            if end > self._highest_ends[pool]:
+                self._highest_ends[pool] = end
             return wanted | start
         gap = gaps.pop(position)
         start, room = gap & _ADDRESS, gap >> _SHIFT
@@ -212,17 +213,17 @@ class ExpandableAllocator:
 
     def free(self, block: int) -> None:
         start, size = block & _ADDRESS, block >> _SHIFT
-        small, end = size <= SMALL_LIMIT, start + size
-        gaps, edges = self._free[small], self._edges[small]
+        pool, end = _SMALL if size <= SMALL_LIMIT else _LARGE, start + size
+        gaps, edges = self._free[pool], self._edges[pool]
         if after := edges.pop(end, 0):
             del gaps[bisect_left(gaps, after)]
             end += after >> _SHIFT
         if before := edges.pop(~start, 0):
             del gaps[bisect_left(gaps, before)]
             start = before & _ADDRESS
-        if end == self._ends[small]:
+        if end == self._ends[pool]:
             edges.pop(start, None)
-            self._ends[small] = start
+            self._ends[pool] = start
         else:
             gap = edges[start] = edges[~end] = (end - start) << _SHIFT | start
             insort(gaps, gap)

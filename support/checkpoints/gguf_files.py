@@ -129,7 +129,7 @@ def _layer(model, index):
         ups = {name + suffix: (*count, rows, hidden) for name, rows in wide.items()}
         return ups | {f"ffn_down{suffix}": (*count, hidden, width)}
 
-    biases = ["attn_q", "attn_k", "attn_v"] * ("qkv_biases" in has)
+    biases = ["attn_q", "attn_k", "attn_v"] if "qkv_biases" in has else []
     extras = {}
     if model.experts and index >= model.dense_first:
         shapes |= {"ffn_gate_inp": (model.experts, hidden), **mlp("_exps", width, model.experts)}
@@ -175,7 +175,7 @@ def settings_of(model):
         "embedding_length": model.hidden,
         "vocab_size": model.vocabulary,
         "feed_forward_length": by_layer(_dense_width(model), lambda heads, width: width),
-        "attention.head_count": by_layer(model.heads, lambda heads, width: model.heads * (heads is not None)),
+        "attention.head_count": by_layer(model.heads, lambda heads, width: 0 if heads is None else model.heads),
         "attention.head_count_kv": by_layer(model.kv_heads, lambda heads, width: heads or 0),
         **dict.fromkeys(["attention.key_length", "attention.value_length", "rope.dimension_count"], model.head_dim),
         **dict.fromkeys(["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"], 1e-5),
@@ -207,7 +207,7 @@ def write_gguf(model, path, *, parts=1, words=False):
     """The first file. A server needs `words`, a vocabulary."""
     tensors = tensors_of(model)
     path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path, model.architecture, split_max_tensors=(parts > 1) * -(-len(tensors) // parts))
+    writer = gguf.GGUFWriter(path, model.architecture, split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
     for key, value in settings_of(model).items():
         if isinstance(value, list):
             writer.add_array(key, value)

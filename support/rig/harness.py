@@ -50,7 +50,7 @@ def run_plan(plan, model, cards, **options):
 
 def no_room(plan):
     """Other programs that take each card's headroom, so that an estimate too low by 2 MiB fails."""
-    return [gpu.headroom_bytes // MIB * bool(gpu.contents) for gpu in plan.gpus]
+    return [gpu.headroom_bytes // MIB if gpu.contents else 0 for gpu in plan.gpus]
 
 
 def layers_placed(report, cards):

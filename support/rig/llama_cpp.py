@@ -33,7 +33,8 @@ class Report:
         """Of the model, KV or compute buffers on each card, as llama.cpp printed them."""
         sizes = [0.0] * self.cards
         for card, each, size in _BUFFER.findall(self.log):
-            sizes[int(card)] += float(size) * (each == kind)
+            if each == kind:
+                sizes[int(card)] += float(size)
         return sizes
 
     @property

@@ -109,7 +109,8 @@ def _draw_model(draw, loader, folder):
         return f"{model.architecture} {model.quant}", write_gguf(model, folder / "m.gguf", words=True), options
     if loader.startswith("exllama"):
         options["chunk"], layers = draw.choice([2048, 2048, 2048, 1024, 512]), draw.randint(16, 48)
-        name, seed = draw.choice(DENSE + OTHERS + UNUSUAL * (loader == "exllamav3")), draw.randrange(99)
+        unusual = UNUSUAL if loader == "exllamav3" else []
+        name, seed = draw.choice(DENSE + OTHERS + unusual), draw.randrange(99)
         if loader == "exllama":
             name, form = draw.choice(LLAMA_GPTQ).split(" ", 1)
         elif loader == "exllamav2":
@@ -123,7 +124,8 @@ def _draw_model(draw, loader, folder):
         name = draw.choice(AUTOGPTQ if loader == "autogptq" else [*DENSE, *OTHERS, "qwen3-30b-a3b"])
         forms = ["gptq", "gptq --act-order", "gptq --group-size 32"]
         forms += ["gptq --zero-bias" if loader == "autogptq" else "awq"]
-        form, layers = draw.choice(forms + ["fp16"] * 8 * (loader == "transformers")), draw.randint(6, 16)
+        unquantized = ["fp16"] * 8 if loader == "transformers" else []
+        form, layers = draw.choice(forms + unquantized), draw.randint(6, 16)
     cut = name not in UNUSUAL and layers < description(name)["config"]["num_hidden_layers"]
     recipe = f"{name}{f'@{layers}' * cut} {form}"
     return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
@@ -176,4 +178,4 @@ def a_miss_fails(case, plan, card):
         if not verdict.gpus[card].contents:  # a max_memory that is dealt out differently
             card = next(gpu.index for gpu in verdict.gpus if gpu.contents)
         more = max(32, verdict.gpus[card].headroom_bytes // MIB + MISS_MIB + 2)
-        case = case.with_more_used([more * (index == card) for index in range(len(case.cards))])
+        case = case.with_more_used([more if index == card else 0 for index in range(len(case.cards))])

@@ -134,7 +134,8 @@ def test_output_that_cannot_be_written():
 
 @pytest.mark.parametrize("command", ["gpus", "plan"])
 def test_a_second_gpus_is_not_taken_silently(command, cli, snapshot):
-    words = [command, *[snapshot("tiny gptq")] * (command == "plan"), "--gpus", "3090"]
+    model = [snapshot("tiny gptq")] if command == "plan" else []
+    words = [command, *model, "--gpus", "3090"]
     assert "Only the last --gpus" in cli(*words, "--gpus=4090").err
     assert "Only the last --gpus" not in cli(*words).err
 
@@ -183,7 +184,7 @@ def test_an_unquoted_split_with_a_space(cli, snapshot):
 
 @pytest.mark.parametrize("args", [["plan"], ["plan", "--context", "128k"], ["inspect"]])
 def test_reports_fit_80_columns(args, cli, snapshot):
-    gpus = ["--gpus", "rtx pro 6000,4070 ti super", "--reserve", "50,1"] * (args[0] == "plan")
+    gpus = ["--gpus", "rtx pro 6000,4070 ti super", "--reserve", "50,1"] if args[0] == "plan" else []
     lines = cli(*args, snapshot(LLAMA_70B), *gpus).out.splitlines()
     assert len(lines) > 8 and max(map(len, lines)) <= 80
 
@@ -211,7 +212,8 @@ def test_the_answer_comes_first_with_a_lowered_context_beside_it(cli, snapshot):
     ],
 )
 def test_bad_input_gets_one_line(args, words, cli, snapshot):
-    result = cli("plan", snapshot("tiny gptq"), *["--gpus", "2x3090"] * ("--gpus" not in args), *args.split())
+    gpus = [] if "--gpus" in args else ["--gpus", "2x3090"]
+    result = cli("plan", snapshot("tiny gptq"), *gpus, *args.split())
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and words in result.err
 
 

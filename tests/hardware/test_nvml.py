@@ -40,7 +40,9 @@ def driver(monkeypatch):
         nvmlDeviceGetName=lambda index: [b"NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 3060"][index],
         nvmlDeviceGetUUID=lambda index: UUIDS[index],
         nvmlDeviceGetMemoryInfo=memory,
-        nvmlDeviceGetComputeRunningProcesses=lambda i: [SimpleNamespace(pid=2**30, usedGpuMemory=6144 * MIB)] * (not i),
+        nvmlDeviceGetComputeRunningProcesses=lambda i: (
+            [SimpleNamespace(pid=2**30, usedGpuMemory=6144 * MIB)] if i == 0 else []
+        ),
         nvmlSystemGetProcessName=lambda pid: r"C:\Programs\ollama.exe",
     )
     monkeypatch.setattr(nvml, "pynvml", fake)

@@ -40,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header("Content-Length", "23")
             self.end_headers()
         while fault != "drop" and not self.server.over.wait(0.05):
-            self.wfile.write(b" " * (fault == "trickle"))
+            self.wfile.write(b" " if fault == "trickle" else b"")
 
     def do_GET(self):
         server = self.server

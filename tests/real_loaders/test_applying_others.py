@@ -112,7 +112,8 @@ def test_a_crossing_tensor_arrives_wrong_without_us_and_right_with_us(loader, li
     environment = program_environment([8192] * 2, libraries, peer="corrupt", peer_min_kib=512, copy_mib=64)
     for peer_fix, intact in ((False, False), ("auto", True)):
         options = {"loader": loader, "strategy": "spread", "context": 2048, "peer_fix": peer_fix}
-        source = "import exllamav3\n" * (loader == "exllamav3") + LOAD.format(model=str(model), options=options)
+        first_import = "import exllamav3\n" if loader == "exllamav3" else ""
+        source = first_import + LOAD.format(model=str(model), options=options)
         assert run_program(source + CROSSING, environment) is intact
 
 
@@ -198,7 +199,9 @@ def test_a_vision_tower_reads_a_picture_beside_a_full_context(loader, form, card
         program_environment(cards, flash_attn=int(loader == "exllamav2") or ""),
     )
     options = {"loader": loader, "vision": True, "overhead": "300MB", "flash_attn": loader == "exllamav2"}
-    words = ["--loader", loader, "--vision", "--overhead", "300MB", *["--flash-attn"] * options["flash_attn"]]
+    words = ["--loader", loader, "--vision", "--overhead", "300MB"]
+    if options["flash_attn"]:
+        words.append("--flash-attn")
     context = plan_of(environment, model, *words, "--context", "256", "--json")["memory_max_context"]
     picture = f"import torch\nwith torch.inference_mode():\n    {READ_PICTURE[loader]}\n"
     source = LOAD.format(model=str(model), options=options | {"context": context})

@@ -98,7 +98,7 @@ def test_no_hand_made_map_runs_much_longer(case, folder_with_tokenizer):
         pytest.skip("the loader's own limit comes first")
 
     def runs_on(card, start, stop):
-        sides = [(index >= start) + (index >= stop) for index in range(end)]
+        sides = [0] * start + [1] * (stop - start) + [2] * (end - stop)
         device_map = {name: side for block, side in zip(loader.blocks, sides, strict=True) for name in block.modules}
         sizes = [HUGE_MIB, case.cards[card], HUGE_MIB]
         return case.run(replace(beyond, device_map=device_map), model, cards=sizes, driver_mib=None)["status"] == "ok"
