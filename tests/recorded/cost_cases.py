@@ -40,6 +40,10 @@ CASES = {
         "odd-heads": Case("openllama_3b gptq --group-size 32", context=2048, flash_attn=True),
         "five-windows-in-six": Case("gemma3 exl2", context=6000, flash_attn=False, assume="torch=2.1"),
         "vision": Case("gemma3 exl2", context=4096, flash_attn=True, vision=True),
+        "abridged-window": Case("gemma-2-27b@4 exl2", context=20000, chunk=512, flash_attn=False),
+        "peak-while-loading": Case("llama-3.3-70b@4 gptq --act-order", context=16, chunk=16, flash_attn=True),
+        "full-card": Case("qwen3-32b@4 fp16", context=2048, flash_attn=True),
+        "wide-heads": Case("qwen3_draft exl2", context=2048, flash_attn=True),
     },
     "exllamav3": {
         "dense": Case("qwen2.5-72b@6 exl3", context=100_000, cache="q8_q4", batch=2, numbers=[3, 3, 3]),
@@ -57,6 +61,13 @@ CASES = {
         "no-gate": Case("starcoder2 exl3", context=2048, config={"architectures": ["ApertusForCausalLM"]}),
         "unquantized": Case("mixtral-11bx2@6 fp16", context=256),
         "vision": Case("gemma3 exl3", context=4096, vision=True, numbers=[2, 2, 2]),
+        "vision-1.4": Case("gemma3 exl3", context=256, vision=True, numbers=[1.5, 1, 2], assume="exllamav3=1.4.1"),
+        "vision-windows": Case("gemma3 exl3", context=256, vision=True, numbers=[1.2, 1, 9], platform="windows"),
+        "shared-cache": Case(
+            "qwen3-32b@4 exl3", context=4096, cache_tokens=65536, cache="q4", from_host={"sequences": 256}
+        ),
+        "large-batch": Case("qwen3-32b@4 exl3", context=16384, batch=64, cache_tokens=16384, chunk=256, cache="q4"),
+        "large-chunk": Case("mixtral-11bx2@4 exl3", context=16384, chunk=16384),
     },
     "llama.cpp": {
         "pipelined": Case(_LLAMA, context=32768, cache="q8_0", from_host={"context_shift": True}),
@@ -71,6 +82,8 @@ CASES = {
         "parallel": Case(model_named("command-r-plus", layers=6), context=2048, chunk=2048, gpus="3xV100 32GB"),
         "fused": Case(replace(_LLAMA, architecture="phi3"), context=4096, gpus="3xP40", gpu_layers=6),
         "fp32-products": Case(_GLM, context=4096),
+        "sorted-experts": Case(replace(_EXPERTS, quant="F16"), context=4096, chunk=2048),
+        "large-mask": Case(_LLAMA, context=131072, gpu_layers=3, chunk=4096, cache="q4_0"),
     },
     "transformers": {
         "dense": Case("qwen3-32b@6 fp16", context=8192),

@@ -10,6 +10,7 @@ import pytest
 from autosplit.api.request import read_request
 from autosplit.loaders.contract.encoding import Room, numbers_in
 from autosplit.loaders.contract.layout import Device
+from autosplit.loaders.exllamav3.cost import V3Costs
 from autosplit.loaders.llama_cpp import graph
 from autosplit.memory.streams import Tensors
 from autosplit.memory.trace import Trace
@@ -69,6 +70,9 @@ def lines_of(case, loader_name):
             is_on_cards = not run or run.start >= first
             if is_on_cards and (cost := costs.card(Device.of(card, cards[card]), run, kernel)):
                 yield row(f"GPU {card}: {run.start}-{run.stop}", cost)
+                if isinstance(model, V3Costs) and run:
+                    trial = model.trial(Device.of(card, cards[card]), run)
+                    yield f"    its trial: {tuple(trial.least)} to {tuple(trial.most)}"
     yield row("system RAM", costs.ram)
     if len(cards) == len(cuts) and costs.on_cards:
         rooms = [
