@@ -174,5 +174,5 @@ def test_gptqmodel_ignores_max_memory(folder_with_tokenizer):
 def test_marlin_scatters_the_small_tensors_that_it_repacks(folder_with_tokenizer):
     case = Case("llama-3.3-70b@11 awq", [8346, 5545, 7388], loader="gptqmodel")
     model = folder_with_tokenizer(case.recipe)
-    plan = autosplit.plan(model, context=11648, loader=case.loader, **case.machine())
+    plan = autosplit.plan(model, context=11264, loader=case.loader, **case.machine())
     assert case.run(plan, model, other_mib=no_room(plan))["status"] == "ok"

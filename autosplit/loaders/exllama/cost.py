@@ -28,7 +28,7 @@ class ExLlamaCosts(WholeBlockCostModel):
         self._layer_cache = 4 * settings.tokens_cached * model.layers[0].kv_width
         self._tables = RotaryTables.of(settings.context, model.dimensions.head_dim)
         self.cache_bytes_per_token = model.cache_bytes_per_token or 0
-        self.margin_between_round_contexts = last_chunk_margin(settings.context, settings.chunk)
+        self.margin_between_round_contexts = last_chunk_margin(settings.context, settings.chunk, kernel)
         self.ram_bytes = 2 * model.embedding.inputs * model.embedding.outputs
         self.context_limit = settings.chunk**2  # beyond max_attention_size, `forward` would take chunks of no tokens
 

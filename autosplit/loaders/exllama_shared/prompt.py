@@ -41,9 +41,15 @@ def longest_chunk(past: int, chunk: int) -> int:
     return max(1, math.floor((math.sqrt(past**2 + 4 * chunk**2) - past) / 2))
 
 
-def last_chunk_margin(context: int, chunk: int) -> int:
-    """A prompt of several chunks may end in one of any length, whose tensors can strand a segment of either pool."""
-    return SKIPPED_STEPS_MARGIN if context > chunk else 0
+def last_chunk_margin(context: int, chunk: int, kernel: str) -> int:
+    """A prompt of several chunks may end in one of any length, whose tensors can strand a segment of either pool.
+
+    With flash attention no tensor grows with the past, so the large ones fit into the segments of the full chunks.
+    Only a chunk that is short enough for the small pool needs more: its state, queries and output fill two segments.
+    """
+    if context <= chunk:
+        return 0
+    return 2 * SMALL_SEGMENT if kernel == "flash" else SKIPPED_STEPS_MARGIN
 
 
 def full_prompt(context: int, chunk: int, *, shrinking: bool, most: int, window: int = 0) -> Prompt:

@@ -46,7 +46,7 @@ class V2Costs(WholeBlockCostModel):
         self.cache_bytes_per_token = (
             len(model.layers) * model.layers[0].kv_width * sum(_CACHE_TENSORS[settings.cache]) // 16
         )
-        self.margin_between_round_contexts = last_chunk_margin(settings.context, settings.chunk)
+        self.margin_between_round_contexts = last_chunk_margin(settings.context, settings.chunk, kernel)
         self.ram_bytes = 2 * model.embedding.inputs * model.embedding.outputs
         limits = [model.positions.outputs] if model.positions else []
         if kernel not in FULL_CHUNK_KERNELS:
