@@ -63,7 +63,7 @@ class Case:
         report = run_plan(plan, self.model, self.cards, **rig)
         if self.loader == "exllamav3":  # where its trial may stop depends on the memory that is free now
             plan = autosplit.check(self.model, plan.split, context=plan.context, **self.machine())
-        placed = plan.device_map or blocks_placed(report) in plan._origin.recipe.placements
+        placed = plan.device_map or plan._origin.recipe.foresees(blocks_placed(report))
         peaks = [
             max(each["peak_allocated"] + each["process"] - each["reserved"] for each in phases)
             for phases in zip(*report["phases"].values(), strict=True)
