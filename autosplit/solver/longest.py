@@ -52,11 +52,8 @@ def plan_or_enlarge_cache(planner: Planner, settings: Settings) -> Verdict:
 
     With a smaller cache each layer is smaller, so a trial may let one too many onto a card.
     """
+    verdict = planner.plan(settings)
     can_choose_cache = "cache_tokens" in planner.loader.info.options and settings.cache_tokens is None
-    if (
-        can_choose_cache
-        and not planner.fits(settings)
-        and settings.context < (tokens := longest_context(planner, settings))
-    ):
+    if can_choose_cache and not verdict.fits and settings.context < (tokens := longest_context(planner, settings)):
         return planner.plan(replace(settings, cache_tokens=settings.batch * tokens))
-    return planner.plan(settings)
+    return verdict

@@ -67,6 +67,12 @@ def test_a_shorter_context_gets_the_longest_ones_cache_where_its_own_is_not_safe
         autosplit.resolve_split("auto", model, context=65536, **options)
 
 
+def test_a_short_context_fits_where_a_still_shorter_one_packs_far_worse(snapshot):
+    options = {"gpus": "4848MB,4641MB,3914MB", "platform": "windows", "overhead": "512MB", "cache": "q8"}
+    plan = autosplit.plan(snapshot("llama-13b@15 exl3 --bits 6"), context=1130, **options)
+    assert plan.context == 1130 < plan.memory_max_context
+
+
 @pytest.mark.parametrize("contexts", [RoundContexts(64, 256), RoundContexts(64, steps_per_doubling=16)])
 def test_round_contexts_can_be_walked_in_both_directions(contexts):
     for shorter, longer in pairwise(map(contexts.nth, range(300))):
