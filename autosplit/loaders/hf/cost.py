@@ -26,6 +26,10 @@ _PAGE_SWING = 4 * PAGE  # by how much the pages that tensors only partly fill va
 _MOST_IN_PAGES = 20 * PAGE  # beyond the live tensors. A quick test holds the replays to this
 
 
+def _prompt_tokens(context: int) -> int:
+    return max(1, context - ANSWER_TOKENS)
+
+
 class Conditions(NamedTuple):
     """All that a cost depends on beside the model, the card and the context."""
 
@@ -77,7 +81,7 @@ class HfReplays:
         )
 
     def _make_trace(self, runtime: Runtime, share: CardShare, context: int) -> Trace:
-        return generation_trace(self.model, runtime, share, max(1, context - ANSWER_TOKENS))
+        return generation_trace(self.model, runtime, share, _prompt_tokens(context))
 
     def _replay(self, conditions: Conditions, capability: Capability, card_size: int, run: range, context: int) -> Cost:
         trace = self._make_trace(conditions.runtime(capability), self.share_of(run), context)
@@ -129,7 +133,7 @@ class DeviceMapCosts(WholeBlockCostModel):
     def __init__(self, replays: HfReplays, conditions: Conditions, context: int) -> None:
         model = replays.model
         self._replays, self._conditions, self._context, self.kernel = replays, conditions, context, conditions.attention
-        self.cache_bytes_per_token = 2 * model.item * sum(layer.attention.kv_width for layer in model.layers)
+        self.cache_bytes_per_token = replays.cache_bytes(range(len(replays.weights.blocks)), tokens=1)
         limit = model.dimensions.max_context
         if limit and not model.rotary:  # it has no position embeddings beyond that
             self.context_limit = limit
@@ -170,7 +174,7 @@ class DeviceMapCosts(WholeBlockCostModel):
         return weights.nbytes(run) + replays.cache_bytes(run, self._conditions.batch * self._context) + working
 
     def floor(self, run: range) -> int:
-        tokens = self._conditions.batch * max(1, self._context - ANSWER_TOKENS)
+        tokens = self._conditions.batch * _prompt_tokens(self._context)
         return self._replays.weights.nbytes(run) + self._replays.cache_bytes(run, tokens)
 
     def kind_of(self, device: Device) -> Hashable:

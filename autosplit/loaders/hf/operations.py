@@ -137,7 +137,8 @@ def _partial_column_sums(rows: int, columns: int, capability: Capability) -> int
     rows_per_thread = math.ceil(rows * block_width / block_threads)
     if rows_per_thread < most_rows_per_thread:  # one block sums whole columns
         return 0
-    resident_blocks = multiprocessors(capability) * (1536 if capability in _FEWER_THREADS else 2048) // block_threads
+    threads_per_multiprocessor = 1536 if capability in _FEWER_THREADS else 2048
+    resident_blocks = multiprocessors(capability) * threads_per_multiprocessor // block_threads
     to_fill_the_card = math.ceil(resident_blocks / math.ceil(columns / columns_per_thread / block_width))
     blocks = min(to_fill_the_card, math.ceil(rows_per_thread / least_rows_per_thread))
     blocks = max(blocks, math.ceil(rows_per_thread / most_rows_per_thread))
