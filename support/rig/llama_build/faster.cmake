@@ -1,0 +1,15 @@
+# For -DCMAKE_PROJECT_llama.cpp_INCLUDE. The build is unoptimised, because that compiles several times sooner.
+function(speed_up)
+    # Most of the compiler's time then goes to parsing the same headers again.
+    set(std <algorithm> <chrono> <filesystem> <fstream> <functional> <map> <memory> <mutex> <random> <regex> <set>
+            <sstream> <string> <thread> <unordered_map> <unordered_set> <vector>)
+    foreach(target llama llama-common mtmd server-context)
+        target_precompile_headers(${target} PRIVATE ${std})
+    endforeach()
+    # These fill the attention masks and plan each graph, which is most of the time that a long prompt takes.
+    set_source_files_properties(src/llama-kv-cache.cpp TARGET_DIRECTORY llama
+                                PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+    set_source_files_properties(ggml/src/ggml.c ggml/src/ggml-alloc.c ggml/src/ggml-backend.cpp TARGET_DIRECTORY ggml-base
+                                PROPERTIES COMPILE_OPTIONS "-O2;-fsemantic-interposition")
+endfunction()
+cmake_language(DEFER CALL speed_up)
