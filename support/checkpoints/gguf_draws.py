@@ -1,7 +1,12 @@
 """Random GGUF models and settings for llama.cpp, in the range of real ones."""
 
-from support.checkpoints.gguf_files import ARCHITECTURES, Model
+from dataclasses import replace
 
+from support.checkpoints.gguf_files import ARCHITECTURES, Model
+from support.checkpoints.gguf_recent.draws import OWN_SIZES, common_sizes
+from support.checkpoints.gguf_recent.models import RECENT_MODELS
+
+RECENT_ARCHITECTURES = tuple(OWN_SIZES)
 _ALWAYS_EXPERTS = ("granitemoe", "qwen2moe", "qwen3moe", "glm4moe", "gpt-oss")
 _WINDOWS = {"gemma2": [4096], "gemma3": [512, 1024], "cohere2": [4096], "gpt-oss": [128], "olmo2": [0, 4096]}
 _ALWAYS_TIED = ("gemma", "gemma2", "command-r", "cohere2")
@@ -43,6 +48,13 @@ def draw_model(random, architecture=None):
         kinds = [(kv, 256 * round(shape["width"] * part / 256)) for kv in (None, 0, 1, 2) for part in (0.25, 0.5, 1)]
         shape["uneven"] = {index: random.choice(kinds) for index in range(1, layers - 1) if random.random() < 0.5}
     return Model(name, layers, hidden, heads=heads, head_dim=head_dim, **shape)
+
+
+def draw_recent_model(draw, architecture=None):
+    name = architecture or draw.choice(RECENT_ARCHITECTURES)
+    model = draw.choice([each for each in RECENT_MODELS.values() if each.architecture == name and not each.predicting])
+    model = replace(model, **common_sizes(draw, model))
+    return replace(model, **OWN_SIZES[name](draw, model))
 
 
 def draw_options(random, model, offloading=True):

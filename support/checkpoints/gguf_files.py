@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import gguf
 import numpy
@@ -10,7 +10,11 @@ import numpy
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.safetensors import Tensor
 from autosplit.profiler.sources.snapshot import write_snapshot
+from support.checkpoints import gguf_recent, gguf_types
+from support.checkpoints.gguf_model import Model, RecentModel
+from support.checkpoints.gguf_recent.models import RECENT_MODELS
 
+_LISTS_OF_64_BITS = ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes")
 QK_NORMS, POST_NORMS = "attn_q_norm attn_k_norm", "post_attention_norm post_ffw_norm"
 # What each architecture has, or with "-" lacks, beside Llama's tensors.
 ARCHITECTURES = {
@@ -41,28 +45,6 @@ ARCHITECTURES = {
 }
 
 
-@dataclass(frozen=True)
-class Model:
-    architecture: str
-    layers: int
-    hidden: int
-    width: int  # of the MLP, or of one expert
-    heads: int
-    kv_heads: int
-    vocabulary: int
-    context: int = 131072
-    head_dim: int = 128
-    tied: bool = False
-    experts: int = 0
-    active: int = 0
-    shared: int = 0  # the width of a shared expert
-    dense_first: int = 0  # layers without experts
-    window: int = 0
-    predicting: int = 0  # further layers, which llama.cpp skips
-    quant: str = "Q4_K_M"
-    uneven: dict = field(default_factory=dict)  # layer to (KV heads, MLP width). No heads: one linear; None: nothing
-
-
 MODELS = {
     "llama-3-8b": Model("llama", 32, 4096, 14336, 32, 8, 128256),
     "llama-3-70b": Model("llama", 80, 8192, 28672, 64, 8, 128256),
@@ -73,33 +55,13 @@ MODELS = {
     "gemma-3-12b": Model("gemma3", 48, 3840, 15360, 16, 8, 262144, head_dim=256, tied=True, window=1024),
     "gpt-oss-20b": Model("gpt-oss", 24, 2880, 2880, 64, 8, 201088, 131072, 64, False, 32, 4, window=128, quant="MXFP4"),
     "command-r-plus": Model("command-r", 64, 12288, 33792, 96, 8, 256000, tied=True, quant="Q5_K_S"),
+    **RECENT_MODELS,
 }
 TINY = Model("llama", 4, 256, 512, 4, 2, 2048, 4096, head_dim=64)
 
 
 def model_named(name, **changes):
     return replace(MODELS[name], **changes)
-
-
-def _type_of(model, name, shape):
-    """llama-quantize's mix, for the usual types."""
-    if len(shape) == 1 or "bias" in name or "norm" in name or "gate_inp" in name:
-        return "F32"
-    if model.quant in ("F16", "BF16", "F32"):
-        return model.quant
-    kind = model.quant.removesuffix("_M").removesuffix("_S") if "_K_" in model.quant else model.quant
-    if name == "output.weight" or (name == "token_embd.weight" and model.tied):
-        kind = "Q8_0" if kind in ("Q8_0", "MXFP4") else "Q6_K"
-    elif kind == "MXFP4" and "_exps" not in name:
-        kind = "Q8_0"
-    elif model.quant.endswith("_K_M") and ("attn_v" in name or "ffn_down" in name):
-        layer, eighth = int(name.split(".")[1]), model.layers // 8
-        if layer < eighth or layer >= 7 * model.layers // 8 or (layer - eighth) % 3 == 2:
-            kind = "Q6_K"
-        elif "attn_v" in name and model.layers == 80:
-            kind = "Q5_K"
-    block = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
-    return kind if shape[-1] % block == 0 else "Q5_0"
 
 
 def _layer(model, index):
@@ -150,21 +112,32 @@ def _dense_width(model):
     return model.width * model.active if model.dense_first else model.width
 
 
-def tensors_of(model):
+def _shapes_of(model):
     table = (model.vocabulary, model.hidden)
     shapes = {"token_embd.weight": table, "output_norm.weight": (model.hidden,)}
     shapes |= {} if model.tied else {"output.weight": table}
     for index in range(model.layers + model.predicting):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in _layer(model, index).items()}
+    return shapes
+
+
+def tensors_of(model):
+    if isinstance(model, RecentModel):
+        shapes, type_of = gguf_recent.shapes_of(model), gguf_types.recent_type_of
+    else:
+        shapes, type_of = _shapes_of(model), gguf_types.type_of
     tensors = {}
     for name, shape in shapes.items():
-        kind = _type_of(model, name, shape)
+        kind = type_of(model, name, shape)
         block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
         tensors[name] = Tensor(kind, shape, math.prod(shape) // block * size)
     return tensors
 
 
 def settings_of(model):
+    if isinstance(model, RecentModel):
+        return gguf_recent.settings_of(model)
+
     def by_layer(usual, pick):
         each = [pick(*model.uneven[i]) if i in model.uneven else usual for i in range(model.layers)]
         return each if model.uneven else usual
@@ -203,16 +176,21 @@ def snapshot_of(name, path, **changes):
     return path
 
 
+def _add_setting(writer, key, value):
+    if key.endswith(_LISTS_OF_64_BITS):
+        writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+    else:
+        adders = {list: writer.add_array, float: writer.add_float32, bool: writer.add_bool, int: writer.add_uint32}
+        adders[type(value)](key, value)
+
+
 def write_gguf(model, path, *, parts=1, words=False):
     """The first file. A server needs `words`, a vocabulary."""
     tensors = tensors_of(model)
     path.parent.mkdir(parents=True, exist_ok=True)
     writer = gguf.GGUFWriter(path, model.architecture, split_max_tensors=-(-len(tensors) // parts) if parts > 1 else 0)
     for key, value in settings_of(model).items():
-        if isinstance(value, list):
-            writer.add_array(key, value)
-        else:
-            (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(key, value)
+        _add_setting(writer, key, value)
     writer.add_tokenizer_model("llama" if words else "none")
     if words:
         first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
