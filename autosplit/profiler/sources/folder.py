@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from autosplit.common.errors import AutosplitError
 from autosplit.common.files import unreadable
 from autosplit.common.text import listed
 from autosplit.profiler.sources.headers import Headers
-from autosplit.profiler.sources.quants import SeveralQuants, quants_in, read_one
+from autosplit.profiler.sources.quants import TAG, SeveralQuants, projectors_for, quants_in, read_one
 from autosplit.profiler.sources.safetensors import Tensor, read_header
 from autosplit.profiler.sources.source import has_safetensors, read_config, read_weights, weight_sets
 
@@ -64,7 +65,9 @@ def read_folder(path: Path, only: str | None = None) -> Headers:
 
 def _read_gguf(folder: Folder, absolute: Path, only: str | None) -> Headers | None:
     def add_origin(first: str, headers: Headers) -> Headers:
-        return replace(headers, path=absolute, source=str(absolute / first))
+        return replace(
+            headers, path=absolute, source=str(absolute / first), projectors=_projectors(folder, absolute, first)
+        )
 
     if only and not only.lower().endswith(".gguf"):
         return read_one(folder, only, add_origin)
@@ -80,6 +83,16 @@ def _read_gguf(folder: Folder, absolute: Path, only: str | None) -> Headers | No
     if len(quants) > 1:
         raise SeveralQuants(folder.label, quants, str(folder.path / quants[0].files[0]))
     return quants[0].read(None) if quants else None
+
+
+def _projectors(folder: Folder, absolute: Path, model: str) -> tuple[str, ...]:
+    names = list(folder.sizes)
+    if TAG.search(absolute.name) and "/" not in model:  # a quant's own folder, so the projector may be one up
+        names = [f"{absolute.name}/{name}" for name in names]
+        model, absolute = f"{absolute.name}/{model}", absolute.parent
+        with suppress(OSError):
+            names += [entry.name for entry in absolute.glob("*.gguf") if entry.is_file()]
+    return tuple(str(absolute / name) for name in projectors_for(model, names, by_name=True))
 
 
 def tensors_in(path: Path, name: str) -> dict[str, Tensor]:

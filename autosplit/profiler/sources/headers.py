@@ -20,3 +20,4 @@ class Headers:
     other_weights: tuple[str, ...] = ()  # other weights files in the same folder as the one that was named
     source: str = ""  # the absolute path or hub id from which it can be read again
     revision: str | None = None  # set for every hub id
+    projectors: tuple[str, ...] = ()  # the mmproj files beside a GGUF model, best first, each as a `source`

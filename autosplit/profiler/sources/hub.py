@@ -20,7 +20,7 @@ from autosplit.common.files import LARGEST_JSON
 from autosplit.common.progress import Progress
 from autosplit.common.text import listed
 from autosplit.profiler.sources.headers import Headers
-from autosplit.profiler.sources.quants import TAG, SeveralQuants, matching, quants_in
+from autosplit.profiler.sources.quants import TAG, SeveralQuants, matching, projectors_for, quants_in
 from autosplit.profiler.sources.source import has_safetensors, in_parallel, read_config, read_weights, weight_sets
 
 TIMEOUT_SECONDS = 20
@@ -172,7 +172,8 @@ def read_hub(repo: str, revision: str | None, progress: Progress | None, quant: 
     source = Repository(repo, revision)
 
     def add_origin(first: str, headers: Headers) -> Headers:
-        return replace(headers, source=f"{repo}/{first}", revision=source.revision)
+        projectors = tuple(f"{repo}/{name}" for name in projectors_for(first, source.sizes))
+        return replace(headers, source=f"{repo}/{first}", revision=source.revision, projectors=projectors)
 
     quants = []
     if quant or not has_safetensors(source):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +16,10 @@ from autosplit.profiler.sources.source import Source, missing_files, missing_sha
 
 _PART = re.compile(r"(?:-\d{5}-of-\d{5})?\.gguf", re.ASCII | re.IGNORECASE)
 _NON_MODEL_FILES = re.compile(r"mmproj|(^|/)\._", re.IGNORECASE)
+# llama.cpp takes a file for a draft model if its name has one of these anywhere, in lower case.
+_DRAFT_MARKS = ("mtp-", "dflash-", "eagle3-", "dspark-")
+_LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$", re.ASCII)
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 TAG = re.compile(r"(?:UD-)?(?:[IT]?Q\d(?:_\w+)?|B?F16|F32|[MN][XV]FP4\w*)", re.ASCII | re.IGNORECASE)
 AddOrigin = Callable[[str, Headers], Headers]  # given a model's first file, records where to read the model again
 
@@ -41,13 +45,15 @@ class SeveralQuants(AutosplitError):
 
 
 def quants_in(source: Source, add_origin: AddOrigin, *, include_all: bool = False) -> list[Quant]:
-    """List the GGUF models, smallest first. Projectors and imatrix files are left out unless `include_all` is set."""
+    """List the GGUF models, smallest first. Projectors, drafts and imatrix files need `include_all`."""
     sets: dict[str, list[str]] = {}
     for name in sorted(name for name in source.sizes if name.lower().endswith(".gguf")):
         # A name with both "imatrix" and a quant tag is a model that was quantized with one.
         calibration = "imatrix" in name.lower() and not TAG.search(name)
         if include_all or not (calibration or _NON_MODEL_FILES.search(name)):
             sets.setdefault(_stem(name), []).append(name)
+    if not include_all:  # a folder of nothing but such names holds a model with "mtp-" in its own name, or only drafts
+        sets = {stem: files for stem, files in sets.items() if not _is_draft(stem)} or sets
     seen: gguf.Vocabularies = {}
     quants = (
         Quant(files, sum(source.sizes[name] for name in files), partial(_read, source, files, add_origin, seen))
@@ -64,9 +70,66 @@ def matching(quants: list[Quant], wanted: str) -> Iterator[Quant]:
             yield quant
 
 
+def llama_cpp_choice(names: Iterable[str], tag: str | None) -> str | None:
+    """The file that `-hf owner/name[:tag]` loads: `find_best_model` in llama.cpp's common/download.cpp.
+
+    `names` are the repository's files. The first match wins, in the hub's order, which is alphabetical.
+    """
+    models = [name for name in sorted(names) if _is_llama_cpp_model(name) and not _LATER_PART.search(name)]
+    for wanted in [tag] if tag else _DEFAULT_TAGS:
+        pattern = re.compile(rf"(?:^|[-./]){re.escape(wanted)}[.-]", re.IGNORECASE)
+        if found := next(filter(pattern.search, models), None):
+            return found
+    return models[0] if models and not tag else None
+
+
+def projectors_for(model: str, names: Iterable[str], *, by_name: bool = False) -> list[str]:
+    """The projectors in the folder of `model` or above it, best first: `find_best_sibling` in common/download.cpp.
+
+    That prefers the nearest folder, and then the nearest number of bits. In a folder of several models, `by_name`
+    first prefers those with the fewest words that the model's name lacks, and the most that it has.
+    """
+    model_words = _words(model)
+
+    def rank(name: str) -> tuple[int, int, int, int, str]:
+        words = _words(name) if by_name else set()
+        shared, foreign = len(words & model_words), len(words - model_words)
+        # A plain mmproj-F16.gguf is likelier to be this model's than one that is named after another model.
+        return -name.count("/"), foreign, -shared, abs(_bits(name) - _bits(model)), name
+
+    def is_beside(name: str) -> bool:
+        folder, _, file = name.rpartition("/")
+        is_projector = "mmproj" in file.lower() and file.lower().endswith(".gguf") and not file.startswith("._")
+        return is_projector and name != model and (not folder or model.startswith(f"{folder}/"))
+
+    return sorted((name for name in names if is_beside(name) and not _LATER_PART.search(name)), key=rank)
+
+
 def read_one(source: Source, name: str, add_origin: AddOrigin) -> Headers:
     """Read a GGUF file whose name does not end in .gguf, such as one of Ollama's."""
     return _read(source, [name], add_origin, {}, None)
+
+
+def _is_draft(name: str) -> bool:
+    return any(mark in name.rpartition("/")[2] for mark in _DRAFT_MARKS)
+
+
+def _is_llama_cpp_model(name: str) -> bool:
+    """`gguf_filename_is_model`."""
+    file = name.rpartition("/")[2]
+    return file.endswith(".gguf") and not ("imatrix" in file or "mmproj" in file or _is_draft(file))
+
+
+def _bits(name: str) -> int:
+    """`extract_quant_bits`: the first number in the last word of the name."""
+    tag = re.search(r"[-.][a-z_]*(\d+)\w*$", _stem(name), re.ASCII | re.IGNORECASE)
+    return int(tag[1]) if tag else 0
+
+
+def _words(name: str) -> set[str]:
+    """The words of a file's name that tell which model it belongs to."""
+    plain = TAG.sub("", _stem(name).rpartition("/")[2]).lower()
+    return set(re.findall(r"[a-z0-9]+", plain)) - {"mmproj", "model"}
 
 
 def _stem(name: str) -> str:

@@ -1,0 +1,229 @@
+"""One pass of a projector's encoder (tools/mtmd/mtmd-graph.cpp), replayed through ggml's graph allocator.
+
+An operation that works in place, such as a sum or an activation, allocates nothing and is left out. It cannot work in
+place on a reshaped tensor, or on one that is read again, so it then appears as a copy.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect
+from typing import NamedTuple
+
+from autosplit.common.errors import AutosplitError
+from autosplit.common.units import round_up
+from autosplit.profiler.model.projector import Encoder
+from autosplit.profiler.sources.safetensors import Tensor
+
+ALIGNMENT = 128  # of every tensor in a CUDA buffer
+COLOURS = 3
+Span = tuple[int, int]  # a tensor or a hole in the buffer: its offset and its size
+
+
+class Batch(NamedTuple):
+    """What is encoded in one pass."""
+
+    tokens: int  # of one image or piece of sound
+    positions: int  # its patches or frames
+    images: int = 1
+    rows: int = 1  # the most rows of tokens that an image can have
+
+
+class Product(NamedTuple):
+    """A matrix multiplication, which may take memory from the pool."""
+
+    dtype: str
+    inputs: int
+    outputs: int
+    rows: int
+
+
+class Layers(NamedTuple):
+    """How the transformer layers of a kind differ, beyond what their tensors show."""
+
+    rope: bool = True
+    clamped: bool = False  # Gemma 4 clamps the input of every product, and normalises the values
+    early_bytes: int = 0  # of a later tensor, which the graph's order puts before the last layer's attention
+
+
+class _Buffer:
+    """`ggml_dyn_tallocr`: a tensor goes into the smallest hole that fits, or else at the end."""
+
+    def __init__(self) -> None:
+        self.holes: list[Span] = []
+        self.end = self.peak = 0
+
+    def allocate(self, size: int) -> Span:
+        size = round_up(size, ALIGNMENT)
+        best = None
+        for index, (_, room) in enumerate(self.holes):
+            if room >= size and (best is None or room <= self.holes[best][1]):
+                best = index
+        if best is None:
+            self.end += size
+            self.peak = max(self.peak, self.end)
+            return self.end - size, size
+        offset, room = self.holes.pop(best)
+        if room > size:
+            self.holes.insert(best, (offset + size, room - size))
+        return offset, size
+
+    def free(self, span: Span) -> None:
+        holes, start, stop = self.holes, span[0], span[0] + span[1]
+        index = bisect(holes, span)
+        if index < len(holes) and holes[index][0] == stop:
+            stop += holes.pop(index)[1]
+        if index and sum(holes[index - 1]) == start:
+            index -= 1
+            start = holes.pop(index)[0]
+        if stop == self.end:
+            self.end = start
+        else:
+            holes.insert(index, (start, stop - start))
+
+
+class Pass:
+    """The steps from which each kind's graph is made. A step frees the tensor that it is given."""
+
+    def __init__(self, encoder: Encoder, batch: Batch, merge: int, *, flash: bool, fused_mlp: bool) -> None:
+        """With `fused_mlp`, one kernel runs gate and up, which keeps their input for longer."""
+        self.encoder, self.batch, self.merge = encoder, batch, merge
+        self.flash, self._fused_mlp = flash, fused_mlp
+        self.positions = batch.positions * batch.images
+        self.tokens = batch.tokens * batch.images
+        self.state_size = 4 * self.positions * encoder.width
+        self.products: set[Product] = set()
+        self.deepstack: dict[int, Span] = {}  # the outputs of the layers that Qwen3-VL also hands to the model
+        self._buffer = _Buffer()
+
+    @property
+    def peak(self) -> int:
+        return self._buffer.peak
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.encoder.tensors
+
+    def weight(self, name: str) -> Tensor:
+        tensor = self.encoder.tensors.get(f"{name}.weight")
+        if tensor is None or not all(tensor.shape):
+            raise AutosplitError(f"This {self.encoder.kind} projector lacks {name}.weight. Download it again.")
+        return tensor
+
+    def new(self, size: int, *last_used: Span) -> Span:
+        """Allocates an operation's output, and then frees the inputs that nothing else reads."""
+        result = self._buffer.allocate(size)
+        for span in last_used:
+            self._buffer.free(span)
+        return result
+
+    def free(self, span: Span) -> None:
+        self._buffer.free(span)
+
+    def copy(self, tensor: Span, times: int = 1) -> Span:
+        for _ in range(times):
+            tensor = self.new(tensor[1], tensor)
+        return tensor
+
+    def pixels(self) -> Span:
+        """`build_inp_raw`. A graph's inputs are all allocated at its start, in the order of their first use."""
+        return self.new(4 * COLOURS * self.encoder.patch_size**2 * self.positions)
+
+    def indices(self, per_patch: int = 1) -> Span:
+        return self.new(4 * per_patch * self.batch.positions)
+
+    def mask(self) -> Span:
+        """`build_inp_attn_mask`, for attention within windows."""
+        return self.new((2 if self.flash else 4) * self.positions**2)
+
+    def product(self, name: str, rows: int, *last_used: Span) -> Span:
+        weight = self.weight(name)
+        outputs, inputs = weight.shape[0], weight.shape[-1]
+        self.products.add(Product(weight.dtype, inputs, outputs, rows))
+        return self.new(4 * rows * outputs, *last_used)
+
+    def project(self, tensor: Span, *names: str) -> Span:
+        """Products, one after the other, with a row for each token."""
+        for name in names:
+            tensor = self.product(name, self.tokens, tensor)
+        return tensor
+
+    def convolution(self, name: str, rows: int, *last_used: Span) -> Span:
+        """`ggml_conv_2d` unfolds its input into a matrix, and multiplies that by the kernel."""
+        kernel = self.weight(name)
+        channels, inputs = kernel.shape[0], math.prod(kernel.shape[1:])
+        dtype, item = ("F32", 4) if kernel.dtype == "BF16" else ("F16", 2)
+        self.products.add(Product(dtype, inputs, outputs=rows, rows=channels))
+        unfolded = self.new(item * rows * inputs, *last_used)
+        return self.copy(self.new(4 * rows * channels, unfolded))
+
+    def mlp(self, prefix: str, normed: Span, rows: int, *, clamped: bool = False) -> Span:
+        """`build_ffn`."""
+        up, down = f"{prefix}up", f"{prefix}down"
+        if not self.has(f"{prefix}gate"):
+            if self.weight(up).shape[-1] != self.encoder.width:  # old files have the two names swapped
+                up, down = down, up
+            return self.product(down, rows, self.product(up, rows, normed))
+        gate = self._read_again(f"{prefix}gate", normed, rows, clamped=clamped)
+        if self.weight(up).shape != self.weight(f"{prefix}gate").shape:
+            up, down = down, up
+        if self._fused_mlp and not clamped:
+            return self.product(down, rows, self.new(gate[1], gate, self.product(up, rows), normed))
+        return self.product(down, rows, self.new(gate[1], gate, self.product(up, rows, normed)))
+
+    def transformer(self, state: Span, layers: Layers) -> Span:
+        """`build_vit`, without its last norm. The layers are alike, so each layout of the buffer is replayed once."""
+        buffer = self._buffer
+        if self.has("v.pre_ln"):
+            state = self.copy(state)
+        outcomes: dict[object, tuple[Span, int, tuple[Span, ...]]] = {}
+        for index in range(self.encoder.layers):
+            keep_input = index - 1 in self.deepstack
+            early_bytes = layers.early_bytes if index == self.encoder.layers - 1 else 0
+            before = (state, buffer.end, tuple(buffer.holes), keep_input, early_bytes)
+            if before not in outcomes:
+                output = self._layer(state, layers, early_bytes, keep_input=keep_input)
+                outcomes[before] = (output, buffer.end, tuple(buffer.holes))
+            state, buffer.end, holes = outcomes[before]
+            buffer.holes = list(holes)
+            if self.has(f"v.deepstack.{index}.fc1"):
+                self.deepstack[index] = state
+        return state
+
+    def _layer(self, state: Span, layers: Layers, early_bytes: int, *, keep_input: bool) -> Span:
+        queries, keys, values = self._queries_keys_values(self.new(self.state_size), layers)
+        if early_bytes:
+            self.new(early_bytes)
+        attended = self._attention(queries, keys, values)
+        if layers.clamped and self.flash:
+            attended = self.copy(attended)
+        total = self.product("v.blk.0.attn_out", self.positions, attended)
+        if not keep_input:
+            self.free(state)
+        self.free(self.mlp("v.blk.0.ffn_", self.new(self.state_size), self.positions, clamped=layers.clamped))
+        return total
+
+    def _read_again(self, name: str, normed: Span, rows: int, *, clamped: bool) -> Span:
+        """A product whose input is needed afterwards."""
+        return self.product(name, rows, self.new(normed[1])) if clamped else self.product(name, rows)
+
+    def _queries_keys_values(self, normed: Span, layers: Layers) -> tuple[Span, Span, Span]:
+        if self.has("v.blk.0.attn_qkv"):  # RoPE copies the queries and keys out, and the values stay there
+            fused = self.product("v.blk.0.attn_qkv", self.positions, normed)
+            return self.new(fused[1] // 3), self.new(fused[1] // 3), fused
+
+        def rotated(name: str) -> Span:
+            projected = self._read_again(name, normed, self.positions, clamped=layers.clamped)
+            return self.copy(projected) if layers.rope else projected
+
+        queries, keys = rotated("v.blk.0.attn_q"), rotated("v.blk.0.attn_k")
+        values = self.product("v.blk.0.attn_v", self.positions, normed)
+        return queries, keys, self.copy(values) if layers.clamped else values
+
+    def _attention(self, queries: Span, keys: Span, values: Span) -> Span:
+        """`build_attn`."""
+        size = keys[1]
+        if self.flash:
+            return self.new(queries[1], queries, self.new(size // 2, keys), self.new(size // 2, values))
+        transposed = self.new(size, values)
+        scores = self.new(4 * self.encoder.heads * self.positions * self.batch.positions, queries, keys)
+        return self.copy(self.new(queries[1], transposed, scores))
