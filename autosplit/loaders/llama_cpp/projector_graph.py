@@ -36,14 +36,25 @@ class Product(NamedTuple):
     inputs: int
     outputs: int
     rows: int
+    input_dtype: str = "F32"
 
 
 class Layers(NamedTuple):
     """How the transformer layers of a kind differ, beyond what their tensors show."""
 
-    rope: bool = True
+    rope: tuple[Span, ...] = ()  # the inputs with the patches' positions
+    mask: Span | None = None  # for attention within windows
+    last_masked: int | None = None  # the last layer that reads it
     clamped: bool = False  # Gemma 4 clamps the input of every product, and normalises the values
     early_bytes: int = 0  # of a later tensor, which the graph's order puts before the last layer's attention
+
+
+class _Place(NamedTuple):
+    """What sets a layer apart from the others."""
+
+    keeps_input: bool  # the layer before it is one of the deepstack
+    is_last_masked: bool
+    is_last: bool
 
 
 class _Buffer:
@@ -132,7 +143,7 @@ class Pass:
         return self.new(4 * per_patch * self.batch.positions)
 
     def mask(self) -> Span:
-        """`build_inp_attn_mask`, for attention within windows."""
+        """`build_inp_attn_mask`."""
         return self.new((2 if self.flash else 4) * self.positions**2)
 
     def product(self, name: str, rows: int, *last_used: Span) -> Span:
@@ -152,7 +163,7 @@ class Pass:
         kernel = self.weight(name)
         channels, inputs = kernel.shape[0], math.prod(kernel.shape[1:])
         dtype, item = ("F32", 4) if kernel.dtype == "BF16" else ("F16", 2)
-        self.products.add(Product(dtype, inputs, outputs=rows, rows=channels))
+        self.products.add(Product(dtype, inputs, outputs=rows, rows=channels, input_dtype=kernel.dtype))
         unfolded = self.new(item * rows * inputs, *last_used)
         return self.copy(self.new(4 * rows * channels, unfolded))
 
@@ -177,27 +188,25 @@ class Pass:
             state = self.copy(state)
         outcomes: dict[object, tuple[Span, int, tuple[Span, ...]]] = {}
         for index in range(self.encoder.layers):
-            keep_input = index - 1 in self.deepstack
-            early_bytes = layers.early_bytes if index == self.encoder.layers - 1 else 0
-            before = (state, buffer.end, tuple(buffer.holes), keep_input, early_bytes)
+            place = _Place(index - 1 in self.deepstack, index == layers.last_masked, index == self.encoder.layers - 1)
+            before = (state, buffer.end, tuple(buffer.holes), place)
             if before not in outcomes:
-                output = self._layer(state, layers, early_bytes, keep_input=keep_input)
-                outcomes[before] = (output, buffer.end, tuple(buffer.holes))
+                outcomes[before] = (self._layer(state, layers, place), buffer.end, tuple(buffer.holes))
             state, buffer.end, holes = outcomes[before]
             buffer.holes = list(holes)
             if self.has(f"v.deepstack.{index}.fc1"):
                 self.deepstack[index] = state
         return state
 
-    def _layer(self, state: Span, layers: Layers, early_bytes: int, *, keep_input: bool) -> Span:
-        queries, keys, values = self._queries_keys_values(self.new(self.state_size), layers)
-        if early_bytes:
-            self.new(early_bytes)
-        attended = self._attention(queries, keys, values)
+    def _layer(self, state: Span, layers: Layers, place: _Place) -> Span:
+        queries, keys, values = self._queries_keys_values(self.new(self.state_size), layers, place)
+        if place.is_last and layers.early_bytes:
+            self.new(layers.early_bytes)
+        attended = self._attention(queries, keys, values, layers.mask if place.is_last_masked else None)
         if layers.clamped and self.flash:
             attended = self.copy(attended)
         total = self.product("v.blk.0.attn_out", self.positions, attended)
-        if not keep_input:
+        if not place.keeps_input:
             self.free(state)
         self.free(self.mlp("v.blk.0.ffn_", self.new(self.state_size), self.positions, clamped=layers.clamped))
         return total
@@ -206,24 +215,25 @@ class Pass:
         """A product whose input is needed afterwards."""
         return self.product(name, rows, self.new(normed[1])) if clamped else self.product(name, rows)
 
-    def _queries_keys_values(self, normed: Span, layers: Layers) -> tuple[Span, Span, Span]:
+    def _queries_keys_values(self, normed: Span, layers: Layers, place: _Place) -> tuple[Span, Span, Span]:
+        rope = layers.rope if place.is_last else ()
         if self.has("v.blk.0.attn_qkv"):  # RoPE copies the queries and keys out, and the values stay there
             fused = self.product("v.blk.0.attn_qkv", self.positions, normed)
-            return self.new(fused[1] // 3), self.new(fused[1] // 3), fused
+            return self.new(fused[1] // 3), self.new(fused[1] // 3, *rope), fused
 
-        def rotated(name: str) -> Span:
+        def rotated(name: str, *last_used: Span) -> Span:
             projected = self._read_again(name, normed, self.positions, clamped=layers.clamped)
-            return self.copy(projected) if layers.rope else projected
+            return self.new(projected[1], projected, *last_used) if layers.rope else projected
 
-        queries, keys = rotated("v.blk.0.attn_q"), rotated("v.blk.0.attn_k")
+        queries, keys = rotated("v.blk.0.attn_q"), rotated("v.blk.0.attn_k", *rope)
         values = self.product("v.blk.0.attn_v", self.positions, normed)
         return queries, keys, self.copy(values) if layers.clamped else values
 
-    def _attention(self, queries: Span, keys: Span, values: Span) -> Span:
+    def _attention(self, queries: Span, keys: Span, values: Span, spent_mask: Span | None) -> Span:
         """`build_attn`."""
-        size = keys[1]
+        size, masks = keys[1], [spent_mask] if spent_mask else []
         if self.flash:
-            return self.new(queries[1], queries, self.new(size // 2, keys), self.new(size // 2, values))
+            return self.new(queries[1], queries, self.new(size // 2, keys), self.new(size // 2, values), *masks)
         transposed = self.new(size, values)
-        scores = self.new(4 * self.encoder.heads * self.positions * self.batch.positions, queries, keys)
+        scores = self.new(4 * self.encoder.heads * self.positions * self.batch.positions, queries, keys, *masks)
         return self.copy(self.new(queries[1], transposed, scores))

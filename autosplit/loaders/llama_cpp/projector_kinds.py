@@ -9,6 +9,7 @@ from autosplit.loaders.llama_cpp.projector_graph import COLOURS, Layers, Pass, P
 
 _PATCHES = "v.patch_embd"
 _MROPE_SECTIONS = 4  # positions for each patch
+_MUSE_FULL_ATTENTION_EVERY = 4  # muse_glimmer_sparse_factor. The last layer has it too
 _PAST_FRAMES = 12  # mtmd_graph_gemma4a::max_past
 
 
@@ -35,21 +36,25 @@ def _pool(run: Pass, state: Span) -> Span:
     return run.copy(run.new(state[1] // run.merge**2, run.copy(state)))
 
 
+def _last_masked(layers: int, full_attention_every: int) -> int:
+    """The last of these layers that attends within windows."""
+    return layers - 2 if full_attention_every and layers % full_attention_every == 0 else layers - 1
+
+
 def _qwen2vl(run: Pass) -> None:
     pixels, order = run.pixels(), run.new(4 * run.tokens)
-    run.indices(_MROPE_SECTIONS)
-    run.mask()
+    rope, mask = run.indices(_MROPE_SECTIONS), run.mask()
+    layers = Layers((rope,), mask, _last_masked(run.encoder.layers, run.encoder.full_attention_every))
     run.new(4 * run.tokens)  # the order in which to put the tokens back
     state = run.new(run.state_size, _patches_of_two_frames(run, pixels), order)
-    run.copy(run.project(run.transformer(state, Layers()), "mm.0", "mm.2"))
+    run.copy(run.project(run.transformer(state, layers), "mm.0", "mm.2"))
 
 
 def _qwen3vl(run: Pass) -> None:
-    pixels = run.pixels()
-    run.indices(_MROPE_SECTIONS)
+    pixels, rope = run.pixels(), (run.indices(_MROPE_SECTIONS),)
     state = _patches_of_two_frames(run, pixels)
     _add_learned_positions(run, copies=3)
-    state = run.transformer(state, Layers())
+    state = run.transformer(state, Layers(rope))
     normed = run.new(state[1]) if run.encoder.layers - 1 in run.deepstack else run.copy(state)
     output = run.project(normed, "mm.0", "mm.2")
     stacked = None
@@ -61,11 +66,10 @@ def _qwen3vl(run: Pass) -> None:
 
 
 def _glm4v(run: Pass) -> None:
-    pixels = run.pixels()
-    run.indices(_MROPE_SECTIONS)
+    pixels, rope = run.pixels(), (run.indices(_MROPE_SECTIONS),)
     state = _patches_of_two_frames(run, pixels)
     _add_learned_positions(run, copies=3)
-    state = run.copy(run.transformer(state, Layers()))
+    state = run.copy(run.transformer(state, Layers(rope)))
     merged = run.copy(run.convolution("mm.patch_merger", run.tokens, state))
     run.mlp("mm.", run.copy(run.project(merged, "mm.model.fc")), run.tokens)
 
@@ -73,19 +77,17 @@ def _glm4v(run: Pass) -> None:
 def _gemma3(run: Pass) -> None:
     """siglip.cpp. The last matrix is stored transposed, so the graph makes a copy of it."""
     matrix = run.weight("mm.input_projection")
-    layers = Layers(rope=False, early_bytes=matrix.nbytes)
+    layers = Layers(early_bytes=matrix.nbytes)
     pooled = _pool(run, run.copy(run.transformer(_patches(run, run.pixels()), layers)))
     run.products.add(Product(matrix.dtype, matrix.shape[0], matrix.shape[-1], run.tokens))
     run.new(4 * run.tokens * matrix.shape[-1], pooled)
 
 
 def _gemma4v(run: Pass) -> None:
-    pixels = run.pixels()
-    for _ in ("x", "y"):
-        run.indices()
+    pixels, rope = run.pixels(), (run.indices(), run.indices())
     state = _patches(run, pixels)
     run.free(run.new(run.state_size // run.batch.images))  # the embeddings of the positions
-    run.project(_pool(run, run.transformer(state, Layers(clamped=True))), "mm.input_projection")
+    run.project(_pool(run, run.transformer(state, Layers(rope, clamped=True))), "mm.input_projection")
 
 
 def _gemma4uv(run: Pass) -> None:
@@ -101,10 +103,8 @@ def _gemma4uv(run: Pass) -> None:
 
 def _pixtral(run: Pass) -> None:
     row_ends = run.new(4 * run.batch.rows * run.weight("mm.2").shape[0])  # an [IMG_BREAK] for each row
-    pixels = run.pixels()
-    for _ in ("x", "y"):
-        run.indices()
-    state = run.transformer(_patches(run, pixels), Layers())
+    pixels, rope = run.pixels(), (run.indices(), run.indices())
+    state = run.transformer(_patches(run, pixels), Layers(rope))
     if run.has("mm.patch_merger"):
         state = run.project(run.copy(state, times=2), "mm.patch_merger")
     run.new(run.project(state, "mm.1", "mm.2")[1] + row_ends[1])
@@ -112,20 +112,24 @@ def _pixtral(run: Pass) -> None:
 
 def _muse_glimmer(run: Pass) -> None:
     pixels, order = run.pixels(), run.indices()
-    run.indices(2)  # x and y
-    run.mask()
-    run.indices(2)  # the orders in which to put the patches back, and to merge them
+    rope, mask = (run.indices(), run.indices()), run.mask()
+    layers = Layers(rope, mask, _last_masked(run.encoder.layers - 1, _MUSE_FULL_ATTENTION_EVERY))
+    later_orders = run.indices(), run.indices()  # to put the patches back, and to merge them
     state = _patches(run, pixels)
     _add_learned_positions(run, copies=1)
-    state = run.transformer(run.new(run.state_size, state, order), Layers())
-    run.project(run.copy(state, times=4), "mm.0", "mm.1", "mm.2")
+    state = run.transformer(run.new(run.state_size, state, order), layers)
+    state = run.copy(state)
+    for order in later_orders:
+        state = run.new(run.state_size, state, order)
+    run.project(run.copy(state), "mm.0", "mm.1", "mm.2")
 
 
 def _llama4(run: Pass) -> None:
-    pixels = run.pixels()
-    run.indices(2)  # x and y
-    state = run.copy(run.product(_PATCHES, run.positions, run.copy(pixels)))
-    state = run.copy(run.transformer(state, Layers()), times=3)
+    patches = run.positions - 1  # the last position is the class token
+    pixels, rope = run.new(4 * COLOURS * run.encoder.patch_size**2 * patches), (run.indices(), run.indices())
+    embedded = run.product(_PATCHES, patches, run.copy(pixels))
+    normed = run.copy(run.transformer(run.new(run.state_size, embedded), Layers(rope)))
+    state = run.copy(run.new(embedded[1], normed))
     run.project(state, "mm.model.mlp.1", "mm.model.mlp.2", "mm.model.fc")
 
 

@@ -23,6 +23,8 @@ def pool_bytes(run: Pass, capability: Capability, flash_blocks: int) -> int:
     sizes = [_product(product, capability) for product in run.products]
     if run.flash and run.encoder.layers:
         sizes.append(_flash_attention(run, capability, flash_blocks))
+    else:  # cuBLAS gets three pointers for each head
+        sizes.append(3 * 8 * run.encoder.heads * run.batch.images)
     return max(sizes)
 
 
@@ -39,19 +41,20 @@ def _flash_attention(run: Pass, capability: Capability, blocks: int) -> int:
 
 
 def _product(product: Product, capability: Capability) -> int:
-    dtype, inputs, outputs, rows = product
+    dtype, inputs, outputs, rows, input_dtype = product
     quantized = TYPES[dtype].block > 1
     if quantized and capability not in _WITHOUT_MMQ:  # ggml_cuda_mul_mat_q quantizes the input
         partial_sums = multiprocessors(capability) * 4 * _MMQ_TILE**2
         return TYPES["Q8_1"].nbytes((rows + _MMQ_TILE) * round_up(inputs, ROW_PADDING)) + partial_sums
     # ggml_cuda_mul_mat_cublas converts whatever does not have the type that it computes in.
-    if dtype == "F32":
-        return 0
+    computed = "F16" if quantized else dtype
     if capability == _WITHOUT_FAST_FP16 or (dtype == "BF16" and capability < AMPERE):
-        return 4 * inputs * outputs
-    values = rows * inputs
-    if dtype not in ("F16", "BF16"):
+        computed = "F32"
+    values = 0
+    if dtype != computed:
         values += inputs * outputs
-    if dtype != "BF16" and capability != _VOLTA:  # the others write their output in FP32
+    if input_dtype != computed:
+        values += rows * inputs
+    if computed == "F16" and capability != _VOLTA:  # otherwise the output is written in FP32
         values += rows * outputs
-    return 2 * values
+    return TYPES[computed].nbytes(values)

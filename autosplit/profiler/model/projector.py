@@ -22,6 +22,7 @@ class Encoder:
     layers: int
     heads: int
     head_dim: int
+    full_attention_every: int  # layers, where the others attend within windows
     patch_size: int  # pixels along the side of a patch
     merge: int  # patches along the side of a token
     image_size: int  # pixels along the side, for the kinds that scale every image to one square
@@ -81,6 +82,7 @@ def _encoder(headers: Headers, modality: str) -> Encoder | None:
         layers=size("block_count", _MOST_LAYERS),
         heads=heads,
         head_dim=size("attention.head_dim") or (width // heads if heads else 0),
+        full_attention_every=size("n_wa_pattern"),
         patch_size=size("patch_size"),
         merge=size("spatial_merge_size") or size("projector.scale_factor"),
         image_size=size("image_size"),
