@@ -43,7 +43,7 @@ def projector_cost(
     The encoders share one compute buffer and one pool (`mtmd_backends`), and each has a buffer for its weights.
     """
     _check_kinds(spec)
-    passes = []
+    passes: list[Pass] = []
     if vision := spec.vision:
         kind = VISION_KINDS[vision.kind]
         largest = _largest_image(vision, kind, ubatch, image_max_tokens)
