@@ -4,8 +4,8 @@
 python run.py plan MODEL ...   any autosplit command
 python run.py test             the quick tests
 python run.py lint             ruff, mypy and the direction of imports
-python run.py test-rig         the real loaders on virtual cards (needs Linux, gcc and micromamba; 8 GB in ~/.cache)
-python run.py test-rig-all     the same with every case, which takes an hour
+python run.py test-rig         the real loaders on virtual cards (needs Linux and g++; 9 GB in ~/.cache)
+python run.py test-rig-all     the same with every case, which takes two hours and needs micromamba
 python run.py test-network     installing from a wheel and from git, and the Hugging Face Hub
 """
 
@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -51,6 +52,24 @@ def install(extra=None):
     set_up_once(VENV / f"installed-{extra or 'core'}", [ROOT / "pyproject.toml"], VENV, action)
 
 
+def set_up_rig(*, thorough):
+    """Its parts are built side by side, because one mostly downloads and another compiles."""
+    rig, builds = ROOT / "support/rig", ROOT / "support/rig/llama_build"
+    parts = [(rig / "setup.sh", RIG, []), (builds / "setup.sh", RIG / "vgpu/llama.cpp-f5e6915c2", [])]
+    if thorough:
+        parts[1] = (*parts[1][:2], ["test-llama-archs"])
+        parts.append((builds / "setup_7880.sh", RIG / "vgpu/llama.cpp", []))
+    environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}
+
+    def set_up(script, folder, targets):
+        sources = [script, rig / "vgpu.c", *([builds / "hollow_cuda.py"] if script.parent == builds else [])]
+        stamp = folder / "-".join(["installed", *targets])
+        set_up_once(stamp, sources, folder, lambda: call("sh", script, folder, *targets, env=environment))
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(set_up, *zip(*parts, strict=True)))
+
+
 def main(command="--help", *args):
     if sys.version_info < (3, 10):  # noqa: UP036 - this script is what meets an older Python
         sys.exit("autosplit needs Python 3.10 or later.")
@@ -64,9 +83,7 @@ def main(command="--help", *args):
         # Tests start Python hundreds of times, and compiling torch anew would take most of that time.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         if command.startswith("test-rig"):
-            script, source = ROOT / "support/rig/setup.sh", ROOT / "support/rig/vgpu.c"
-            environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}
-            set_up_once(RIG / "installed", [script, source], RIG, lambda: call("sh", script, RIG, env=environment))
+            set_up_rig(thorough=command == "test-rig-all")
         call(PYTHON, "-m", "pytest", "-q", *TESTS[command], *args, cwd=ROOT)
     else:
         install()

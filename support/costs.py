@@ -22,4 +22,4 @@ def longest_context_of(request):
 def compute_buffers(request, settings, split):
     """Our figure for the compute buffer that llama.cpp prints for each card."""
     (costs,), layout = request.loader.cost_models(settings), request.planner.judge(settings, split).shown.layout
-    return [costs.compute_bytes(device, shards) for device, shards in layout.items() if device != CPU]
+    return [sum(costs.working(device, shards)[:2]) for device, shards in layout.items() if device != CPU]

@@ -21,6 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from support.checkpoints import GUANACO, gguf_draws, gguf_files, write_snapshot_of
+from support.checkpoints.gguf_recent.models import RECENT_MODELS
 
 ROOT = Path(__file__).parent.parent
 CASES_PER_LOADER = {
@@ -113,7 +114,7 @@ def _draw_model(draw, loader, number):
     if loader != "llama.cpp":
         return snapshot_file(draw.choice(_MODELS[loader]))
     if draw.random() < 0.5:
-        return snapshot_file(f"{draw.choice(list(gguf_files.MODELS))} gguf")
+        return snapshot_file(f"{draw.choice([name for name in gguf_files.MODELS if name not in RECENT_MODELS])} gguf")
     headers = gguf_files.headers_of(gguf_draws.draw_model(draw))
     return f"drawn-{number}.json", partial(gguf_files.write_snapshot, headers)
 

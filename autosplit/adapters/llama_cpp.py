@@ -25,7 +25,7 @@ class LlamaCppAdapter(Adapter):
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
         command = ["llama-server", "-m", str(self.recipe.path / self.recipe.files[0])]
-        yield from ("import subprocess", "", f"flags = {' '.join(self.recipe.flags)!a}.split()")
+        yield from ("import subprocess", "", f"flags = {self.recipe.flags!a}")
         yield f"subprocess.run({command!a} + flags, check=True)"
 
     def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:

@@ -12,13 +12,11 @@ from autosplit.api.result import GpuPlan
 from autosplit.api.solving import Solution
 from autosplit.common.text import listed
 from autosplit.common.units import format_size
-from autosplit.hardware.host import available_ram
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.loader import Launch, Notes
 from autosplit.loaders.software import ALLOCATOR_VARIABLES
 from autosplit.options import value_of
-from autosplit.profiler.model.vision import vision_tower_of
 
 _PEER_FAULTS = ("corrupt", "hung")
 _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
@@ -26,17 +24,14 @@ _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 
 def assumptions(solution: Solution, notes: Notes) -> Iterator[str]:
     request, settings = solution.request, solution.verdict.settings
-    info, deployment = request.loader.info, request.planner.deployment
+    info = request.loader.info
     yield from _about_the_loader(request)
     yield from notes.assumptions
     if solution.checked and request.asked_context is None and settings.context == request.default_context:
         yield f"The context is {info.title}'s default, {settings.context:,} tokens. --context sets it."
     yield from _about_the_cards(request)
-    if deployment.companion("vision"):
-        side = vision_tower_of(request.loader.model).side
-        yield f"The vision tower reads one picture at a time, of up to {side} x {side} pixels."
-    if deployment.companion("draft") and not request.hosted:
-        yield "The draft model loads first, with the main model's context and cache type."
+    for each in _companion_notes(solution):
+        yield from each.assumptions
     if settings.batch > 1 and info.split.kind is SplitKind.SIZES:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
 
@@ -62,9 +57,9 @@ def warnings(
             f"This split needs a cache of {settings.tokens_cached:,} tokens, which is more than the context. With a "
             f"smaller one, {loader.info.title} might put a layer too many on a card."
         )
-    if notes.in_ram:
-        need, ram = request.planner.costs(solution.verdict.settings)[0].ram.total, available_ram(request.machine)
-        warning = f"The host keeps {notes.in_ram}, which is much slower and takes {format_size(need)} of RAM."
+    if in_ram := loader.in_ram(solution.verdict.settings):
+        need, ram = request.planner.costs(solution.verdict.settings)[0].ram.total, loader.target.available_ram()
+        warning = f"The host keeps {in_ram}, which is much slower and takes {format_size(need)} of RAM."
         if ram is not None and ram < need:
             warning += f" Only {format_size(ram)} is available, so it will read from disk for every token."
         yield warning
@@ -73,6 +68,12 @@ def warnings(
     yield from _about_the_placement(request, gpus, recipe)
     if loader.info.uses_torch:
         yield from _about_the_allocator(request, notes, gpus)
+
+
+def _companion_notes(solution: Solution) -> list[Notes]:
+    request, settings, hosted = solution.request, solution.verdict.settings, solution.request.hosted is not None
+    members = reversed(request.planner.deployment.companions)
+    return [request.loader.companion_notes(each.role, each.loader, settings, hosted=hosted) for each in members]
 
 
 def _about_the_loader(request: Request) -> Iterator[str]:
@@ -107,6 +108,8 @@ def _about_the_models(solution: Solution) -> Iterator[str]:
     if len({member.loader.model.dimensions.vocabulary for member in deployment.with_own_split}) > 1:
         yield "The draft's vocabulary has another size than the main model's. It helps only if their tokens agree."
     for member in deployment.with_own_split:
+        if member.loader.model is model and member is not deployment.main:  # a part of the main model
+            continue
         if (limit := member.loader.model.dimensions.max_context) and verdict.settings.context > limit:
             name = "model" if member is deployment.main else member.role
             yield f"The {name} was made for {limit:,} tokens. Beyond that it needs RoPE scaling to make sense."
@@ -114,11 +117,8 @@ def _about_the_models(solution: Solution) -> Iterator[str]:
     can_leave_out = "vision" in info.options and info.split.kind is not SplitKind.DEVICE_MAP
     if model.vision_modules and can_leave_out and not deployment.companion("vision") and not request.hosted:
         yield "The vision tower is left out. text-generation-webui's ExLlamav3 always loads it: add --vision for that."
-    if deployment.companion("draft") and verdict.fits and not request.hosted:
-        yield (
-            "The draft needs its own split and loads first, as in TabbyAPI, autosplit.load and --print python. "
-            "The loader's scripts have no flag for that, and the web UI needs `autosplit run`."
-        )
+    for each in _companion_notes(solution) if verdict.fits else ():
+        yield from each.warnings
     if any(module.name.startswith(f"{model.layer_prefix}.") for module in model.others):
         yield f"The weights have more layers than the {len(model.layers)} in config.json, which are all that load."
 

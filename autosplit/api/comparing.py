@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from autosplit.api.request import Request, read_request
-from autosplit.api.solving import best_context, max_context
+from autosplit.api.solving import best_context, best_verdict, longest_with_offload_of, max_context
 from autosplit.common.errors import AutosplitError
 from autosplit.hardware import find_machine
 from autosplit.options import Options
@@ -47,7 +47,8 @@ def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Req
             errors.append(error)
             plans.append(QuantPlan(*known, problem=str(error)))
             continue
-        verdict, longest = request.planner.plan(settings), max_context(request)
+        verdict = best_verdict(request, settings)
+        longest = max_context(request, longest_with_offload_of(request, verdict))
         if verdict.fits or best is None:
             best = request
         split = verdict.split if verdict.fits else None

@@ -34,6 +34,12 @@ def problem(request: Request, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
         sentences.append(f"That is {case}, which could not be ruled out.")
     elif has_one_kernel and (most := max(other.shortfall for other in verdict.outcomes)) > outcome.shortfall:
         sentences.append(f"Depending on where its trial stops, up to {format_size(most)} may be lacking.")
+    if verdict.ram_shortfall:
+        need = request.planner.ram_bytes(verdict.settings)
+        sentences.append(
+            f"System RAM is short by {format_size(verdict.ram_shortfall)}: it would have to keep "
+            f"{request.loader.in_ram(verdict.settings)}, which takes {format_size(need)}."
+        )
     if not sentences:
         sentences = [f"The {each.member.role} model does not fit." for each in verdict.companions if not each.fits]
     return " ".join(sentences)

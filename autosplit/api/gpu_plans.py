@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from autosplit.api.result import GpuPlan
 from autosplit.loaders.contract.cost import Cost
-from autosplit.loaders.contract.layout import CPU, Block
+from autosplit.loaders.contract.layout import CPU, Block, runs
 from autosplit.solver.planner import Planner
 from autosplit.solver.verdict import Verdict
 
@@ -54,7 +54,7 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
 
 
 def _companions_on(card: int, blocks: Sequence[int], planner: Planner, verdict: Verdict) -> list[str]:
-    roles = [each.member.role for each in verdict.companions if each.shown.costs[card]]
+    roles = [each.member.role for each in verdict.companions if runs(each.shown.placement)[card]]
     for member in planner.deployment.components:
         if member.loader.component(member.role, verdict.settings).block in blocks:
             roles.append(member.role)

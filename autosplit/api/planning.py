@@ -10,12 +10,13 @@ from autosplit.api.presenting import present
 from autosplit.api.profile_changes import changes_since
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.api.solving import solution_of, solve
+from autosplit.api.solving import solution_of, solve, within_ram
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.split_text import Given
 from autosplit.options import Options, PathLike
+from autosplit.solver.offload import judge_with_least_offload
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,7 +48,10 @@ def check(
             )
         device_map, companion_splits = saved.device_map(request.loader, cards), saved.companion_splits(cards)
     split = syntax.parse("" if gpu_split is None else gpu_split, cards)
-    verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
+    if request.planner.policy.free_offloads:
+        verdict = within_ram(request, judge_with_least_offload(request.planner, request.asked_settings, split.text))
+    else:
+        verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
     result = present(solution_of(request, verdict, checked=True, of_saved_map=device_map is not None))
     idle = explain.idle_cards(split.numbers, result.gpus, shares=syntax.kind is SplitKind.SHARES)
     return replace(result, warnings=[*warnings, *split.warnings, *idle, *result.warnings])
@@ -55,6 +59,8 @@ def check(
 
 def fitting_plan(request: Request, *, whole_plan: bool = True) -> Plan:
     """Raises DoesNotFit."""
+    if request.planner.policy.free_offloads and not whole_plan:
+        raise AutosplitError("A split alone cannot say what `auto` keeps in system RAM. Take the plan's flags instead.")
     result = present(solve(request, whole_plan=whole_plan))
     if not result.fits:
         raise DoesNotFit(result)

@@ -52,14 +52,14 @@ def present(solution: Solution) -> Plan:
         max_memory=max_memory if split and info.split.kind is SplitKind.DEVICE_MAP else None,
         draft_model=draft_model.name if draft_model else None,
         draft_split=draft.split if draft and split else None,
-        flags=[*launch.flags, *launch.kernel_flags, *peer_fix.flags] if split else [],
+        flags=[*recipe.flags, *launch.kernel_flags, *peer_fix.flags] if split else [],
         env={**recipe.env, **peer_fix.env},
         peer_fix=recipe.peer_fix,
         max_context=solution.max_context,
         model_max_context=request.model_max_context,
         memory_max_context=solution.memory_max_context,
         cache_bytes_per_token=sum(each.models[0].cache_bytes_per_token for each in costs),
-        host_bytes=sum(each.ram.total for each in costs),
+        host_bytes=request.planner.ram_bytes(verdict.settings),
         gpus=gpus,
         remedies=[_for_a_new_plan(each) for each in solution.remedies] if solution.of_saved_map else solution.remedies,
         assumptions=list(assumptions(solution, notes)),
@@ -69,6 +69,8 @@ def present(solution: Solution) -> Plan:
             *warnings(solution, launch, notes, gpus, recipe),
         ],
         verified=solution.verified,
+        mtp=settings.mtp,
+        override_tensor=settings.override_tensor or None,
         _from_profile=solution.from_profile,
         _origin=Origin(
             request.options,
@@ -102,7 +104,7 @@ def _recipe(request: Request, verdict: Verdict, launch: Launch) -> Recipe:
         cards=[(card.uuid, card.name) for card in request.machine.cards],
         env={**card_order(request.machine), **launch.env},
         peer_fix=False,
-        flags=list(launch.flags),
+        flags=[*launch.flags, *(flag for each in verdict.companions for flag in _launch_of(each).flags_for_main)],
         vision=request.planner.deployment.companion("vision") is not None,
         draft=_of_one_member(draft) if draft else None,
         **_of_one_member(verdict),
@@ -126,8 +128,12 @@ def _of_one_member(verdict: Verdict) -> dict[str, Any]:
         "kernels": list(dict.fromkeys(outcome.kernel for outcome in verdict.outcomes)),
         "placements": [list(each.values()) for each in ([device_map] if device_map else placements)],
         "device_map": device_map or None,
-        "options": dict(loader.launch(verdict.settings, verdict.split).adapter_options),
+        "options": dict(_launch_of(verdict).adapter_options),
     }
+
+
+def _launch_of(verdict: Verdict) -> Launch:
+    return verdict.member.loader.launch(verdict.settings, verdict.split)
 
 
 def _card_of_each_block(outcome: Outcome) -> dict[int, int | None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from autosplit.api.budgets import policy_from
@@ -9,7 +10,7 @@ from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request
 from autosplit.common.text import listed
 from autosplit.loaders import loader_named
-from autosplit.options import OPTIONS, SETTINGS, Options, flag_of, settings_from, sizes_of, value_of
+from autosplit.options import SETTINGS, Options, flag_of, settings_from, sizes_of, value_of
 
 
 def changes_since(saved: ProfileInUse, request: Request) -> Iterator[str]:
@@ -51,10 +52,9 @@ def _meaning(options: Options, request: Request) -> dict[str, object]:
     info, cards = loader_named(options.get("loader") or request.loader.info.name), len(request.machine.cards)
     settings = settings_from(options, info, value_of(options, "context") or 0)
     policy = policy_from(options, cards_differ=True)
-    components = (name for name, option in OPTIONS.items() if option.is_companion and option.saved)
     return {
         **{name: getattr(settings, name) for name in SETTINGS},
-        **{name: bool(options.get(name)) for name in components},
+        "mmproj": os.fspath(options.get("mmproj") or ""),
         "reserve": sizes_of(options, "reserve", cards) or [0] * cards,
         "overhead": sizes_of(options, "overhead", cards),
         "reserve_last": policy.reserve_last,

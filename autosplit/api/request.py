@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import cast
 
 from autosplit.api.budgets import budgets_from, policy_from
@@ -13,16 +14,27 @@ from autosplit.api.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
 from autosplit.common.errors import AutosplitError, OptionError, without_options
 from autosplit.common.progress import Progress
 from autosplit.hardware import find_machine
+from autosplit.hardware.host import available_ram
 from autosplit.hardware.machine import Card, Holding, Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders import choose_loader
 from autosplit.loaders.contract.loader import AnyLoader
 from autosplit.loaders.contract.settings import Settings, Target
 from autosplit.loaders.software import Software, find_software
-from autosplit.options import OPTIONS, Options, PathLike, check_keywords, settings_from, value_of
+from autosplit.options import (
+    OPTIONS,
+    Options,
+    PathLike,
+    check_keywords,
+    companions_in,
+    flag_of,
+    settings_from,
+    value_of,
+)
 from autosplit.profiler import read_model
+from autosplit.profiler.model import describe_model
 from autosplit.profiler.model.spec import ModelSpec
-from autosplit.profiler.model.vision import vision_tower_of
+from autosplit.profiler.sources import read_headers
 from autosplit.solver.budget import CardBudget
 from autosplit.solver.deployment import Deployment, Member
 from autosplit.solver.planner import Planner
@@ -142,13 +154,14 @@ def _read(
         value_of(options, name)
     software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
     model = source if isinstance(source, ModelSpec) else read_model(source, options.get("revision"), progress)
-    if hosted and not model.vision_modules:  # a host that asks for a vision tower goes on without one
+    if hosted and not model.has_vision:  # a host that asks for a vision tower goes on without one
         options.pop("vision", None)
-    if options.get("vision"):
-        vision_tower_of(model)  # raises if there is none
     machine = machine or find_machine(options.get("gpus"), options.get("platform"))
-    roles = [name for name, option in OPTIONS.items() if option.is_companion and options.get(name)]
-    loader = choose_loader(model, options.get("loader"), Target(software, machine.platform, machine.cards), roles)
+    stated_ram, roles = value_of(options, "ram"), companions_in(options)
+    ram = cache(partial(available_ram, machine)) if stated_ram is None else lambda: stated_ram
+    loader = choose_loader(
+        model, options.get("loader"), Target(software, machine.platform, machine.cards, ram), [*roles]
+    )
 
     asked = settings_from(options, loader.info, loader.default_context)
     settings = loader.settings(asked, hosted.settings if hosted else {})
@@ -157,25 +170,32 @@ def _read(
     overheads = [measurements.overhead_to_plan(card, software.release("torch")) for card in machine.cards]
     budgets = budgets_from(options, machine, overheads)
     budgets = _with_process_memory(budgets, loader, hosted, value_of(options, "context") or settings.context)
-    companions = tuple(_companion(role, options.get(role), loader, settings, hosted, progress) for role in roles)
+    companions = tuple(
+        _companion(name, options.get(name), loader, settings, hosted, progress) for name in roles.values()
+    )
     deployment = Deployment(Member("main", loader), companions)
     planner = Planner(deployment, budgets, policy_from(options, cards_differ=machine.cards_differ))
     return Request(options, machine, measurements, planner, settings, profile, hosted)
 
 
 def _companion(
-    role: str, value: object, main: AnyLoader, settings: Settings, hosted: Hosted | None, progress: Progress | None
+    option: str, value: object, main: AnyLoader, settings: Settings, hosted: Hosted | None, progress: Progress | None
 ) -> Member:
-    """An option that names a model gives a member with its own split. A switch gives a part of the main model."""
-    if not OPTIONS[role].kind.metavar:
+    """A model in files of its own is a member with its own split. Anything else is a part of the main model."""
+    role, revision = cast(str, OPTIONS[option].role), None
+    if not OPTIONS[option].kind.metavar:
+        value, revision = main.companion_file(role), main.model.headers.revision
+    if value is None:
+        main.component(role, settings)  # raises if there is no such part
         return Member(role, main, has_own_split=False)
     own_settings = hosted.companion_settings.get(role, {}) if hosted else {}
     try:
-        model = read_model(cast(PathLike, value), None, progress)
-        member = Member(role, choose_loader(model, main.info.name, main.target), own_settings=own_settings)
-        member.loader.check(member.settings(settings))
+        headers = read_headers(cast(PathLike, value), revision, progress)
+        loader = main.companion(role, headers) or choose_loader(describe_model(headers), main.info.name, main.target)
+        member = Member(role, loader, own_settings=own_settings)
+        loader.check(member.settings(settings))
     except AutosplitError as error:
-        raise AutosplitError(f"--{role}: {without_options(error)}") from None
+        raise AutosplitError(f"{flag_of(option)}: {without_options(error)}") from None
     return member
 
 

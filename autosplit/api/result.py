@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from autosplit.adapters.recipe import Recipe
 from autosplit.api.origin import Origin, adapter_for, log
 from autosplit.common.errors import AutosplitError
+from autosplit.common.shell import command_line
 from autosplit.solver.remedies import Remedy
 
 if TYPE_CHECKING:
@@ -116,6 +117,8 @@ class Plan(_Applies):
     _origin: Origin = field(repr=False, compare=False)
     _from_profile: bool = field(default=False, repr=False)  # the split is the saved one, unchanged
     verified: bool = False
+    mtp: bool = False
+    override_tensor: str | None = None  # the tensors that do not go with their layer, as llama.cpp's -ot
 
     @property
     def draft(self) -> DraftPlan | None:
@@ -154,7 +157,7 @@ class Plan(_Applies):
 
 
 def remedy_in_one_line(remedy: Remedy) -> str:
-    return f"{remedy.description}: {' '.join(remedy.flags)}" if remedy.flags else remedy.description
+    return f"{remedy.description}: {command_line(remedy.flags)}" if remedy.flags else remedy.description
 
 
 class DoesNotFit(AutosplitError):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autosplit.api.result import DoesNotFit, Plan
+from autosplit.common.files import user_path
 from autosplit.loaders import loader_named
 from autosplit.loaders.contract.layout import runs
 from autosplit.loaders.software import find_interpreter
@@ -83,8 +84,16 @@ def _settings_to_save(plan: Plan) -> dict[str, Any]:
         "cache": plan.cache,
         "batch": plan.batch,
         "cpu_moe": plan.cpu_moe or None,
+        "override_tensor": plan.override_tensor,
+        "mmproj": _absolute(settings["mmproj"]) if "mmproj" in settings else None,
         "vision": plan.vision or None,
         "peer_fix": "auto" if settings.get("peer_fix") is None else settings["peer_fix"],
         "python": os.path.abspath(find_interpreter(python)) if python else None,  # noqa: PTH100 - keeps a venv's link
         "assume": ",".join(map("=".join, assume.items())) if isinstance(assume, Mapping) else assume,
     }
+
+
+def _absolute(source: PathLike) -> str:
+    """A hub id stays as it is."""
+    path = user_path(source)
+    return str(path.absolute()) if path.exists() else os.fspath(source)

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 from autosplit.api.profile_changes import changes_since, is_still_verified
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request
 from autosplit.common.text import listed
-from autosplit.hardware.host import available_ram
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.split_text import parse_split
 from autosplit.solver.longest import longest_context, plan_or_enlarge_cache
-from autosplit.solver.remedies import CheckedSplit, Remedy, find_remedies
+from autosplit.solver.offload import plan_with_least_offload
+from autosplit.solver.remedies import CheckedSplit, Remedy, find_remedies, remedies_for_ram
 from autosplit.solver.verdict import Verdict
 
 LEAST_CHOSEN_CONTEXT = 2048  # a shorter one is offered as a remedy, and never picked for the user
+_LEAST_CONTEXT_WITH_OFFLOAD = 8192  # where no context is given, we offload rather than go below this
 
 
 class Solution(NamedTuple):
@@ -57,8 +58,28 @@ def solve(request: Request, *, whole_plan: bool = True) -> Solution:
 
 
 def _search(request: Request, settings: Settings, whole_plan: bool) -> Solution:
-    verdict = plan_or_enlarge_cache(request.planner, settings) if whole_plan else request.planner.plan(settings)
-    return solution_of(request, verdict)._replace(has_longer_cache=verdict.settings != settings)
+    verdict = best_verdict(request, settings, whole_plan=whole_plan)
+    return solution_of(request, verdict)._replace(
+        has_longer_cache=verdict.settings.cache_tokens != settings.cache_tokens
+    )
+
+
+def best_verdict(request: Request, settings: Settings, *, whole_plan: bool = True) -> Verdict:
+    planner = request.planner
+    if planner.policy.free_offloads:
+        return within_ram(request, plan_with_least_offload(planner, settings))
+    return plan_or_enlarge_cache(planner, settings) if whole_plan else planner.plan(settings)
+
+
+def within_ram(request: Request, verdict: Verdict) -> Verdict:
+    """An offload that the user asks for may be read from disk, with a warning. One that we choose has to fit in RAM."""
+    loader = request.loader
+    if (
+        loader.in_ram(verdict.settings) == loader.in_ram(request.settings)
+        or (ram := loader.target.available_ram()) is None
+    ):
+        return verdict
+    return verdict._replace(ram_shortfall=max(0, request.planner.ram_bytes(verdict.settings) - ram))
 
 
 def judge_profile(request: Request, settings: Settings, saved: ProfileInUse) -> Verdict:
@@ -70,22 +91,29 @@ def judge_profile(request: Request, settings: Settings, saved: ProfileInUse) -> 
 def solution_of(request: Request, verdict: Verdict, *, checked: bool = False, of_saved_map: bool = False) -> Solution:
     """Adds the longest context to a verdict and, for a miss, the remedies."""
     remedies, syntax = [], request.loader.info.split
-    if not verdict.fits:
+    if verdict.fits_on_cards and verdict.ram_shortfall:
+        remedies = remedies_for_ram(replace(request.settings, context=verdict.settings.context), verdict)
+    elif not verdict.fits:
         split = None
         if checked and not of_saved_map:
             split = CheckedSplit(verdict.split, syntax.flag, may_be_fixed=syntax.kind is SplitKind.DEVICE_MAP)
-        remedies = find_remedies(request.planner, verdict.settings, partial(available_ram, request.machine), split)
-    longest = longest_context(request.planner, request.settings)
-    return Solution(request, verdict, remedies, max_context(request), longest, checked, of_saved_map)
+        remedies = find_remedies(request.planner, verdict.settings, split)
+    longest = longest_with_offload_of(request, verdict)
+    return Solution(request, verdict, remedies, max_context(request, longest), longest, checked, of_saved_map)
 
 
-def max_context(request: Request) -> int:
+def longest_with_offload_of(request: Request, verdict: Verdict) -> int:
+    chose_offload = request.planner.policy.free_offloads
+    return longest_context(request.planner, verdict.settings if chose_offload else request.settings)
+
+
+def max_context(request: Request, longest: int) -> int:
     """The longest that fits, up to the one that the model was made for."""
-    longest = longest_context(request.planner, request.settings)
     return min(longest, request.model_max_context or longest)
 
 
 def best_context(request: Request) -> int:
     """The context for a request that states none: the model's own, or else the longest that fits."""
     own = min(request.model_max_context or request.default_context, request.planner.context_limit(request.settings))
-    return min(own, max(longest_context(request.planner, request.settings), LEAST_CHOSEN_CONTEXT))
+    least = _LEAST_CONTEXT_WITH_OFFLOAD if request.planner.policy.free_offloads else LEAST_CHOSEN_CONTEXT
+    return min(own, max(longest_context(request.planner, request.settings), least))

@@ -15,6 +15,7 @@ from autosplit.cli import reports
 from autosplit.cli.output import note, show, show_json
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import progress_bar
+from autosplit.common.shell import command_line
 from autosplit.common.text import listed
 from autosplit.options import OPTIONS, Options, flag_of
 from autosplit.profiler.sources.quants import SeveralQuants
@@ -75,7 +76,7 @@ def show_plan(options: Options, model: str | None, save: str | None, only: str |
         note("error", miss)
         raise SystemExit(1)
     if result.split:
-        show({"split": result.split, "flags": " ".join(result.flags)}.get(only or "") or result.to_python())
+        show({"split": result.split, "flags": command_line(result.flags)}.get(only or "") or result.to_python())
         if only == "python" and not result._origin.recipe.folder:
             note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
         if only != "python":  # the program sets them itself

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from autosplit.adapters.recipe import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.cli.output import WIDTH, continued, note, wrap
+from autosplit.common.shell import command_line
 from autosplit.common.text import listed
 from autosplit.common.units import GIB, MIB, format_size
 from autosplit.hardware.machine import Machine
@@ -78,7 +79,7 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"
     elif not (webui_flags := loader_named(plan.loader).webui_flags):
-        yield from continued(" ".join(plan.flags))
+        yield from continued(command_line(plan.flags))
     else:
         # Spelled for text-generation-webui. `--print flags` has the words for the loader's own scripts.
         context, cache = webui_flags
@@ -122,7 +123,7 @@ def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:
         ending = ":" if remedy.flags else "."
         yield wrap(remedy.description + ending, f"  {number}. ", "     ")
         if remedy.flags:
-            yield wrap(" ".join(remedy.flags), " " * 7, " " * 7)
+            yield wrap(command_line(remedy.flags), " " * 7, " " * 7)
 
 
 def notes(warnings: Sequence[str], assumptions: Sequence[str]) -> None:

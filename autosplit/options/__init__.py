@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from autosplit.common.errors import AutosplitError
+from autosplit.common.split_words import AUTO
 from autosplit.common.text import close_match
 from autosplit.loaders.contract.info import LoaderInfo
 from autosplit.loaders.contract.settings import Settings
@@ -20,14 +21,16 @@ __all__ = [
     "PathLike",
     "changed_flags",
     "check_keywords",
+    "companions_in",
     "flag_of",
+    "free_offloads",
     "settings_from",
     "sizes_of",
     "value_of",
 ]
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
-_DRAFT_TOKENS = 4  # the default of ExLlamaV3's generator
+_OFFLOADS = ("cpu_moe", "gpu_layers")
 SETTINGS = [field.name for field in fields(Settings) if field.name in OPTIONS]  # the options that are settings
 
 
@@ -68,9 +71,25 @@ def settings_from(options: Options, loader: LoaderInfo, context: int) -> Setting
         raise AutosplitError(
             f"autosplit keeps all of a model on the cards for {loader.title}. Leave --gpu-layers and --cpu-moe out."
         )
+    for name in ("override_tensor", "mtp", "mmproj"):
+        if options.get(name) and name not in loader.options:
+            raise AutosplitError(f"autosplit does not plan {flag_of(name)} for {loader.title}. Leave it out.")
+    given = {name: value for name, value in given.items() if name not in _OFFLOADS or value != AUTO}
     given.setdefault("chunk", loader.default_chunk)
     given |= {"context": context, "cache": loader.cache_named(str(given.get("cache") or "fp16"))}
-    return Settings(**given, draft_tokens=_DRAFT_TOKENS if options.get("draft") else 0)
+    given["vision"] = "vision" in companions_in(options)
+    return Settings(**given, draft_tokens=loader.draft_tokens if options.get("draft") or options.get("mtp") else 0)
+
+
+def companions_in(options: Mapping[str, object]) -> dict[str, str]:
+    """By role, the option that asks for each. One that names a file comes after the switch, and so outranks it."""
+    return {option.role: name for name, option in OPTIONS.items() if option.role and options.get(name)}
+
+
+def free_offloads(options: Mapping[str, object]) -> frozenset[str]:
+    """Those that are `auto`. As in llama.cpp, --gpu-layers auto moves experts first, unless --cpu-moe is given."""
+    free = {name for name in _OFFLOADS if value_of(options, name) == AUTO}
+    return frozenset(free | {"cpu_moe"} if free and options.get("cpu_moe") is None else free)
 
 
 def changed_flags(before: Settings, after: Settings) -> list[str]:

@@ -26,7 +26,7 @@ class Option(NamedTuple):
     help: str  # empty hides the option
     spellings: tuple[str, ...] = ()  # on the command line, if not just its name
     saved: bool = False  # a profile keeps it among its settings
-    is_companion: bool = False  # it adds a member to the deployment, whose role is the option's name
+    role: str | None = None  # of the member that it adds to the deployment
     about_cards: bool = False  # it is not about the model, so it also applies where a host sets that up
 
 
@@ -34,7 +34,7 @@ _NUMBERS = (str, Number)
 _SWITCH = ValueKind(None, (int,), values.switch, bool)
 _TOKENS = ValueKind("TOKENS", _NUMBERS, values.count, int | str)
 _COUNT = _TOKENS._replace(metavar="N")
-_LAYERS = _COUNT._replace(parse=values.layers)
+_LAYERS = _COUNT._replace(parse=values.layers_or_auto)
 SIZE = ValueKind("SIZE", _NUMBERS, values.size, str | float)
 SIZES = ValueKind("SIZES", (Sequence, Number, os.PathLike), None, str | float)  # one, or one for each card
 
@@ -88,7 +88,7 @@ class Options(TypedDict, total=False):
         str | None,
         Option(
             ValueKind("TYPE", _NUMBERS),
-            "fp16 (the default), fp8, q8, q6 or q4. ExLlamaV3: q2 to q8, or q8_q4.",
+            "fp16 (the default), fp8, q8, q6 or q4. ExLlamaV3: q2 to q8, or q8_q4. llama.cpp: also q8_0/q4_0.",
             saved=True,
         ),
     ]
@@ -102,20 +102,37 @@ class Options(TypedDict, total=False):
         int | str | None,
         Option(
             _LAYERS._replace(parse=values.layers_or_all),
-            "llama.cpp: layers on the cards, with the head as one. All by default.",
+            "llama.cpp: layers on the cards, with the head as one, or auto. All by default.",
             saved=True,
         ),
     ]
     cpu_moe: Annotated[
         int | str | bool | None,
-        Option(_LAYERS, "llama.cpp: layers whose experts stay on the host, or all.", saved=True),
+        Option(_LAYERS, "llama.cpp: layers whose experts stay in RAM, all, or auto for the fewest.", saved=True),
+    ]
+    override_tensor: Annotated[
+        str | None,
+        Option(ValueKind("PATTERNS", (str,)), "llama.cpp: its -ot, as in exps=CPU.", saved=True),
+    ]
+    ram: Annotated[
+        Size | None, Option(SIZE, "System RAM that is available. Detected on this machine.", about_cards=True)
     ]
     draft: Annotated[
         PathLike | None,
-        Option(ValueKind("MODEL"), "A draft model, to plan together with the main one.", is_companion=True),
+        Option(ValueKind("MODEL"), "A draft model, to plan together with the main one.", role="draft"),
+    ]
+    mtp: Annotated[
+        bool | None, Option(_SWITCH, "Draft with the model's own prediction layers.", ("--mtp",), saved=True)
     ]
     vision: Annotated[
-        bool | None, Option(_SWITCH, "Plan the model's vision tower too.", ("--vision",), saved=True, is_companion=True)
+        bool | None,
+        Option(_SWITCH, "Plan the model's vision tower or projector too.", ("--vision",), saved=True, role="vision"),
+    ]
+    mmproj: Annotated[
+        PathLike | None,
+        Option(
+            ValueKind("FILE"), "llama.cpp: the projector, if not the one beside the model.", saved=True, role="vision"
+        ),
     ]
     tensor_parallel: Annotated[
         bool | None,

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 from autosplit.common.errors import AutosplitError
+from autosplit.common.split_words import AUTO
 from autosplit.common.text import listed
 from autosplit.common.units import MIB, parse_count, parse_size
 
@@ -19,20 +20,22 @@ def count(value: object, flag: str) -> int:
     return parse_count(str(value), flag)
 
 
-def layers(value: object, flag: str) -> int:
+def layers_or_auto(value: object, flag: str) -> int | str:
     text = str(value).strip().lower()
+    if text == AUTO:
+        return AUTO
     if text in ("all", "-1", "true"):
         return ALL_LAYERS
     if text in ("false", "none"):
         return 0
     if not re.fullmatch(r"\d{1,9}", text, re.ASCII):
-        raise AutosplitError(f"{flag} takes a number of layers, or all, not {value!r}.")
+        raise AutosplitError(f"{flag} takes a number of layers, all or auto, not {value!r}.")
     return min(int(text), ALL_LAYERS)
 
 
-def layers_or_all(value: object, flag: str) -> int | None:
+def layers_or_all(value: object, flag: str) -> int | str | None:
     """None for all."""
-    number = layers(value, flag)
+    number = layers_or_auto(value, flag)
     return None if number == ALL_LAYERS else number
 
 

@@ -14,7 +14,7 @@ from autosplit.loaders.contract.settings import Settings
 class Member(NamedTuple):
     """One model of a deployment."""
 
-    role: str  # main, draft or vision. A companion's role is also the name of its option
+    role: str  # main, draft or vision. A companion's role is also the name of an option that adds it
     loader: AnyLoader
     has_own_split: bool = True  # if not, it is a `Component` of the main model, and has that model's loader
     own_settings: Mapping[str, Any] = MappingProxyType({})  # where they differ from the main model's

@@ -17,6 +17,7 @@ from autosplit.loaders.contract.layout import Device, Placement, layout_of, runs
 from autosplit.solver.budget import CardBudget
 from autosplit.solver.costing import Costs
 from autosplit.solver.placement import NEVER, Need, Packer, Packing
+from autosplit.solver.search import last_true
 from autosplit.solver.verdict import Outcome, Verdict
 
 
@@ -24,6 +25,7 @@ class Policy(NamedTuple):
     strategy: str = "balanced"
     reserve_last: int = 0  # bytes to leave free on the card with the last block, beyond its reserve
     fewer_bits: float = 0.0  # for each quantized weight, to ask what a smaller quantization would do
+    free_offloads: frozenset[str] = frozenset()  # the options for offloading whose values are ours to choose
 
 
 class LayerSplit:
@@ -72,6 +74,21 @@ class LayerSplit:
         if len(self.costs.models) == 1:
             return self._packer.by_estimate.fill(self._available) is not None
         return self._first_safe(Packer.fill, self._packer.by_estimate, self._first_card_that_seems_overfull) is not None
+
+    def holds(self, card: int, run: range) -> bool:
+        limit = self._available[card] - self._adjustment(run)
+        return self.least_shortfall(card, run) <= 0 and self.costs.is_within(self._devices[card], run, 0, limit)
+
+    def least_shortfall(self, card: int, run: range) -> int:
+        """By how much a card is short at this very context. It is negative if there is room."""
+        return self._need(card, run, self.costs.lower_bound(self._devices[card], run)) - self._available[card]
+
+    def furthest_stop(self, card: int, start: int) -> int:
+        def seems_to_hold(stop: int) -> bool:
+            return self.costs.estimate(range(start, stop)) <= self._available[card]
+
+        guess = last_true(seems_to_hold, start, self._blocks.stop)
+        return last_true(lambda stop: self.holds(card, range(start, stop)), start, self._blocks.stop, guess)
 
     def judge(self, split: str) -> Verdict:
         return self._verdict(split, self.costs.encoding.decode(numbers_in(split, len(self._rooms)), self._rooms))

@@ -19,7 +19,7 @@ from autosplit.solver.verdict import Verdict
 
 def longest_context(planner: Planner, settings: Settings) -> int:
     """0 if not even the shortest fits."""
-    others = replace(settings, context=0)  # its own context plays no part
+    others = replace(planner.loader.leanest(settings), context=0)  # its own context plays no part
     if others not in planner.longest_contexts:
         limit = planner.context_limit(settings)
         planner.longest_contexts[others] = longest(planner, lambda tokens: replace(settings, context=tokens), limit)

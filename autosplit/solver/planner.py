@@ -55,37 +55,51 @@ class Planner:
 
     def plan(self, settings: Settings) -> Verdict:
         """The strategy's split, or the one that comes closest if nothing fits."""
+        leanest = self.loader.leanest(settings)
+        if leanest == settings or not (self.fits(leanest) and any(each.fullest for each in self._searches(settings))):
+            settings = leanest
         companions, main = self._best_arrangement(settings)
         return main.best()._replace(companions=companions)
 
     def judge(
         self, settings: Settings, split: str | Placement, companion_splits: Mapping[str, str] = _NO_SPLITS
     ) -> Verdict:
-        """A companion that has no split in `companion_splits`, by its role, is placed as in `plan`."""
-        if companion_splits:
-            companions, main = next(self._arrange(settings, companion_splits))
-        else:
-            companions, main = self._best_arrangement(settings)
-        verdict = main.judge(split) if isinstance(split, str) else main.ask_for(split)
-        return verdict._replace(companions=companions)
+        """A companion with no split in `companion_splits`, by its role, goes where this split leaves room for it."""
+        verdicts = []
+        for each in dict.fromkeys((settings, self.loader.leanest(settings))):
+            arrangements = self._arrange(each, companion_splits) if companion_splits else self._arrangements(each)
+            for companions, main in arrangements:
+                verdict = main.judge(split) if isinstance(split, str) else main.ask_for(split)
+                verdicts.append(verdict._replace(companions=companions))
+                if verdicts[-1].fits:
+                    return verdicts[-1]
+        return min(verdicts, key=lambda verdict: verdict.shown.shortfall)
 
     def fits(self, settings: Settings) -> bool:
-        return any(search.fullest for search in self._searches(settings))
+        return any(search.fullest for search in self._searches(self.loader.leanest(settings)))
 
     def may_fit(self, settings: Settings) -> bool:
         """The same as `fits`, except that a loader that places by trial is taken to stop where it most likely does."""
-        return any(search.may_fit() for search in self._searches(settings))
+        return any(search.may_fit() for search in self._searches(self.loader.leanest(settings)))
 
     def seems_to_fit(self, settings: Settings) -> bool:
         """A fast guess from estimates, which says where a search should look. It leaves out the companions."""
-        return self.main_alone(settings).seems_to_fit()
+        return self.main_alone(self.loader.leanest(settings)).seems_to_fit()
 
     def has_room(self, settings: Settings) -> bool:
         """Whether some placement of the main model's blocks has room, even if no split gives it."""
-        return any(search.has_room() for search in self._searches(settings))
+        return any(search.has_room() for search in self._searches(self.loader.leanest(settings)))
 
     def main_alone(self, settings: Settings) -> LayerSplit:
         return LayerSplit(self._main_costing.at(settings), self.budgets, self.policy)
+
+    def main_beside(self, verdict: Verdict, settings: Settings) -> LayerSplit:
+        """With the companions where this verdict has them."""
+        budgets = _budgets_after(verdict.companions[-1], self.budgets) if verdict.companions else self.budgets
+        return LayerSplit(self._main_costing.at(settings), budgets, self.policy)
+
+    def ram_bytes(self, settings: Settings) -> int:
+        return sum(costs.ram.total for costs in self.costs(settings))
 
     def costs(self, settings: Settings) -> list[Costs]:
         """The costs of each member that has a split, the main model's first."""

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autosplit.common.text import listed
 from autosplit.common.units import format_size
 from autosplit.loaders.contract.layout import Device
-from autosplit.loaders.contract.loader import Variant
 from autosplit.loaders.contract.settings import Settings
 from autosplit.options import changed_flags
 from autosplit.solver.longest import longest
+from autosplit.solver.offload import first_that_fits
 from autosplit.solver.planner import Planner
 from autosplit.solver.search import last_true
+from autosplit.solver.verdict import Verdict
 
 _SHORTEST_USEFUL_CONTEXT = 256
 _CONTEXT_STEP = 64  # in which a context is shortened for a given split
@@ -39,9 +40,7 @@ class CheckedSplit(NamedTuple):
     may_be_fixed: bool  # some hosts take only this kind of split, which cannot give every placement
 
 
-def find_remedies(
-    planner: Planner, settings: Settings, available_ram: Callable[[], int | None], checked: CheckedSplit | None = None
-) -> list[Remedy]:
+def find_remedies(planner: Planner, settings: Settings, checked: CheckedSplit | None = None) -> list[Remedy]:
     """Remedies in order of what they cost the user: speed, other programs, precision, context, another download."""
     search = _RemedySearch(planner, settings, checked)
     remedies = list(search.in_another_environment())
@@ -53,10 +52,19 @@ def find_remedies(
     remedies += search.without_reserve()
     remedies += search.without_other_programs()
     remedies += search.with_less_cache()
-    remedies += search.with_offloading(available_ram)
+    remedies += search.with_offloading()
     remedies += search.with_the_same_split()
     remedies += search.with_a_smaller_quantization()
     return remedies or [Remedy("Add a card, or use a smaller model or quantization")]
+
+
+def remedies_for_ram(asked: Settings, verdict: Verdict) -> list[Remedy]:
+    """For an offload that the cards have room for, and system RAM does not."""
+    flags = tuple(changed_flags(asked, verdict.settings))
+    return [
+        Remedy(f"Free {format_size(verdict.ram_shortfall)} more of RAM, or use a smaller quantization"),
+        Remedy("Run it all the same, reading weights from disk for every token", flags),
+    ]
 
 
 def shortened(planner: Planner, settings: Settings) -> Settings | None:
@@ -173,15 +181,15 @@ class _RemedySearch:
             if shorter := shortened(planner, with_smallest_chunks):
                 yield self.offer(_describe_shortening(settings, shorter), shorter)
 
-    def with_offloading(self, available_ram: Callable[[], int | None]) -> Iterator[Remedy]:
+    def with_offloading(self) -> Iterator[Remedy]:
         """A remedy for each way to use system RAM, with the least of it that fits."""
         beyond_ram = []
         for way in self._variants.offloads:
-            if not way or not self._planner.fits(way[-1].settings):
+            if not way or not self._planner.fits(way[-1]):
                 continue
-            settings, in_ram = self._first_that_fits(way)
-            need, ram = sum(costs.ram.total for costs in self._planner.costs(settings)), available_ram()
-            what = f"Keep {in_ram} on the host"
+            settings = way[first_that_fits(way, self._planner.fits)]
+            need, ram = self._planner.ram_bytes(settings), self._planner.loader.target.available_ram()
+            what = f"Keep {self._planner.loader.in_ram(settings)} on the host"
             if ram is None or need <= ram:
                 yield self.offer(f"{what}, which is much slower and takes {format_size(need)} of RAM", settings)
             else:
@@ -218,10 +226,6 @@ class _RemedySearch:
         if lowest <= highest and fits(lowest):
             best = last_true(fits, lowest, highest) * _BITRATE_STEP
             yield Remedy(f"Download {format_name} of at most about {best:.2f} bits per weight")
-
-    def _first_that_fits(self, way: Sequence[Variant]) -> Variant:
-        """The last one is known to fit."""
-        return way[-1 - last_true(lambda back: self._planner.fits(way[-1 - back].settings), 0, len(way) - 1)]
 
     def _fits_after_freeing(self, freed: Sequence[int]) -> bool:
         budgets = [

@@ -41,9 +41,14 @@ class Verdict(NamedTuple):
     split: str
     outcomes: tuple[Outcome, ...]  # for each kernel that may run, and each way in which the blocks may land
     companions: tuple[Verdict, ...] = ()  # of those that have a split of their own
+    ram_shortfall: int = 0  # bytes by which system RAM is too small for an offload that we chose
 
     @property
     def fits(self) -> bool:
+        return self.fits_on_cards and not self.ram_shortfall
+
+    @property
+    def fits_on_cards(self) -> bool:
         return all(outcome.fits for outcome in self.outcomes) and all(each.fits for each in self.companions)
 
     @property
@@ -52,7 +57,7 @@ class Verdict(NamedTuple):
 
         If the worst kernel fails wherever the blocks land, it is the smallest of those misses, since that much is sure.
         """
-        if self.fits:
+        if self.fits_on_cards:
             return self.outcomes[0]
         worst = min(self.outcomes, key=lambda each: (each.fits, each.least_headroom))
         same_kernel = [each for each in self.outcomes if each.kernel == worst.kernel]

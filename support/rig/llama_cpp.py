@@ -18,9 +18,10 @@ from support.checkpoints.gguf_files import write_gguf
 from support.costs import compute_buffers
 from support.rig import harness
 
-HOME = harness.HOME / "vgpu" / "llama.cpp"
+HOME = harness.HOME / "vgpu" / "llama.cpp-f5e6915c2" / "build"
+HOME_7880 = harness.HOME / "vgpu" / "llama.cpp"  # only the thorough tests install it
 SERVER = HOME / "bin" / "llama-server"
-_BUFFER = re.compile(r"CUDA(\d+) +(model|KV|compute) buffer size = +([\d.]+) MiB")
+_BUFFER = re.compile(r"CUDA(\d+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Report:
     cards: int
 
     def mib(self, kind):
-        """Of the model, KV or compute buffers on each card, as llama.cpp printed them."""
+        """Of the model, KV, RS (recurrent state) or compute buffers on each card, as llama.cpp printed them."""
         sizes = [0.0] * self.cards
         for card, each, size in _BUFFER.findall(self.log):
             if each == kind:
@@ -56,23 +57,23 @@ class Report:
         return [int(size) for size in re.findall(r"vgpu: card \d+ peaked at (\d+)", self.log)[-self.cards :]]
 
 
-def environment(cards, **variables):
-    library = HOME / "vgpu" / "libcuda.so.1"
+def environment(cards, home=HOME, **variables):
+    library = home / "vgpu" / "libcuda.so.1"
     base = harness.card_environment(cards, **variables)
     path = f"{library.parent}:{base['LD_LIBRARY_PATH']}"
     return base | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path, "GGML_CUDA_DISABLE_GRAPHS": "1"}
 
 
-def measure(model, flags, cards):
+def measure(model, flags, cards, home=HOME):
     """A load that allocates nothing, and needs no vocabulary. Its `mib` holds only the compute buffers."""
     flags = [word for word in flags if word != "-kvu"]
-    command = [HOME / "bin" / "llama-fit-params", "-m", model, *flags, "-v"]
-    done = subprocess.run(command, env=environment([1_000_000] * cards), capture_output=True, errors="replace")
+    command = [home / "bin" / "llama-fit-params", "-m", model, *flags, "-v"]
+    done = subprocess.run(command, env=environment([1_000_000] * cards, home), capture_output=True, errors="replace")
     return Report(done.returncode == 0, done.stderr.partition("memory breakdown")[0], cards)
 
 
 def serve(command, cards, *prompts, only_on_cards=False, **variables):
-    """Start the server on a socket file, and have it read `prompts`: lists of tokens, or their lengths.
+    """Start the server on a socket file, and have it read `prompts`: lists of tokens, their lengths, or requests.
 
     A function makes one from the context that the server has.
     """
@@ -99,40 +100,42 @@ def serve(command, cards, *prompts, only_on_cards=False, **variables):
 
 def _complete(address, prompt):
     prompt = [300] * prompt if isinstance(prompt, int) else prompt
-    request = {"prompt": prompt, "n_predict": 2, "logit_bias": [[300, 100]]}  # the logits are no numbers
+    request = {"n_predict": 2, "logit_bias": [[300, 100]]}  # the logits are no numbers
+    request |= prompt if isinstance(prompt, dict) else {"prompt": prompt}
     connection = http.client.HTTPConnection("localhost")
     connection.sock = socket.socket(socket.AF_UNIX)
     try:
         connection.sock.connect(address)
         connection.request("POST", "/completion", json.dumps(request))
-        return json.load(connection.getresponse()).get("tokens_evaluated") == len(prompt)
+        evaluated = json.load(connection.getresponse()).get("tokens_evaluated", 0)
+        return evaluated > 0 if isinstance(prompt, dict) else evaluated == len(prompt)
     except (OSError, http.client.HTTPException):
         return False
     finally:
         connection.close()
 
 
-def run_plan(plan, model, cards, **variables):
-    """The server with the plan's flags, and a prompt that fills the context."""
-    command = [SERVER, "-m", model, *plan.flags, "--fit", "off"]
+def run_plan(plan, model, cards, *prompts, home=HOME, **variables):
+    """The server with the plan's flags. Unless there are `prompts`, it reads one that fills the context."""
+    command = [home / "bin" / "llama-server", "-m", model, *plan.flags, "--fit", "off"]
     variables = {"driver_mib": harness.hidden_mib(plan, cards)} | variables
-    return serve(command, cards, plan.context - 4, **variables)
+    return serve(command, cards, *(prompts or [plan.context - 8]), home=home, **variables)
 
 
 def random_compute_buffers(seed, folder):
-    """For a random model, settings and split: whether it offloads, then ours and the real size on each card, in MiB."""
+    """In build 7880, for a random model and split: whether it offloads, then our and the real sizes, in MiB."""
     draw = random.Random(seed)
     model = draw_model(draw)
     options, cards = draw_options(draw, model), draw.randint(1, 4)
     context = 1024 * draw.choice([2, 4, 8, 16, 32, 64, 128][: 4 if "flash_attn" in options else 7])
     file = write_gguf(model, Path(folder, f"{seed}.gguf"))
-    request = read_request(file, options | {"gpus": f"{cards}x80GB", "platform": "linux"})
+    request = read_request(file, options | {"gpus": f"{cards}x80GB", "platform": "linux", "assume": "llama-cpp=7880"})
     settings, loader = request.settings_at(context), request.loader
     costs = request.planner.costs(settings)[0]
     slots = len(costs.on_cards)
     cuts = [0, *sorted(draw.randint(0, slots) for _ in range(cards - 1)), slots]
     counts = [stop - start for start, stop in pairwise(cuts)]
-    real = measure(file, loader.launch(settings, harness.commas(counts)).flags, cards).mib("compute")
+    real = measure(file, loader.launch(settings, harness.commas(counts)).flags, cards, HOME_7880).mib("compute")
     file.unlink()
     assert any(real), f"llama.cpp did not load {model}"
     ours = [size / 2**20 for size in compute_buffers(request, settings, harness.commas(counts))]

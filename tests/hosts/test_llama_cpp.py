@@ -36,7 +36,7 @@ def test_the_word_becomes_the_plans_flags(server, models):
 
 def test_only_a_context_that_nobody_chose_is_shortened(server, monkeypatch):
     result, words = server("llama-3-70b", "-ts auto")
-    assert words.endswith("-np 4 -kvu") and "so this load uses a context of" in result.err
+    assert "-np 4 -kvu" in words and "so this load uses a context of" in result.err
     monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "65536")
     result, words = server("llama-3-70b", "-ts auto -np 2")
     assert (result.status, words) == (1, None)

@@ -59,9 +59,9 @@ def test_a_profile_keeps_the_offload(model, cli):
 @pytest.mark.parametrize(
     ("changes", "options", "words"),
     [
-        ({"architecture": "falcon"}, [], "has not checked its architecture, falcon"),
+        ({"architecture": "falcon"}, [], "does not calculate the architecture falcon"),
         ({}, ["--cache", "q8_0", "--no-flash-attn"], "needs flash attention"),
-        ({}, ["--cache", "q6"], "fp16, q8_0 or q4_0"),
+        ({}, ["--cache", "q6"], "or two of them for keys and values"),
         ({}, ["--cpu-moe", "all"], "has no experts"),
         ({}, ["--gpu-layers", "half"], "a number of layers"),
         ({}, ["--loader", "exllamav2"], "Use --loader llama.cpp"),

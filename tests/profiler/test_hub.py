@@ -186,7 +186,7 @@ def test_each_quant_is_listed_with_whether_it_fits(server, quants, cli):
     server.sent = 0
     listing = cli("plan", "some/model", *options, "--reserve", f"{free}B", "--json")
     rows = [(each["name"], each["fits"], each["max_context"]) for each in listing.json["quants"]]
-    assert rows == [("tiny-Q2_K", True, 4096), ("tiny-Q4_K_M", True, 4096), ("tiny-F32", False, 256)]
+    assert rows == [("tiny-Q2_K", True, 4096), ("tiny-Q4_K_M", True, 4096), ("tiny-F32", False, 0)]
     assert server.sent < 1_200_000  # one vocabulary of 0.6 MB, and not three
     assert "some/model:Q2_K" in cli("plan", "some/model", *options).words
 

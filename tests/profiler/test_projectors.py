@@ -3,7 +3,7 @@
 import pytest
 
 from autosplit.common.errors import AutosplitError, Unsupported
-from autosplit.loaders.llama_cpp.projector import largest_image, projector_cost
+from autosplit.loaders.llama_cpp.projector.cost import largest_image, projector_cost
 from autosplit.profiler.model.projector import describe_projector
 from autosplit.profiler.sources import hub, read_headers
 from autosplit.profiler.sources.folder import Folder

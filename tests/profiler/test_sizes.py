@@ -232,6 +232,6 @@ def test_every_loader_slides_the_same_layers_of_gemma_3():
     for slides in (
         [module.sublayers[0].windowed for module in v2_modules[:-1:2]],
         [layer.attention.window for layer in built("transformers", headers_of("gemma3 fp16"))._model.layers],
-        [layer.resident.sliding for layer in gguf._blocks.layers],
+        [layer.window for layer in gguf.model.layers],
     ):
         assert [index for index, each in enumerate(slides) if not each] == GEMMA_3_FULL_LAYERS

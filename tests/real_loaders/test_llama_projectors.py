@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from autosplit.loaders.llama_cpp.projector import projector_cost
+from autosplit.loaders.llama_cpp.projector.cost import projector_cost
 from autosplit.profiler.model.projector import describe_projector
 from autosplit.profiler.sources import read_headers
 from support.checkpoints.gguf_projectors import png, projector_named, wav, write_projector

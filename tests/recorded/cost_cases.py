@@ -1,5 +1,6 @@
 """Small cases that between them reach every term of the costs. Add one with each new term."""
 
+from copy import copy
 from dataclasses import replace
 
 from support.checkpoints.gguf_files import Model, model_named
@@ -13,11 +14,47 @@ class Case:
         self.model, self.options, self.held, self.numbers = model, options, held, numbers or [0.5, 0.5, 0.5]
         self.config, self.from_host, self.environment = config or {}, from_host or {}, environment or {}
 
+    def assuming(self, releases):
+        twin = copy(self)
+        twin.options = self.options | {"assume": releases}
+        return twin
+
 
 _LLAMA = model_named("llama-3-8b", layers=6)
 _EXPERTS = model_named("qwen3-30b-a3b", layers=6)
 _GLM = Model("glm4moe", 7, 4096, 1408, 96, 8, 151552, experts=32, active=8, shared=1408, dense_first=1, quant="F16")
 
+_LLAMA_CPP = {
+    "pipelined": Case(_LLAMA, context=32768, cache="q8_0", from_host={"context_shift": True}),
+    "shift": Case(_LLAMA, context=131072, cache="q4_0", gpus="3090", from_host={"context_shift": True}),
+    "unfused": Case(_LLAMA, context=8192, flash_attn=False, batch=2),
+    "unfused-one-card": Case(_LLAMA, context=32768, flash_attn=False, gpus="P40"),
+    "layers-in-ram": Case(_LLAMA, context=65536, gpu_layers=4),
+    "all-in-ram": Case(_LLAMA, context=4096, gpu_layers=0),
+    "experts-in-ram": Case(_EXPERTS, context=8192, cpu_moe=4),
+    "sliding": Case(model_named("gemma-3-12b", layers=12), context=16384, from_host={"sequences": 4}),
+    "padded-rows": Case(model_named("gpt-oss-20b", layers=6), context=8192, from_host={"swa_full": True}),
+    "parallel": Case(model_named("command-r-plus", layers=6), context=2048, chunk=2048, gpus="3xV100 32GB"),
+    "fused": Case(replace(_LLAMA, architecture="phi3"), context=4096, gpus="3xP40", gpu_layers=6),
+    "fp32-products": Case(_GLM, context=4096),
+    "sorted-experts": Case(replace(_EXPERTS, quant="F16"), context=4096, chunk=2048),
+    "large-mask": Case(_LLAMA, context=131072, gpu_layers=3, chunk=4096, cache="q4_0"),
+}
+_RECENT_LLAMA_CPP = {
+    "delta-net": Case(model_named("qwen3.5-27b-mtp", layers=8), context=16384, mtp=True, cache="q8_0/q4_0"),
+    "delta-net-fused": Case(model_named("qwen3.5-27b-fused", layers=8), context=16384, gpu_layers=6, batch=2),
+    "delta-net-repeated": Case(model_named("qwen3-next-80b", layers=8), context=8192, cpu_moe=5, gpus="3x5090"),
+    "experts-beside-mlp": Case(model_named("gemma-4-26b-a4b"), context=8192, override_tensor="down_exps=CUDA1"),
+    "shared-caches": Case(model_named("gemma-4-e4b"), context=8192),
+    "state-space": Case(model_named("nemotron-3-super-mtp"), context=8192, mtp=True, from_host={"sequences": 4}),
+    "latent": Case(model_named("glm-4.7-flash", layers=6), context=32768, cache="q8_0"),
+    "latent-unfused": Case(model_named("deepseek-v3", layers=6), context=2048, flash_attn=False, cpu_moe=4),
+    "kimi": Case(model_named("kimi-linear-48b"), context=4096),
+    "short-convolution": Case(model_named("lfm2-2.6b"), context=4096, gpu_layers=20),
+    "deepstack": Case(model_named("qwen3-vl-32b", layers=6), context=4096),
+    "rescaled": Case(model_named("laguna-xs"), context=4096, cache="bf16"),
+    "chunked": Case(model_named("llama-4-scout", layers=8), context=32768),
+}
 CASES = {
     "exllama": {
         "act-order": Case("llama-2-70b@6 gptq --act-order", context=6000),
@@ -70,20 +107,9 @@ CASES = {
         "large-chunk": Case("mixtral-11bx2@4 exl3", context=16384, chunk=16384),
     },
     "llama.cpp": {
-        "pipelined": Case(_LLAMA, context=32768, cache="q8_0", from_host={"context_shift": True}),
-        "shift": Case(_LLAMA, context=131072, cache="q4_0", gpus="3090", from_host={"context_shift": True}),
-        "unfused": Case(_LLAMA, context=8192, flash_attn=False, batch=2),
-        "unfused-one-card": Case(_LLAMA, context=32768, flash_attn=False, gpus="P40"),
-        "layers-in-ram": Case(_LLAMA, context=65536, gpu_layers=4),
-        "all-in-ram": Case(_LLAMA, context=4096, gpu_layers=0),
-        "experts-in-ram": Case(_EXPERTS, context=8192, cpu_moe=4),
-        "sliding": Case(model_named("gemma-3-12b", layers=12), context=16384, from_host={"sequences": 4}),
-        "padded-rows": Case(model_named("gpt-oss-20b", layers=6), context=8192, from_host={"swa_full": True}),
-        "parallel": Case(model_named("command-r-plus", layers=6), context=2048, chunk=2048, gpus="3xV100 32GB"),
-        "fused": Case(replace(_LLAMA, architecture="phi3"), context=4096, gpus="3xP40", gpu_layers=6),
-        "fp32-products": Case(_GLM, context=4096),
-        "sorted-experts": Case(replace(_EXPERTS, quant="F16"), context=4096, chunk=2048),
-        "large-mask": Case(_LLAMA, context=131072, gpu_layers=3, chunk=4096, cache="q4_0"),
+        **_LLAMA_CPP,
+        **{f"7880-{name}": case.assuming("llama-cpp=7880") for name, case in _LLAMA_CPP.items()},
+        **_RECENT_LLAMA_CPP,
     },
     "transformers": {
         "dense": Case("qwen3-32b@6 fp16", context=8192),

@@ -11,7 +11,7 @@ from autosplit.api.request import read_request
 from autosplit.loaders.contract.encoding import Room, numbers_in
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllamav3.cost import V3Costs
-from autosplit.loaders.llama_cpp import graph
+from autosplit.loaders.llama_cpp.graph.allocator import Allocator
 from autosplit.memory.streams import Tensors
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model import describe_model
@@ -39,7 +39,7 @@ def traced(monkeypatch):
 
     spy_on(Trace, "allocate")
     spy_on(Tensors, "keep")
-    spy_on(graph._Buffer, "allocate")
+    spy_on(Allocator, "allocate")
     return sizes
 
 

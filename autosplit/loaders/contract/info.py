@@ -55,6 +55,7 @@ class LoaderInfo(NamedTuple):
     caches: CacheTypes = CacheTypes()
     split: SplitSyntax = SplitSyntax()
     default_chunk: int = 2048  # 0 where a prompt is read in one pass
+    draft_tokens: int = 4  # guessed ahead in one step of speculative decoding, unless a host says otherwise
     uses_torch: bool = True
     opens_first_card: bool = False  # it makes a CUDA context on GPU 0 even if it puts nothing there
     peer_fix: PeerFix = PeerFix()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -16,6 +16,8 @@ from autosplit.loaders.contract.layout import Block
 from autosplit.loaders.contract.settings import Settings, Target
 from autosplit.loaders.contract.versions import Version, version_of
 from autosplit.profiler.model.spec import ModelSpec
+from autosplit.profiler.model.vision import vision_tower_of
+from autosplit.profiler.sources.headers import Headers
 
 OwnSettings = TypeVar("OwnSettings", bound=Settings)
 _SMALLER_CHUNKS = (1024, 512, 256)
@@ -33,7 +35,14 @@ class Variants(NamedTuple):
     caches: Sequence[Settings] = ()  # the most precise first
     kernels: Sequence[Variant] = ()  # where it is not known which one runs, and the plan has to hold for each
     environments: Sequence[Variant] = ()  # which the user sets up with a variable, and not with an option
-    offloads: Sequence[Sequence[Variant]] = ()  # each way of using system RAM, from the least of it to the most
+    offloads: Sequence[Sequence[Settings]] = ()  # each way of using system RAM, from the least of it to the most
+
+
+class PartInRam(NamedTuple):
+    """Settings that leave a part of one block in system RAM."""
+
+    nbytes: int
+    settings: Settings
 
 
 class Launch(NamedTuple):
@@ -45,6 +54,7 @@ class Launch(NamedTuple):
     env: Mapping[str, str] = MappingProxyType({})
     adapter_options: Mapping[str, str | int] = MappingProxyType({})
     pinned_bytes: int = 0  # of page-locked system RAM that it allocates
+    flags_for_main: Sequence[str] = ()  # a companion's, which the main model's command needs to load it
 
 
 class Notes(NamedTuple):
@@ -52,7 +62,6 @@ class Notes(NamedTuple):
 
     assumptions: Sequence[str] = ()
     warnings: Sequence[str] = ()
-    in_ram: str = ""  # what the settings leave in system RAM, in words
     needs_expandable_segments: bool = False  # the costs count on them
     assumes_default_allocator: bool = False  # the costs ignore the user's settings for PyTorch's allocator
     chat_fragmentation: int = 0  # bytes that a series of prompts can strand on a card, beyond what one prompt needs
@@ -70,6 +79,11 @@ class Loader(ABC, Generic[OwnSettings]):
         self.model, self.target = model, target
 
     @property
+    def name(self) -> str:
+        """Of what it loads."""
+        return self.model.name
+
+    @property
     def version(self) -> Version:
         return self.target.software.version(self.info.package) or version_of(self.info.checked_releases[0])
 
@@ -85,11 +99,49 @@ class Loader(ABC, Generic[OwnSettings]):
     def cost_models(self, settings: OwnSettings) -> Sequence[CostModel]:
         """One for each attention kernel that may run. A split has to be safe with each, and reports show the first."""
 
+    def companion_file(self, role: str) -> str | None:
+        """Where to read a part of the model that a switch asks for, or None if it lies among the model's weights."""
+        return None
+
+    def companion(self, role: str, headers: Headers) -> AnyLoader | None:
+        """The loader of a companion in files of its own, or None if that loads as a main model does."""
+        return None
+
+    def companion_notes(self, role: str, companion: AnyLoader, settings: OwnSettings, *, hosted: bool) -> Notes:
+        if role == "vision":
+            side = vision_tower_of(self.model).side
+            return Notes([f"The vision tower reads one picture at a time, of up to {side} x {side} pixels."])
+        if hosted:
+            return Notes()
+        return Notes(
+            ["The draft model loads first, with the main model's context and cache type."],
+            [
+                "The draft needs its own split and loads first, as in TabbyAPI, autosplit.load and --print python. "
+                "The loader's scripts have no flag for that, and the web UI needs `autosplit run`."
+            ],
+        )
+
     def component(self, role: str, settings: OwnSettings) -> Component:
         raise Unsupported(f"autosplit does not plan --{role} for it")
 
     @abstractmethod
     def encoding(self, settings: OwnSettings, components: Sequence[Component] = ()) -> Encoding: ...
+
+    def leanest(self, settings: OwnSettings) -> OwnSettings:
+        """The same without what is only for speed. A plan falls back on it by itself, so it decides what fits."""
+        return settings
+
+    def offloads(self, settings: OwnSettings, free: Collection[str]) -> Sequence[OwnSettings]:
+        """The settings with more and more in system RAM, by way of the options that are `free` to change."""
+        return ()
+
+    def parts_in_ram(self, settings: OwnSettings, block: int) -> Sequence[PartInRam]:
+        """The ways to leave only a part of this block there."""
+        return ()
+
+    def in_ram(self, settings: OwnSettings) -> str:
+        """What the settings leave in system RAM, in words."""
+        return ""
 
     def variants(self, settings: OwnSettings) -> Variants:
         names = self.info.caches.names

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ class Target(NamedTuple):
     software: Software = Software()
     platform: Platform = "linux"
     cards: Sequence[Card] = ()
+    available_ram: Callable[[], int | None] = lambda: None  # a function, because few plans need it and it is slow
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Settings:
     flash_attn: bool | None = None  # None if the user has not said
     gpu_layers: int | None = None  # the last so many blocks are on the cards. None for all
     cpu_moe: int = 0  # the first so many layers keep their experts in system RAM
+    override_tensor: str = ""  # PATTERN=DEVICE for tensors that do not go with their layer, with commas between
+    vision: bool = False  # prompts may hold images
+    mtp: bool = False  # it drafts with the model's own prediction layers
     draft_tokens: int = 0  # guessed ahead in one step of speculative decoding
 
     @property

@@ -6,14 +6,15 @@ import re
 from collections.abc import Mapping
 
 from autosplit.common.errors import AutosplitError
+from autosplit.common.text import listed
 from autosplit.loaders.contract.contexts import RoundContexts
 from autosplit.loaders.contract.info import CacheTypes, LoaderInfo, SplitKind, SplitSyntax
+from autosplit.loaders.llama_cpp import cache_types
+from autosplit.loaders.llama_cpp.settings import USUAL_DRAFT_TOKENS
 from autosplit.loaders.split_text import Given, Split, parse_split
 from autosplit.profiler.model.layers import MixerKind
 
-CACHE_TYPES = {"fp16": "F16", "q8_0": "Q8_0", "q4_0": "Q4_0"}  # our names, and ggml's
 CELL_STEP = 256  # the cache is padded to a multiple of this many tokens
-_CACHE_SPELLINGS = {"q8": "q8_0", "q80": "q8_0", "q4": "q4_0", "q40": "q4_0"}
 
 
 def parse_shares(given: Given, cards: int) -> Split:
@@ -29,16 +30,17 @@ INFO = LoaderInfo(
     name="llama.cpp",
     title="llama.cpp",
     package="llama-cpp",
-    checked_releases=("7880",),
+    checked_releases=("1.0.0", "7880"),
     formats=("gguf",),
-    options=frozenset({"chunk", "gpu_layers", "cpu_moe"}),
-    mixers=(MixerKind.FULL, MixerKind.SLIDING, MixerKind.NONE),
+    options=frozenset({"chunk", "gpu_layers", "cpu_moe", "override_tensor", "mtp", "draft", "vision", "mmproj"}),
+    mixers=tuple(MixerKind),  # the loader refuses those that it cannot size, since it may be able to ask
     caches=CacheTypes(
-        tuple(CACHE_TYPES),
-        parse=lambda text: _CACHE_SPELLINGS.get(re.sub(r"[\s_-]", "", text.lower())),
-        why_only_these=", whose usual CUDA builds run attention on the CPU for most other types, "
-        "and for unequal keys and values",
+        cache_types.USUAL,
+        parse=cache_types.parse_cache,
+        choices=f"{listed(cache_types.NAMES, last='or', most=9)}, or two of them for keys and values, as in q8_0/q4_0",
+        why_only_these=", which would run attention on the CPU with any other",
     ),
+    draft_tokens=USUAL_DRAFT_TOKENS,
     split=SplitSyntax(SplitKind.SHARES, "--tensor-split", parse_shares),
     default_chunk=512,
     round_contexts=RoundContexts(CELL_STEP, CELL_STEP),

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from autosplit.loaders.contract.encoding import Encoding, Landing, Room
+from autosplit.loaders.contract.encoding import Encoding, Landing, Room, last_listed, numbers_in
 from autosplit.loaders.contract.layout import Placement, runs
 
 
@@ -26,6 +26,26 @@ class Shares(Encoding):
         bounds, count = [_float32(each / (sums[-1] or 1)) for each in sums], len(self._on_cards)
         cards = [min(bisect_right(bounds, _float32(block / count)), len(sums) - 1) for block in range(count)]
         return [Landing(tuple(self._on_cards.start + bisect_right(cards, card) for card in range(len(sums))))]
+
+
+class OneCard(Encoding):
+    """For a model whose flag names a card, and takes no shares. It goes whole to the card with the largest number."""
+
+    def __init__(self, blocks: int) -> None:
+        self._blocks = blocks
+
+    def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
+        card = max(range(len(placement)), key=lambda card: len(runs(placement)[card]))
+        return ",".join(str(self._blocks if each == card else 0) for each in range(len(placement)))
+
+    def decode(self, numbers: Sequence[float], rooms: Sequence[Room]) -> list[Landing]:
+        card = numbers.index(max(numbers))
+        return [Landing((0,) * card + (self._blocks,) * (len(numbers) - card))]
+
+
+def card_of(split: str) -> int:
+    """For a split that `OneCard` made."""
+    return last_listed(numbers_in(split, 0))
 
 
 def _float32(number: float) -> float:

@@ -1,21 +1,25 @@
-"""The pool of CUDA temporaries. It grows during the first prompt, and llama.cpp never prints its size."""
+"""What operations take from the pool of CUDA temporaries. It grows during the first prompt, and is never printed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from autosplit.common.units import round_up
-from autosplit.hardware.generations import TURING, multiprocessors
+from autosplit.common.units import MIB, round_up
+from autosplit.hardware.generations import AMPERE, TURING, multiprocessors
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.llama_cpp.graph import Graph, LayerWork
+from autosplit.loaders.llama_cpp.weights import ROW_PADDING
+from autosplit.profiler.model.layers import StateSpace
 from autosplit.profiler.sources.gguf import TYPES
 
-ROW_PADDING = 512  # elements
+_HOPPER = (9, 0)
 _MMQ_TILE = 4 * 128 * 128  # bytes of partial sums that each multiprocessor keeps in a quantized product
-_FLASH_BLOCKS, _FLASH_QUERIES = 4, 64  # the most thread blocks on a multiprocessor, and the queries of each
 _WITHOUT_MMQ = ((6, 0), (7, 0))
+_TYPES_WITHOUT_MMQ = ("IQ1_M", "F8_E4M3")
 _WITHOUT_FAST_FP16 = (6, 1)
+_MOST_VECTOR_ROWS = 8  # MMVQ_MAX_BATCH_SIZE: up to so many rows are multiplied with no copy of the matrix
+_LARGEST_CONVERSION = 512 * MIB  # max_src0_convert_size: a larger FP32 copy of a matrix is made in parts
+_FLASH_QUERIES = 64  # in one thread block
+_SCAN_CHUNK = 256  # SSM_SSD_CHUNK_SIZE
 
 
 class WeightProduct(NamedTuple):
@@ -23,48 +27,51 @@ class WeightProduct(NamedTuple):
 
     dtype: str
     inputs: int
-    outputs: int  # of one expert
-    active_experts: int  # 0 for a dense matrix
-    in_fp32: bool
+    outputs: int  # of one expert or head
+    rows: int
+    heads: int = 1  # each has its own matrix and input
+    active_experts: int = 0  # 0 for a dense matrix
+    in_fp32: bool = False
 
 
-def pool_bytes(
-    graph: Graph, work: Sequence[LayerWork], products: Iterable[WeightProduct], capability: Capability, *, cache: str
-) -> int:
-    """The most that any one operation takes from the pool."""
-    partial_sums = multiprocessors(capability) * _MMQ_TILE
-    attention = _flash_attention(graph, work, capability, cache) if graph.flash else partial_sums + _scores(graph, work)
-    if capability < TURING:  # the tile kernel keeps whole partial results
-        attention += 4 * graph.size(graph.heads * graph.head_dim)
-    return max([attention, *(partial_sums + _product(graph.tokens, each, capability) for each in products)])
+def cublas_workspace(capability: Capability) -> int:
+    """`ggml_backend_cuda_context::cublas_handle` allocates it beside the pool, at the first use of cuBLAS."""
+    return (32 if capability >= _HOPPER else 4) * MIB
 
 
-def _flash_attention(graph: Graph, work: Sequence[LayerWork], capability: Capability, cache: str) -> int:
-    """launch_fattn keeps partial results, and turns one layer's quantized keys and values back into FP16."""
-    partial_results = multiprocessors(capability) * _FLASH_BLOCKS * _FLASH_QUERIES * 4 * (graph.head_dim + 4)
-    if cache == "fp16":
-        return partial_results
-    return partial_results + max((4 * each.kv_width * graph.cells(each) * graph.streams for each in work), default=0)
-
-
-def _scores(graph: Graph, work: Sequence[LayerWork]) -> int:
-    """Without flash attention, cuBLAS gets an FP16 copy of the scores and writes its output in FP16."""
-    widths = (graph.heads * (graph.cells(each) + graph.head_dim) for each in work if each.kv_width)
-    return graph.size(max(widths, default=0)) // 2
-
-
-def _product(tokens: int, product: WeightProduct, capability: Capability) -> int:
-    dtype, inputs, outputs, active_experts, in_fp32 = product
-    rows, quantized = tokens * max(1, active_experts), TYPES[dtype].block > 1
-    if quantized and dtype != "IQ1_M" and capability not in _WITHOUT_MMQ:  # ggml_cuda_should_use_mmq
-        return TYPES["Q8_1"].nbytes(rows * round_up(inputs, ROW_PADDING)) + 8 * rows
-    # ggml_cuda_op_mul_mat_cublas
-    item = 4 if (in_fp32 or capability == _WITHOUT_FAST_FP16) and dtype != "BF16" else 2
-    total = 0
-    if quantized or TYPES[dtype].size < item:  # the matrix is converted
-        total += item * inputs * outputs
-    if dtype != "F32":  # and so are the input and the output
-        total += item * tokens * (inputs + outputs)
+def product_bytes(product: WeightProduct, capability: Capability) -> int:
+    dtype, inputs, outputs, tokens, heads, active_experts, in_fp32 = product
+    rows, is_quantized = tokens * heads * max(1, active_experts), TYPES[dtype].block > 1
+    quantized_input = TYPES["Q8_1"].nbytes(rows * round_up(inputs, ROW_PADDING))
+    if tokens <= _MOST_VECTOR_ROWS and not active_experts:
+        return quantized_input
+    # ggml_cuda_should_use_mmq
+    if is_quantized and dtype not in _TYPES_WITHOUT_MMQ and (active_experts or capability not in _WITHOUT_MMQ):
+        return quantized_input + 12 * rows + multiprocessors(capability) * _MMQ_TILE
+    # ggml_cuda_mul_mat_cublas
+    is_slow_in_16_bits = capability < AMPERE if dtype == "BF16" else capability == _WITHOUT_FAST_FP16
+    item, total = 4 if in_fp32 or is_slow_in_16_bits or dtype == "F32" else 2, 0
+    if is_quantized or TYPES[dtype].size < item:  # the matrix is converted
+        matrix = item * inputs * outputs * heads
+        total += matrix if is_quantized else min(matrix, _LARGEST_CONVERSION)
+    if dtype != "F32":  # and so are the input and the output, unless the card works in FP32
+        total += 2 * tokens * heads * (inputs + outputs)
     if active_experts:  # the rows are sorted by expert
         total += 4 * rows * (inputs + outputs + 2)
     return total
+
+
+def flash_attention_bytes(value_dim: int, output_bytes: int, capability: Capability) -> int:
+    """`launch_fattn` keeps each thread block's partial results."""
+    blocks = 4 if value_dim <= 128 else 2  # the most on one multiprocessor, which wide heads fill sooner
+    partial_results = multiprocessors(capability) * blocks * _FLASH_QUERIES * 4 * (value_dim + 4)
+    if capability < TURING:  # the tile kernel keeps whole partial outputs
+        return partial_results + 4 * output_bytes
+    return partial_results
+
+
+def state_space_scan_bytes(mixer: StateSpace, tokens: int, sequences: int) -> int:
+    """`ssm_scan_ssd_f32_cuda` works through each sequence in chunks, with matrix products in FP16."""
+    for_each_head = 2 * _SCAN_CHUNK + (2 + 4) * mixer.state_dim
+    for_each_token = 4 * _SCAN_CHUNK * mixer.groups + 2 * mixer.inner_width + mixer.heads * for_each_head
+    return 2 * 4 * tokens * mixer.heads + sequences * _SCAN_CHUNK * for_each_token

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.common.units import MIB
 from autosplit.loaders.contract.settings import Settings
+
+USUAL_BATCH = 2048  # -b, which caps -ub
+USUAL_DRAFT_TOKENS = 3  # --spec-draft-n-max
+USUAL_PROMPT_CACHE, USUAL_CHECKPOINTS = 8192 * MIB, 32
 
 
 @dataclass(frozen=True)
@@ -14,3 +19,13 @@ class LlamaCppSettings(Settings):
     sequences: int = 0  # server slots that share one cache (--kv-unified), or 0 if they do not
     swa_full: bool = False  # --swa-full: sliding layers keep the whole context
     context_shift: bool = False  # llama-server's --context-shift or --cache-reuse
+    pipelining: bool = True  # pipeline parallelism, where llama.cpp would use it
+    logical_batch: int = USUAL_BATCH  # -b
+    mtp_cache: str = "fp16"  # the cache type of the prediction layers
+    image_max_tokens: int | None = None  # --image-max-tokens
+    prompt_cache: int | None = None  # the bytes of --cache-ram, or None if the user has not said
+    checkpoints: int | None = None  # --ctx-checkpoints, likewise
+
+    @property
+    def slots(self) -> int:
+        return self.sequences or self.batch

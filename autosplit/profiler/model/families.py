@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+ALL_SLIDE = 2**31  # a period that no model reaches
+
 
 class Family(NamedTuple):
     # The last of every so many layers sees the whole context, and the others use the sliding window.
     # A config's layer_types or sliding_window_pattern overrides this. 0 if the family has no such pattern.
     sliding_period: int = 0
+    period_starts_full: bool = False  # the first of every so many layers sees the whole context, and not the last
     usual_window: int = 0  # for a file that states none
     parallel_block: bool = False  # attention and the MLP read the same input, instead of one following the other
     gemma_scaling: bool = False  # the embeddings are scaled, and the norms multiply by (1 + weight) in FP32
@@ -28,6 +31,11 @@ _FAMILIES = {
     "gemma4": Family(sliding_period=6, gemma_scaling=True, post_norms=True),
     "gpt2": Family(transposed_weights=True),
     "gptoss": Family(sliding_period=2),
+    "laguna": Family(sliding_period=4, period_starts_full=True),
+    "lfm2": Family(sliding_period=ALL_SLIDE),
+    "lfm2moe": Family(sliding_period=ALL_SLIDE),
+    "museglimmer": Family(sliding_period=4),
+    "step35": Family(sliding_period=4, period_starts_full=True),
     "olmo2": Family(sliding_period=4),  # GGUF files of OLMo 3 have this name too
 }
 _NOT_PART_OF_THE_NAME = re.compile(r"(For[A-Z]\w*|LMHeadModel|_text)$|[-_]")

@@ -68,6 +68,8 @@ class Attention(NamedTuple):
     kv_width: int  # elements in one token's keys, over all key heads. Its values have as many
     window: int = 0  # how many recent tokens it sees, or 0 for the whole context
     head_norms: bool = False  # each head's queries and keys are normalized
+    head_dim: int = 0  # 0 if every layer has the model's
+    shares_cache_with: int | None = None  # an earlier layer whose keys and values it reads, keeping none itself
 
     @property
     def kind(self) -> MixerKind:
@@ -89,7 +91,7 @@ class Latent(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """A gated delta net. It keeps a state of a fixed size for each sequence, however long the context."""
+    """A gated delta net, or Kimi's variant of it. It keeps a state of a fixed size for each sequence."""
 
     projections: Projections
     value_heads: int
@@ -112,13 +114,48 @@ class Recurrent(NamedTuple):
         return self.value_width * self.key_dim
 
 
+class StateSpace(NamedTuple):
+    """Mamba 2, which also keeps a state of a fixed size."""
+
+    heads: int
+    inner_width: int  # over all heads
+    groups: int
+    state_dim: int
+    conv_kernel: int
+
+    @property
+    def kind(self) -> MixerKind:
+        return MixerKind.RECURRENT
+
+    @property
+    def conv_width(self) -> int:
+        return self.inner_width + 2 * self.groups * self.state_dim
+
+    @property
+    def state_elements(self) -> int:
+        return self.inner_width * self.state_dim
+
+
+class ShortConvolution(NamedTuple):
+    """LFM2's gated convolution. It keeps nothing but the last few tokens."""
+
+    conv_width: int
+    conv_kernel: int
+    state_elements: int = 0
+
+    @property
+    def kind(self) -> MixerKind:
+        return MixerKind.RECURRENT
+
+
 class UnsizedMixer(NamedTuple):
     """A mixer whose sizes autosplit does not read. `inspect` names it, and no loader plans it."""
 
     kind: MixerKind
 
 
-Mixer = Attention | Latent | Recurrent | UnsizedMixer | None
+Stateful = Recurrent | StateSpace | ShortConvolution
+Mixer = Attention | Latent | Stateful | UnsizedMixer | None
 
 
 class Dense(NamedTuple):
@@ -169,7 +206,9 @@ class LayerSpec:
     @property
     def kv_width(self) -> int:
         """0 for a layer that does not cache keys and values."""
-        return self.mixer.kv_width if isinstance(self.mixer, Attention) else 0
+        if isinstance(self.mixer, Attention) and self.mixer.shares_cache_with is None:
+            return self.mixer.kv_width
+        return 0
 
     @property
     def window(self) -> int:
@@ -178,7 +217,7 @@ class LayerSpec:
     @property
     def shape(self) -> LayerShape:
         """Raises Unsupported if a part of the layer is not understood."""
-        if isinstance(self.mixer, UnsizedMixer):
+        if isinstance(self.mixer, UnsizedMixer | StateSpace | ShortConvolution):
             raise Unsupported(f"autosplit cannot read the sizes of the {self.kind.value} in layer {self.index}")
         if isinstance(self.feed_forward, UnknownFeedForward):
             raise Unsupported(f"autosplit cannot find the MLP of layer {self.index} under the names that it knows")

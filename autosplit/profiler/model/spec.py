@@ -29,7 +29,7 @@ class Dimensions(NamedTuple):
 
 
 class Declared(NamedTuple):
-    """What config.json says of things that the tensors do not show. A GGUF file has the defaults."""
+    """What the model's settings say of things that the tensors do not show."""
 
     model_type: str = ""
     dtype: str | None = None  # such as bfloat16
@@ -40,6 +40,11 @@ class Declared(NamedTuple):
     per_layer_inputs: bool = False  # each layer has embeddings of its own, as in the small Gemma 4 models
     experts_beside_mlp: bool = False  # Gemma 4's enable_moe_block
     quantization: Mapping[str, Any] | None = None  # quantization_config
+    deepstack_layers: int = 0  # GGUF: how many of the first layers get a part of each image's embeddings
+    position_axes: int = 1  # GGUF: 4 where a token's position has a place in time, height and width
+    normalized_routing: bool = False  # GGUF: the weights of the chosen experts are made to sum to 1
+    scaled_routing: bool = False  # GGUF: and are then multiplied by a constant
+    expert_groups: int = 0  # GGUF: the router first chooses among so many groups of experts
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,17 @@ class ModelSpec:
     norm: Module | None  # the final one
     head: Module | None  # None where it is tied to the embedding
     others: tuple[Module, ...]  # vision towers, prediction layers and the like
+    prediction_layers: tuple[LayerSpec, ...] = ()  # a GGUF file's layers for multi-token prediction (MTP)
+    prediction_places: int = 0  # empty layers at the end of `layers`, for those that the file declares
 
     @property
     def name(self) -> str:
         return self.headers.name
+
+    @property
+    def trunk(self) -> tuple[LayerSpec, ...]:
+        """The layers without the places of the prediction layers."""
+        return self.layers[: len(self.layers) - self.prediction_places]
 
     def matrices(self) -> Iterator[Module]:
         return (matrix for layer in self.layers for matrix in layer.matrices)
@@ -73,6 +85,11 @@ class ModelSpec:
     @cached_property
     def vision_modules(self) -> tuple[Module, ...]:
         return tuple(module for module in self.others if _VISION.search(module.name))
+
+    @property
+    def has_vision(self) -> bool:
+        """Among its weights, or in a projector beside them."""
+        return bool(self.vision_modules or self.headers.projectors)
 
     @cached_property
     def nbytes(self) -> int:

@@ -26,14 +26,12 @@ cmake -S "$source" -B build -G Ninja -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS='-O
     -DCMAKE_SUPPRESS_REGENERATION=ON -DCMAKE_PROJECT_llama.cpp_INCLUDE="$here/faster.cmake" \
     -DGGML_BACKEND_DL=ON -DGGML_RPC=ON -DGGML_NATIVE=OFF -DGGML_OPENMP=OFF -DGGML_LLAMAFILE=OFF -DGGML_CCACHE=OFF \
     -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_ALL_WARNINGS=OFF >/dev/null
-ninja --quiet -C build -j "$(nproc)" llama-fit-params llama-server "$@"
+ninja --quiet -C build -j "$(nproc)" llama-fit-params llama-server llama-app "$@"
 python "$here/hollow_cuda.py" "$source" "$cuda" build --quiet -j "$(nproc)"
 
 mkdir -p build/vgpu
 gcc -O2 -Wall -Werror -shared -fPIC -Wl,-Bsymbolic -DFOR_LLAMA_CPP -isystem "$cuda/include" \
     -o build/vgpu/libcuda.so.1 "$here/../vgpu.c"
-g++ -std=c++17 -O0 -w -rdynamic -I "$source/src" -I "$source/include" -I "$source/ggml/include" "$here/shapes.cpp" \
-    -o build/bin/shapes -L build/bin -lllama -lggml -lggml-base -Wl,-rpath,'$ORIGIN'
 
 # The self-check: llama.cpp has to see both virtual cards.
 LD_PRELOAD=$PWD/build/vgpu/libcuda.so.1 VGPU_TOTAL_MIB=24576,12288 build/bin/llama-server --list-devices 2>&1 |

@@ -5,7 +5,7 @@ from __future__ import annotations
 from autosplit.common.units import round_up
 from autosplit.hardware.generations import AMPERE, multiprocessors
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.llama_cpp.projector_graph import Pass, Product
+from autosplit.loaders.llama_cpp.projector.graph import Pass, Product
 from autosplit.profiler.sources.gguf import TYPES
 
 ROW_PADDING = 512  # MATRIX_ROW_PADDING, in elements

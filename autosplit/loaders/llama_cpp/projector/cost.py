@@ -14,9 +14,9 @@ from autosplit.common.units import MIB, round_up
 from autosplit.hardware.generations import TURING
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.contract.cost import Cost
-from autosplit.loaders.llama_cpp.projector_graph import ALIGNMENT, Batch, Pass
-from autosplit.loaders.llama_cpp.projector_kinds import AUDIO_KINDS, VISION_KINDS, VisionKind
-from autosplit.loaders.llama_cpp.projector_pool import FLASH_HEAD_DIMS, ROW_PADDING, pool_bytes
+from autosplit.loaders.llama_cpp.projector.graph import ALIGNMENT, Batch, Pass
+from autosplit.loaders.llama_cpp.projector.kinds import AUDIO_KINDS, VISION_KINDS, VisionKind
+from autosplit.loaders.llama_cpp.projector.pool import FLASH_HEAD_DIMS, ROW_PADDING, pool_bytes
 from autosplit.profiler.model.projector import Encoder, ProjectorSpec
 from autosplit.profiler.sources.gguf import TYPES
 from autosplit.profiler.sources.safetensors import Tensor

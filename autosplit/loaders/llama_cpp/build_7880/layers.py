@@ -4,37 +4,23 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autosplit.common.units import round_up
-from autosplit.loaders.llama_cpp.families import FP32_PRODUCTS
-from autosplit.loaders.llama_cpp.graph import LayerWork, MlpWork
-from autosplit.loaders.llama_cpp.pool import ROW_PADDING, WeightProduct
+from autosplit.loaders.llama_cpp.build_7880.graph import LayerWork, MlpWork
+from autosplit.loaders.llama_cpp.build_7880.pool import WeightProduct
+from autosplit.loaders.llama_cpp.families import OLDER_ARCHITECTURES
+from autosplit.loaders.llama_cpp.weights import bytes_on_card
 from autosplit.profiler.model.layers import LayerSpec
-from autosplit.profiler.model.modules import Module
 from autosplit.profiler.model.spec import ModelSpec
-from autosplit.profiler.sources.gguf import TYPES
 
-_ALIGNMENT = 128
 _MLP_SUFFIXES = ("_exps", "_shexp", "")  # the routed experts, the shared expert, and a dense MLP
 
 
-def bytes_on_card(*modules: Module | None) -> int:
-    """`ggml_backend_cuda_buffer_type_get_alloc_size` pads the last row of a quantized tensor."""
-    total = 0
-    for module in filter(None, modules):
-        for dtype, shape, size in module.parts.values():
-            padding = TYPES[dtype].nbytes(-shape[-1] % ROW_PADDING) if TYPES[dtype].block > 1 else 0
-            total += round_up(size + padding, _ALIGNMENT)
-    return total
-
-
 class GgufLayer(NamedTuple):
-    """One layer's bytes, and the work that it gives a card, depending on where its weights are.
+    """The work that one layer gives a card, depending on where its weights are.
 
     The first card runs prompts through all weights that are in system RAM, and copies each matrix in for that.
     """
 
-    weights: int
-    experts: int  # the part of the weights that --n-cpu-moe leaves in system RAM
+    has_experts: bool
     products: frozenset[WeightProduct]
     resident: LayerWork  # all its weights are on this card
     experts_copied_in: LayerWork  # its experts are in system RAM, and this is the first card
@@ -57,7 +43,7 @@ def gguf_layer(layer: LayerSpec, model: ModelSpec) -> GgufLayer:
         return MlpWork(modules[down].inputs, active_experts(down), fused_gate=not gate, copied_in=copied_in)
 
     def product(name: str) -> WeightProduct:
-        weight, in_fp32 = modules[name].parts["weight"], name in FP32_PRODUCTS.get(model.architecture, ())
+        weight, in_fp32 = modules[name].parts["weight"], name in OLDER_ARCHITECTURES[model.architecture].fp32_products
         return WeightProduct(weight.dtype, weight.shape[-1], weight.shape[-2], active_experts(name), in_fp32)
 
     copied = tuple(mlp_copied_in(suffix) for suffix in _MLP_SUFFIXES if f"ffn_down{suffix}" in modules)
@@ -65,8 +51,7 @@ def gguf_layer(layer: LayerSpec, model: ModelSpec) -> GgufLayer:
     resident = LayerWork(layer.kv_width, bool(layer.window), "attn_qkv" in modules, local)
     projections = (size("attn_q", "attn_qkv"), size("attn_k"), size("attn_v"), size("attn_output"))
     return GgufLayer(
-        weights=size(*modules),
-        experts=size(*(name for name in modules if name.endswith("_exps"))),
+        has_experts="ffn_down_exps" in modules,
         products=frozenset(product(name) for name, module in modules.items() if module.format),
         resident=resident,
         experts_copied_in=resident._replace(

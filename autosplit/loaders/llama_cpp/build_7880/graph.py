@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from bisect import insort
 from functools import lru_cache
 from typing import NamedTuple
 
 from autosplit.common.units import round_up
+from autosplit.loaders.llama_cpp.graph.allocator import ALIGNMENT, NO_SPAN, Allocator, Span
+from autosplit.loaders.llama_cpp.graph.card import PIPELINE_COPIES
 
-PIPELINE_COPIES = 4  # of each of the graph's inputs, with pipeline parallelism
-_ALIGNMENT = 128
 _INDEX_VALUES = 16  # for each token: its position, its places in the caches, and whether it has logits
-Span = tuple[int, int]  # a tensor or a hole in the buffer: its offset and its size
-_NO_SPAN: Span = (0, 0)
 
 
 class MlpWork(NamedTuple):
@@ -66,50 +63,16 @@ class Graph(NamedTuple):
         return self.sliding_cells if layer.sliding else self.full_cells
 
 
-class _Buffer:
-    """`ggml_dyn_tallocr`: a tensor goes into the smallest hole that fits, or else at the end."""
-
-    def __init__(self, *, exact_fits: bool) -> None:
-        """Without `exact_fits`, a tiny tensor is taken to lie in every hole, so a tensor of the hole's size misses."""
-        self._holes: list[Span] = []
-        self._end = self.peak = 0
-        self._spare = 0 if exact_fits else 1
-
-    def allocate(self, size: int) -> Span:
-        if not size:
-            return _NO_SPAN
-        size = round_up(size, _ALIGNMENT)
-        if fitting := [hole for hole in self._holes if hole[1] >= size + self._spare]:
-            offset, room = hole = min(reversed(fitting), key=lambda hole: hole[1])
-            position = self._holes.index(hole)
-            if room > size:
-                self._holes[position] = (offset + size, room - size)
-            else:
-                del self._holes[position]
-            return offset, size
-        self._end += size
-        self.peak = max(self.peak, self._end)
-        return self._end - size, size
-
-    def free(self, *spans: Span) -> None:
+class _Buffer(Allocator):
+    def free_all(self, *spans: Span) -> None:
         for span in spans:
-            if span[1]:
-                insort(self._holes, span)
-        merged: list[Span] = []
-        for offset, size in self._holes:
-            if merged and sum(merged[-1]) == offset:
-                merged[-1] = (merged[-1][0], merged[-1][1] + size)
-            else:
-                merged.append((offset, size))
-        if merged and sum(merged[-1]) == self._end:
-            self._end = merged.pop()[0]
-        self._holes = merged
+            self.free(span)
 
     def operation(self, output: int, *last_used: Span, copied_in: int = 0) -> Span:
         """Allocates one operation's output, and then frees the inputs that nothing else reads."""
         weights = self.allocate(copied_in)
         result = self.allocate(output)
-        self.free(weights, *last_used)
+        self.free_all(weights, *last_used)
         return result
 
 
@@ -122,7 +85,7 @@ class _GraphReplay:
         self._highest_state, self._mask_hole_end = self._state_size, 0
         self._state = self._input(self._state_size)
         # The card before may have made the first norm, which is then an input too.
-        self._first_norm = _NO_SPAN if card.is_first else self._input(self._state_size)
+        self._first_norm = NO_SPAN if card.is_first else self._input(self._state_size)
         self._input(graph.size(_INDEX_VALUES))
         self._masks: list[Span] = []
         self._fp32_masks: dict[bool, Span] = {}  # for sliding layers or not. They are converted at their first use
@@ -133,7 +96,7 @@ class _GraphReplay:
                 widest = max(layer.kv_width for layer in attending)
                 self._masks += [self._input(2 * graph.size(widest)), self._input(mask)]
             elif card.makes_sliding_mask if sliding else card.makes_full_mask:
-                self._fp32_masks[sliding] = _NO_SPAN if late_masks else self._input(mask)
+                self._fp32_masks[sliding] = NO_SPAN if late_masks else self._input(mask)
             else:  # it arrives in FP16
                 self._masks.append(self._input(mask // 2))
 
@@ -150,25 +113,25 @@ class _GraphReplay:
 
     def _input(self, size: int) -> Span:
         if self._graph.pipelined:
-            self._pipeline_inputs += PIPELINE_COPIES * round_up(size, _ALIGNMENT)
-            return _NO_SPAN
+            self._pipeline_inputs += PIPELINE_COPIES * round_up(size, ALIGNMENT)
+            return NO_SPAN
         return self._buffer.allocate(size)
 
     def _norm(self) -> Span:
-        normed, self._first_norm = self._first_norm, _NO_SPAN
+        normed, self._first_norm = self._first_norm, NO_SPAN
         return normed if normed[1] else self._buffer.allocate(self._state_size)
 
     def _layer(self, layer: LayerWork, *, before_head: bool) -> None:
         buffer, parallel, parallel_outputs = self._buffer, self._graph.parallel_block, []
         if layer.kv_width:
             normed = self._norm()
-            queries = self._projections(layer, _NO_SPAN if parallel else normed)
+            queries = self._projections(layer, NO_SPAN if parallel else normed)
             heads = self._attention(layer, queries)
             if parallel:
                 parallel_outputs = self._mlps(layer, normed)
             attended = buffer.operation(self._state_size, heads, copied_in=layer.copied_in[3])
             if before_head:  # only the rows that need logits go on
-                buffer.free(*self._masks)
+                buffer.free_all(*self._masks)
                 attended = buffer.operation(self._state_size, attended)
                 self._state = buffer.operation(self._state_size, self._state)
             self._add_to_state(*parallel_outputs, attended)
@@ -177,7 +140,7 @@ class _GraphReplay:
 
     def _add_to_state(self, first: Span, *others: Span) -> None:
         """The sum is written in the place of its first term."""
-        self._buffer.free(self._state, *others)
+        self._buffer.free_all(self._state, *others)
         self._state, self._highest_state = first, max(self._highest_state, sum(first))
 
     def _projections(self, layer: LayerWork, last_used: Span) -> Span:
@@ -193,13 +156,13 @@ class _GraphReplay:
             queries = buffer.operation(query_size, copied_in=q_weights)
             held = [buffer.operation(key_size, copied_in=v_weights)]
             held.append(buffer.operation(key_size, last_used, copied_in=k_weights))
-        buffer.free(*held)
+        buffer.free_all(*held)
         return queries
 
     def _attention(self, layer: LayerWork, queries: Span) -> Span:
         graph, buffer, output = self._graph, self._buffer, queries[1]
         mask, fp32_mask = graph.size(graph.cells(layer)), self._fp32_masks.pop(layer.sliding, None)
-        if fp32_mask == _NO_SPAN and not graph.pipelined:
+        if fp32_mask == NO_SPAN and not graph.pipelined:
             fp32_mask = buffer.allocate(mask)
         keys, values = buffer.allocate(layer.cache_copied_in), buffer.allocate(layer.cache_copied_in)
         if fp32_mask is not None:
@@ -213,16 +176,16 @@ class _GraphReplay:
     def _mlps(self, layer: LayerWork, normed: Span) -> list[Span]:
         """They all read `normed`, and the last one frees it."""
         last = len(layer.mlps) - 1
-        return [self._mlp(mlp, normed if index == last else _NO_SPAN) for index, mlp in enumerate(layer.mlps)]
+        return [self._mlp(mlp, normed if index == last else NO_SPAN) for index, mlp in enumerate(layer.mlps)]
 
     def _mlp(self, mlp: MlpWork, last_used: Span) -> Span:
         graph, buffer = self._graph, self._buffer
-        routing = buffer.allocate(2 * graph.size(graph.experts)) if mlp.active_experts else _NO_SPAN
+        routing = buffer.allocate(2 * graph.size(graph.experts)) if mlp.active_experts else NO_SPAN
         if not mlp.width:
             return buffer.operation(self._state_size, routing, last_used)
         experts, (gate_weights, up_weights, down_weights) = max(1, mlp.active_experts), mlp.copied_in
         size = graph.size(mlp.width * experts)
-        gate = _NO_SPAN if mlp.fused_gate else buffer.operation(size, copied_in=gate_weights)
+        gate = NO_SPAN if mlp.fused_gate else buffer.operation(size, copied_in=gate_weights)
         up = buffer.operation(2 * size if mlp.fused_gate else size, last_used, copied_in=up_weights)
         down = buffer.operation(self._state_size * experts, buffer.operation(size, gate, up), copied_in=down_weights)
         return buffer.operation(self._state_size, down, routing) if mlp.active_experts else down

@@ -1,0 +1,78 @@
+"""A card's working memory in today's llama.cpp, from a replay of its graphs."""
+
+from __future__ import annotations
+
+from autosplit.loaders.contract.layout import Device, Shard
+from autosplit.loaders.llama_cpp.cache_types import ggml_types
+from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, GgufCosts, Working, with_attention
+from autosplit.loaders.llama_cpp.graph.card import CardGraph
+from autosplit.loaders.llama_cpp.graph.model import ModelGraphs
+from autosplit.loaders.llama_cpp.graph.recording import Ubatch
+from autosplit.loaders.llama_cpp.model import GgufModel
+from autosplit.loaders.llama_cpp.pool import cublas_workspace
+from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
+
+_SHIFT_COPIES = 2  # of a layer's keys in FP32, because undoing their rotation cannot work in place
+_SAMPLER_ARRAYS = 6  # as long as the vocabulary: MTP's top-k sorts the logits and their indices, with CUB's scratch
+
+
+class CalculatedCosts(GgufCosts):
+    def __init__(self, model: GgufModel, graphs: ModelGraphs, settings: LlamaCppSettings, *, flash: bool) -> None:
+        keeps_snapshots = settings.mtp and graphs.family.takes_back_states
+        super().__init__(model, settings, flash=flash, snapshots=1 + settings.draft_tokens if keeps_snapshots else 1)
+        self._graphs = graphs
+
+    def working(self, card: Device, shards: tuple[Shard, ...]) -> Working:
+        run = with_attention(shards)
+        graph = self.graph(card, run)
+        if graph.is_empty:
+            return Working()
+        compute = max(graph.compute_buffer(self.cells), self.shift_buffer(run, _SHIFT_COPIES))
+        others = [graph.pool(self.cells), cublas_workspace(card.capability), self.rotation_bytes(run)]
+        margin = self._margin(graph)
+        if self.settings.mtp and run.stop > len(self.model.spec.trunk):
+            mtp = self.graph(card, run, mtp=True)
+            others += self._beside_mtp_graph(card, mtp)
+            margin += self._margin(mtp)
+        return Working(compute, margin, others)
+
+    def packing_swing(self, device: Device, run: range) -> int:
+        return self.graph(device, run).largest_activation + ROUNDING_SWING
+
+    def graph(self, card: Device, run: range, *, mtp: bool = False) -> CardGraph:
+        settings = self.settings
+        drafted = 0 if mtp else settings.draft_tokens
+        ubatch = Ubatch(
+            tokens=self.tokens,
+            outputs=min(self.tokens, settings.slots * (1 + drafted)),  # server_output_limits
+            sequences=settings.slots,
+            streams=settings.batch,
+            snapshots=self.snapshots,
+            sliding_cells=0 if self.sliding_cells == self.cells else self.sliding_cells,
+            cache_types=ggml_types(settings.mtp_cache if mtp else settings.cache),
+            flash=self.flash,
+            pipelined=self.pipelined,
+            has_images=settings.vision,
+            capability=card.capability,
+        )
+        return self._graphs.of_card(card.ordinal or 0, run, self.weights, ubatch, mtp=mtp)
+
+    def _margin(self, graph: CardGraph) -> int:
+        """Room for one more hole, as large as the largest activation.
+
+        llama.cpp packs the buffer again whenever the graph changes shape, as after each answer if weights are in system
+        RAM, and a ubatch of another length packs differently. Where our graph is only close to the real one, the hole
+        may be that of weights that are copied in.
+        """
+        if self._graphs.is_approximate:
+            return max(graph.largest_activation, graph.largest_copy)
+        return graph.largest_activation
+
+    def _beside_mtp_graph(self, card: Device, graph: CardGraph) -> list[int]:
+        """The prediction layers run in a context of their own, which shares no buffer with the main one."""
+        dimensions, settings = self.model.spec.dimensions, self.settings
+        logits = 4 * dimensions.vocabulary * settings.slots
+        pool = max(graph.pool(self.cells), _SAMPLER_ARRAYS * 4 * dimensions.vocabulary)
+        # h_nextn_dev_alloc: the main model's last states for a whole batch
+        states = 4 * dimensions.hidden * (max(settings.logical_batch, settings.chunk) + settings.slots)
+        return [graph.compute_buffer(self.cells) + logits, pool, cublas_workspace(card.capability), states]

@@ -1,0 +1,91 @@
+"""The ways in which llama.cpp can keep a part of a model in system RAM."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+from autosplit.common.text import listed
+from autosplit.common.units import MIB, format_size
+from autosplit.loaders.contract.loader import PartInRam
+from autosplit.loaders.llama_cpp.cost import GgufCosts
+from autosplit.loaders.llama_cpp.model import GgufModel
+from autosplit.loaders.llama_cpp.settings import USUAL_CHECKPOINTS, USUAL_PROMPT_CACHE, LlamaCppSettings
+from autosplit.loaders.llama_cpp.support import has_experts
+
+_MATRIX = re.compile(r"ffn_(gate|up|gate_up|down)(_exps)?\.weight")
+
+
+def offloads(model: GgufModel, settings: LlamaCppSettings, free: Collection[str]) -> list[LlamaCppSettings]:
+    """From the least in system RAM to the most. Experts go first, because a token reads only a few of them."""
+    steps = []
+    if "cpu_moe" in free and has_experts(model.spec):
+        steps = [replace(settings, cpu_moe=count) for count in range(settings.cpu_moe + 1, model.block_count)]
+    if "gpu_layers" in free:
+        last, on_cards = (steps or [settings])[-1], model.block_count - model.weights(settings).first_on_cards
+        steps += [replace(last, gpu_layers=count) for count in range(on_cards - 1, 0, -1)]
+    return steps
+
+
+def parts_in_ram(model: GgufModel, settings: LlamaCppSettings, index: int) -> list[PartInRam]:
+    """Every choice among a layer's experts' matrices, or else its MLP's, that are still on a card."""
+    weights = model.weights(settings)
+    block, moved = weights.blocks[index], dict(weights.moved.get(index, ()))
+    matrices = [name for name in block.sizes if _MATRIX.fullmatch(name)]
+    if has_experts(model.spec):
+        matrices = [name for name in matrices if "_exps" in name]
+    matrices = [name for name in matrices if name not in moved]
+    parts = []
+    for chosen in (each for count in range(len(matrices)) for each in combinations(matrices, count + 1)):
+        # The dots are left as they are. They match only themselves here, and no shell has to be told about them.
+        overrides = [settings.override_tensor, *(f"{block.full_name(name)}=CPU" for name in chosen)]
+        size = sum(block.sizes[name] for name in chosen)
+        parts.append(PartInRam(size, replace(settings, override_tensor=",".join(filter(None, overrides)))))
+    return sorted(parts, key=lambda part: part.nbytes)
+
+
+def in_ram_in_words(model: GgufModel, settings: LlamaCppSettings) -> str:
+    layers, weights = model.spec.trunk, model.weights(settings)
+    whole = min(weights.first_on_cards, len(layers))
+    with_experts = sum(1 for layer in layers[whole : settings.cpu_moe] if "ffn_down_exps" in layer.modules)
+    parts = [f"{whole} of the {len(layers)} layers"] if whole else []
+    if with_experts and whole:
+        parts.append(f"the experts of {with_experts} more")
+    elif with_experts:
+        parts.append(f"the experts of {with_experts} {'layers' if with_experts > 1 else 'layer'}")
+    if (
+        settings.override_tensor
+        and (more := weights.in_ram - model.weights(replace(settings, override_tensor="")).in_ram) > 0
+    ):
+        parts.append(f"{format_size(more)} of {'other' if parts else 'its'} weights")
+    return listed(parts)
+
+
+class PromptCache(NamedTuple):
+    """What llama-server keeps in system RAM as it is used, beside the weights."""
+
+    flags: tuple[str, ...] = ()
+    warning: str = ""
+
+
+def prompt_cache(costs: GgufCosts, spare: int) -> PromptCache:
+    """Limits it to the `spare` bytes, or it would push weights out of RAM. The user's own limits are left alone."""
+    settings, each = costs.settings, costs.checkpoint_bytes * costs.settings.slots
+    count = USUAL_CHECKPOINTS if settings.checkpoints is None else settings.checkpoints
+    size = USUAL_PROMPT_CACHE if settings.prompt_cache is None else settings.prompt_cache
+    if (most := size + count * each) <= spare:
+        return PromptCache()
+    flags: list[str] = []
+    if settings.checkpoints is None and each:  # these get half, since no prompt can be reused without one
+        count = min(count, spare // 2 // each)
+        flags += ["--ctx-checkpoints", str(count)]
+    if settings.prompt_cache is None:
+        size = min(size, max(0, spare - count * each))
+        flags += ["--cache-ram", str(size // MIB)]
+    facts = f"The server's prompt cache can grow to {format_size(most)}, with {format_size(spare)} of RAM left for it"
+    if size + count * each <= spare:
+        return PromptCache(tuple(flags), f"{facts}, so the plan limits it with {' '.join(flags)}.")
+    return PromptCache(tuple(flags), f"{facts}. Lower --cache-ram or --ctx-checkpoints.")

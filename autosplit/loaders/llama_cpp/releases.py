@@ -1,0 +1,36 @@
+"""What differs between llama.cpp's builds."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from autosplit.loaders.contract.versions import Version, with_changes
+from autosplit.loaders.llama_cpp.families import ARCHITECTURES, OLDER_ARCHITECTURES
+
+
+class Release(NamedTuple):
+    checked_as: str  # the build whose arithmetic is used, in words
+    architectures: Collection[str]  # those that we calculate
+    # Masks are made in FP16, the server keeps logits for a few tokens, and a cache's FP16 copy is in the graph.
+    # Drafts, projectors, overrides and most cache types are planned only for such builds.
+    has_lean_graph: bool
+
+
+_OLDEST = Release("build 7880", OLDER_ARCHITECTURES, has_lean_graph=False)
+# The lean graph came with pull requests 23764 and 23861, of late May 2026, when builds were numbered about 9,400.
+# Their exact builds are not known, and the older arithmetic asks for more, so it is kept up to a round number.
+_FIRST_LEAN_BUILD = 10_000
+_CHANGES: dict[Version, dict[str, object]] = {
+    (_FIRST_LEAN_BUILD,): {
+        "checked_as": "release 1.0.0 (f5e6915c2)",
+        "architectures": ARCHITECTURES,
+        "has_lean_graph": True,
+    }
+}
+_NEWEST_BUILD = (2**31,)
+
+
+def release_of(version: Version) -> Release:
+    """Releases such as 1.0.0 came after all the builds that have only a number."""
+    return with_changes(_OLDEST, _CHANGES, _NEWEST_BUILD if len(version) > 1 else version)
