@@ -41,7 +41,8 @@ class Report:
     @property
     def slots(self):
         """The card of each layer and of the head, or None for the host."""
-        found = dict(re.findall(r"layer +(\d+) assigned to device (?:CPU|CUDA(\d+))", self.log))
+        main_model = "".join(self.log.partition("loading draft model")[0].rpartition("layer   0 assigned")[1:])
+        found = dict(re.findall(r"layer +(\d+) assigned to device (?:CPU|CUDA(\d+))", main_model))
         return [int(card) if card else None for card in found.values()]
 
     @property
@@ -62,6 +63,12 @@ def environment(cards, home=HOME, **variables):
     base = harness.card_environment(cards, **variables)
     path = f"{library.parent}:{base['LD_LIBRARY_PATH']}"
     return base | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path, "GGML_CUDA_DISABLE_GRAPHS": "1"}
+
+
+def machine_file(folder, gpus):
+    file = Path(folder, "machine.json")
+    file.write_text(json.dumps({"schema_version": 1, "platform": "linux", "gpus": gpus}))
+    return file
 
 
 def measure(model, flags, cards, home=HOME):
