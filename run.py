@@ -59,10 +59,11 @@ def set_up_rig(*, thorough):
     if thorough:
         parts[1] = (*parts[1][:2], ["test-llama-archs"])
         parts.append((builds / "setup_7880.sh", RIG / "vgpu/llama.cpp", []))
+    build_files = [builds / name for name in ("hollow_cuda.py", "faster.cmake", "byte_vectors.cpp")]
     environment = os.environ | {"PYTHON": os.environ.get("PYTHON", sys.executable)}
 
     def set_up(script, folder, targets):
-        sources = [script, rig / "vgpu.c", *([builds / "hollow_cuda.py"] if script.parent == builds else [])]
+        sources = [script, rig / "vgpu.c", *(build_files if script.parent == builds else [])]
         stamp = folder / "-".join(["installed", *targets])
         set_up_once(stamp, sources, folder, lambda: call("sh", script, folder, *targets, env=environment))
 

@@ -47,7 +47,7 @@ ARCHITECTURES = {
     "laguna": _BY_FILE._replace(rescales_activations=True, keys_before_values=True),
     "step35": _BY_FILE._replace(has_mtp=True, skips_only=_REQUIRED),
     "llama4": _BY_FILE._replace(keys_before_values=True, weighs_before_experts=True),
-    "nemotron_h": _NEMOTRON._replace(is_approximate=True),
+    "nemotron_h": _NEMOTRON,
     "nemotron_h_moe": _NEMOTRON._replace(has_mtp=True),
     "granitehybrid": Graph(rope=False),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),

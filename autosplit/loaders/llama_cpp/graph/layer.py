@@ -20,7 +20,6 @@ def record_layer(graph: Recorder, state: Tensor, layer: LayerSpec, model: ModelS
     elif layer.index == 0:
         state = _embedded(graph, state, model)
     embedded = state
-    graph.reached("start")
     if model.family.parallel_block and isinstance(layer.mixer, Attention):
         state = _in_parallel(graph, state, layer.mixer, model, family)
     else:
@@ -30,10 +29,7 @@ def record_layer(graph: Recorder, state: Tensor, layer: LayerSpec, model: ModelS
     if layer.index < model.declared.deepstack_layers:
         size = state.size.times(1 + model.declared.deepstack_layers)
         state = graph.elementwise(state, graph.view(graph.shared(_DEEPSTACK, size, graph.place.first_layer)))
-    state = graph.with_part(state, "layer_output_scale")
-    if graph.place.pins_norms and graph.operations:
-        graph.operations[-1] = graph.operations[-1]._replace(device=graph.place.layer)
-    return state
+    return graph.with_part(state, "layer_output_scale")
 
 
 def record_head(graph: Recorder, state: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import pairwise
 
 from autosplit.hardware.generations import USUAL_CAPABILITY
 from autosplit.loaders.llama_cpp.caches import history_elements
@@ -28,6 +29,7 @@ class ModelGraphs:
         self._model, self.family = model, ARCHITECTURES[model.architecture]
         early = (layer.mixer for layer in model.layers if isinstance(layer.mixer, StateSpace | ShortConvolution))
         self._history_size = max(map(history_elements, early), default=0)
+        self._early_reads = _early_reads(model.trunk)
         self.is_approximate = self.family.is_approximate or model.declared.expert_groups > 1
         self._programs: dict[Hashable, Program] = {}
         self._cards: dict[Hashable, CardGraph] = {}
@@ -73,28 +75,26 @@ class ModelGraphs:
 
         first_card = seen_from_here(0)
         first_layer = first_card if weights.first_on_cards else home(0)
-        previous, has_history = Where.RAM, False  # the tokens are embedded in system RAM
+        previous = Where.RAM  # the tokens are embedded in system RAM
         for block in blocks:
             where = home(block.index)
             moved = tuple((name, seen_from_here(card)) for name, card in weights.moved.get(block.index, ()))
-            homes = {where, *(each for _, each in moved)}
+            reads_for = self._early_reads.get(block.index)
+            next_layer = None if reads_for is None else home(reads_for)
+            # An early read draws the end of this layer onto the device of the layer that it is for.
+            homes = {where, next_layer, *(each for _, each in moved)}
             if Where.HERE not in homes and not (Where.RAM in homes and first_card is Where.HERE):
-                previous, has_history = Where.ELSEWHERE, False
+                previous = Where.ELSEWHERE
                 continue
             mixer = block.layer.mixer if block.layer else None
             source = mixer.shares_cache_with if isinstance(mixer, Attention) else None
             cache = where if source is None else home(source)
-            next_layer = home(block.index + 1) if self._reads_history_early(block.index + 1) else None
-            pins_norms = not weights.first_on_cards
+            has_history, pins_norms = block.index in self._early_reads.values(), not weights.first_on_cards
             place = Place(where, moved, previous, next_layer, has_history, first_layer, cache, first_card, pins_norms)
             if (program := self._programs.get(key := (block.kind, place, ubatch))) is None:
                 program = self._programs[key] = self._record(block, place, ubatch)
-            previous, has_history = program.ends_on, next_layer is not None
+            previous = program.ends_on
             yield program
-
-    def _reads_history_early(self, index: int) -> bool:
-        trunk = self._model.trunk
-        return index < len(trunk) and isinstance(trunk[index].mixer, StateSpace | ShortConvolution)
 
     def _record(self, block: GgufBlock, place: Place, ubatch: Ubatch) -> Program:
         graph = self._recorder(block, place, ubatch)
@@ -121,7 +121,12 @@ def _is_skipped(name: str, block: GgufBlock) -> bool:
     return name in ("attn_k", "attn_v") and block.layer is not None and not block.layer.kv_width
 
 
+def _early_reads(layers: Sequence[LayerSpec]) -> dict[int, int]:
+    """From a layer to the one whose history it reads. A plain MLP adds nothing to the graph, and so is passed over."""
+    adding = [layer for layer in layers if layer.mixer or isinstance(layer.feed_forward, Experts)]
+    pairs = pairwise(adding)
+    return {first.index: then.index for first, then in pairs if isinstance(then.mixer, StateSpace | ShortConvolution)}
+
+
 def _last_point(layer: LayerSpec) -> str:
-    if isinstance(layer.feed_forward, Experts):
-        return "experts"
-    return "mixer" if layer.mixer else "start"
+    return "experts" if isinstance(layer.feed_forward, Experts) else "mixer"

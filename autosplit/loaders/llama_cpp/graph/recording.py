@@ -69,7 +69,7 @@ class Place(NamedTuple):
     first_layer: Where  # the device that ran the model's first layer
     shared_cache: Where  # the cache that it reads, if it has none of its own
     offloads_to: Where  # the first card, which runs prompts through the weights that are in system RAM
-    pins_norms: bool  # with -ngl at all layers, `graph_get_cb` holds the norms and the output to the layer's device
+    pins_norms: bool  # with -ngl at all layers, `graph_get_cb` holds the norms to the layer's device
 
 
 class Tensor:
