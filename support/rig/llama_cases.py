@@ -9,14 +9,18 @@ from autosplit.common.errors import OptionError
 from autosplit.loaders.llama_cpp.families import ARCHITECTURES
 from support.checkpoints import gguf_draws
 from support.checkpoints.gguf_files import model_named, tensors_of, write_gguf
+from support.checkpoints.gguf_projectors import png, write_projector
 from support.rig import llama_cpp
 from support.rig.harness import CONTEXT_MIB, MIB, no_room
+from support.rig.llama_images import prompt_with
 
 DRIVER_MIB, MOST_DRAWS = 317, 100
 CACHES = ["fp16"] * 5 + ["q8_0"] * 3 + ["q4_0", "q8_0/q4_0", "q5_1", "bf16", "fp16/q8_0", "f8_e4m3", "q4_1/q5_0"]
 CAPABILITIES = ["8.6"] * 4 + ["6.1", "7.0", "7.5", "8.9", "12.0"]
 # With these, llama.cpp sorts tokens by expert on the CPU, from values that virtual cards do not compute.
 _UNROUTABLE = ("IQ1_M", "F16", "BF16")
+_PROJECTORS = {"qwen35": "qwen3.5", "qwen35moe": "qwen3.5", "qwen3vl": "qwen3-vl", "qwen3vlmoe": "qwen3-vl"}
+_PROJECTORS |= {"gemma3": "gemma-3", "gemma4": "gemma-4", "llama4": "llama-4", "mistral3": "mistral-small"}
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,12 @@ class Case:
         variables |= {"driver_mib": DRIVER_MIB, "capability": self.capabilities}
         return llama_cpp.serve(command, self.cards, *prompts, **variables)
 
-    def run_tightly(self, plan, *, longest_prompt=None):
+    def run_tightly(self, plan, *, longest_prompt=None, image=(1024, 768)):
         """Other programs take all the headroom. An answer comes between two prompts, so the graph is planned again."""
         tokens = min(plan.context - 8, longest_prompt or plan.context)
         prompts = [[301] * (plan.chunk * 3 // 4), tokens]
+        if plan.vision:
+            prompts.append(prompt_with(png(*image)))
         return self.serve([*plan.flags, "--fit", "off"], *prompts, other_mib=no_room(plan))
 
 
@@ -88,6 +94,8 @@ def draw_case(seed, folder, architecture=None, *, offload=False, plain=False):
 
 def _draw_extras(draw, model, folder):
     options = draw.choice([{}] * 7 + [{"batch": 2}, {"batch": 3}, {"flash_attn": False, "cache": "fp16"}])
+    if model.architecture in _PROJECTORS and draw.random() < 0.4:
+        options |= {"mmproj": write_projector(_PROJECTORS[model.architecture], Path(folder, "p.gguf"), model.hidden)}
     if model.predicting and draw.random() < 0.7:
         return options | {"mtp": True}
     if draw.random() < 0.12:

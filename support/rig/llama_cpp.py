@@ -21,6 +21,7 @@ from support.rig import harness
 HOME = harness.HOME / "vgpu" / "llama.cpp-f5e6915c2" / "build"
 HOME_7880 = harness.HOME / "vgpu" / "llama.cpp"  # only the thorough tests install it
 SERVER = HOME / "bin" / "llama-server"
+MEDIA_MARKER = "<media>"  # where an image goes in a prompt. A server draws its own unless it is given one.
 _BUFFER = re.compile(r"CUDA(\d+) +(model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 
 
@@ -62,7 +63,8 @@ def environment(cards, home=HOME, **variables):
     library = home / "vgpu" / "libcuda.so.1"
     base = harness.card_environment(cards, **variables)
     path = f"{library.parent}:{base['LD_LIBRARY_PATH']}"
-    return base | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path, "GGML_CUDA_DISABLE_GRAPHS": "1"}
+    base |= {"GGML_CUDA_DISABLE_GRAPHS": "1", "LLAMA_MEDIA_MARKER": MEDIA_MARKER}
+    return base | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path}
 
 
 def machine_file(folder, gpus):

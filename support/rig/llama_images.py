@@ -6,7 +6,6 @@ from dataclasses import replace
 from support.checkpoints.gguf_files import TINY, write_gguf
 from support.rig import llama_cpp
 
-MARKER = "<media>"
 CARDS = [81920, 81920]
 CONTEXT_BYTES = 300 * 2**20  # what the driver's context takes of a virtual card
 
@@ -14,7 +13,7 @@ CONTEXT_BYTES = 300 * 2**20  # what the driver's context takes of a virtual card
 def prompt_with(*files):
     """A /completion request with these images or sounds, each given as the bytes of a file."""
     data = [base64.b64encode(file).decode() for file in files]
-    prompt = {"prompt_string": f"w1 {MARKER}" * len(files) + " w2", "multimodal_data": data}
+    prompt = {"prompt_string": f"w1 {llama_cpp.MEDIA_MARKER}" * len(files) + " w2", "multimodal_data": data}
     return {"prompt": prompt, "n_predict": 2, "logit_bias": [[300, 100]]}  # the logits are no numbers
 
 
@@ -25,6 +24,5 @@ def serve_projector(projector, input_width, flags, *prompts, **variables):
     )
     command = [llama_cpp.SERVER, "-m", model, "--mmproj", projector, "-dev", "CUDA0", "-mmdev", "CUDA1"]
     command += ["-c", "32768", "-np", "1", "--fit", "off", *flags]
-    # A server draws its own marker unless its environment gives one.
-    report = llama_cpp.serve(["env", f"LLAMA_MEDIA_MARKER={MARKER}", *command], CARDS, *prompts, **variables)
+    report = llama_cpp.serve(command, CARDS, *prompts, **variables)
     return report, report.peaks[1] - CONTEXT_BYTES if report.ok else None

@@ -81,7 +81,7 @@ def test_a_hub_models_projector_can_be_read_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PROJECTORS)
 def test_every_kind_is_described_and_sized(name, tmp_path):
     spec = described(name, tmp_path)
-    assert spec.output_width == 2816
+    assert spec.has_width(2816) and not spec.has_width(5376)
     assert spec.kinds == tuple(filter(None, (PROJECTORS[name].kind, PROJECTORS[name].audio)))
     cost = projector_cost(spec, (8, 6), flash=True, ubatch=512)
     assert cost.weights >= (tmp_path / "mmproj.gguf").stat().st_size - 2**20

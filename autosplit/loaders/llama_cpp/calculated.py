@@ -28,6 +28,8 @@ class CalculatedCosts(GgufCosts):
         if graph.is_empty:
             return Working()
         compute = max(graph.compute_buffer(self.cells), self.shift_buffer(run, _SHIFT_COPIES))
+        if self.settings.vision and self.model.spec.declared.deepstack_layers:  # other models' graphs stay the same
+            compute = max(compute, self.graph(card, run, image=True).compute_buffer(self.cells))
         others = [graph.pool(self.cells), cublas_workspace(card.capability), self.rotation_bytes(run)]
         margin = self._margin(graph)
         if self.settings.mtp and run.stop > len(self.model.spec.trunk):
@@ -39,7 +41,7 @@ class CalculatedCosts(GgufCosts):
     def packing_swing(self, device: Device, run: range) -> int:
         return self.graph(device, run).largest_activation + ROUNDING_SWING
 
-    def graph(self, card: Device, run: range, *, mtp: bool = False) -> CardGraph:
+    def graph(self, card: Device, run: range, *, mtp: bool = False, image: bool = False) -> CardGraph:
         settings = self.settings
         drafted = 0 if mtp else settings.draft_tokens
         ubatch = Ubatch(
@@ -52,7 +54,7 @@ class CalculatedCosts(GgufCosts):
             cache_types=ggml_types(settings.mtp_cache if mtp else settings.cache),
             flash=self.flash,
             pipelined=self.pipelined,
-            has_images=settings.vision,
+            is_image=image,
             capability=card.capability,
         )
         return self._graphs.of_card(card.ordinal or 0, run, self.weights, ubatch, mtp=mtp)

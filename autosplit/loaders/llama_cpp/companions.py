@@ -81,7 +81,7 @@ class Projector(Loader[LlamaCppSettings]):
     def __init__(self, model: ModelSpec, projector: ProjectorSpec, target: Target) -> None:
         super().__init__(model, target)
         self._projector, self._costs = projector, dict[tuple[int, bool, int | None], _ProjectorCosts]()
-        if projector.output_width != model.dimensions.hidden * (1 + model.declared.deepstack_layers):
+        if not projector.has_width(model.dimensions.hidden):
             raise Unsupported(
                 f"{projector.name} is for another model than {model.name}. Name the model's own projector."
             )

@@ -13,11 +13,12 @@ from autosplit.profiler.sources.gguf import TYPES
 
 _HOPPER = (9, 0)
 _MMQ_TILE = 4 * 128 * 128  # bytes of partial sums that each multiprocessor keeps in a quantized product
-_WITHOUT_MMQ = ((6, 0), (7, 0))
+WITHOUT_MMQ = ((6, 0), (7, 0))
 _TYPES_WITHOUT_MMQ = ("IQ1_M", "F8_E4M3")
-_WITHOUT_FAST_FP16 = (6, 1)
+WITHOUT_FAST_FP16 = (6, 1)
 _MOST_VECTOR_ROWS = 8  # MMVQ_MAX_BATCH_SIZE: up to so many rows are multiplied with no copy of the matrix
 _LARGEST_CONVERSION = 512 * MIB  # max_src0_convert_size: a larger FP32 copy of a matrix is made in parts
+FLASH_HEAD_DIMS = (40, 64, 72, 80, 96, 112, 128, 256)  # ggml_cuda_get_best_fattn_kernel
 _FLASH_QUERIES = 64  # in one thread block
 _SCAN_CHUNK = 256  # SSM_SSD_CHUNK_SIZE
 
@@ -46,10 +47,10 @@ def product_bytes(product: WeightProduct, capability: Capability) -> int:
     if tokens <= _MOST_VECTOR_ROWS and not active_experts:
         return quantized_input
     # ggml_cuda_should_use_mmq
-    if is_quantized and dtype not in _TYPES_WITHOUT_MMQ and (active_experts or capability not in _WITHOUT_MMQ):
+    if is_quantized and dtype not in _TYPES_WITHOUT_MMQ and (active_experts or capability not in WITHOUT_MMQ):
         return quantized_input + 12 * rows + multiprocessors(capability) * _MMQ_TILE
     # ggml_cuda_mul_mat_cublas
-    is_slow_in_16_bits = capability < AMPERE if dtype == "BF16" else capability == _WITHOUT_FAST_FP16
+    is_slow_in_16_bits = capability < AMPERE if dtype == "BF16" else capability == WITHOUT_FAST_FP16
     item, total = 4 if in_fp32 or is_slow_in_16_bits or dtype == "F32" else 2, 0
     if is_quantized or TYPES[dtype].size < item:  # the matrix is converted
         matrix = item * inputs * outputs * heads

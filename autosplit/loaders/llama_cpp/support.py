@@ -6,6 +6,7 @@ from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
 from autosplit.loaders.llama_cpp import cache_types
 from autosplit.loaders.llama_cpp.families import ARCHITECTURES
+from autosplit.loaders.llama_cpp.pool import FLASH_HEAD_DIMS
 from autosplit.loaders.llama_cpp.releases import Release
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 from autosplit.profiler.model.layers import Attention, Latent, LayerSpec, UnknownFeedForward, UnsizedMixer
@@ -16,7 +17,6 @@ _NOT_ON_CUDA = {"TQ1_0", "TQ2_0"}
 _MOST_SEQUENCES = 256
 _QUANTIZATION_BLOCK = 32  # elements, in every quantized type of cache
 # ggml_cuda_get_best_fattn_kernel. The wider heads need each key head to serve a multiple of so many query heads.
-_FLASH_HEADS = (40, 64, 72, 80, 96, 112, 128, 256)
 _GROUPED_FLASH_HEADS = {(512, 512): 2, (576, 512): 2, (320, 256): 32}
 
 
@@ -48,7 +48,7 @@ def heads_without_flash(model: ModelSpec) -> int | None:
             is_grouped_enough = (
                 least_group is not None and group >= 2 and (least_group == 2 or group % least_group == 0)
             )
-            if not (key_dim == value_dim and key_dim in _FLASH_HEADS) and not is_grouped_enough:
+            if not (key_dim == value_dim and key_dim in FLASH_HEAD_DIMS) and not is_grouped_enough:
                 return key_dim
     return None
 

@@ -47,10 +47,9 @@ class ProjectorSpec:
     def kinds(self) -> tuple[str, ...]:
         return tuple(encoder.kind for encoder in self.encoders)
 
-    @property
-    def output_width(self) -> int:
-        """The hidden size of the model that it was made for."""
-        return self.encoders[0].output_width
+    def has_width(self, width: int) -> bool:
+        """Whether its output may be so wide. llama.cpp goes by the tensors, since not every file's header is right."""
+        return any(width in tensor.shape for encoder in self.encoders for tensor in encoder.tensors.values())
 
 
 def describe_projector(headers: Headers) -> ProjectorSpec:

@@ -27,8 +27,7 @@ def record_layer(graph: Recorder, state: Tensor, layer: LayerSpec, model: ModelS
     if "inp_gate" in modules:
         state = _with_own_embeddings(graph, state, embedded, layer, model)
     if layer.index < model.declared.deepstack_layers:
-        size = state.size.times(1 + model.declared.deepstack_layers)
-        state = graph.elementwise(state, graph.view(graph.shared(_DEEPSTACK, size, graph.place.first_layer)))
+        state = _with_deeper_features(graph, state, layer, model)
     return graph.with_part(state, "layer_output_scale")
 
 
@@ -76,7 +75,10 @@ def _embedded(graph: Recorder, tokens: Tensor, model: ModelSpec) -> Tensor:
     images, text = Tensor(size, Where.RAM), Tensor(tokens.size, Where.RAM)
     if model.declared.deepstack_layers:
         padded, text = graph.new(size, tokens), graph.new(size, text)
-        graph.share(padded, _DEEPSTACK)
+        if graph.ubatch.is_image:
+            graph.held.append(padded)
+        else:
+            graph.share(padded, _DEEPSTACK)
         tokens = graph.view(padded, model.dimensions.hidden)
     mixed = graph.new(size, images)
     graph.new(Size(), mixed, text, Tensor(graph.values(2), Where.RAM))
@@ -84,6 +86,16 @@ def _embedded(graph: Recorder, tokens: Tensor, model: ModelSpec) -> Tensor:
     if model.family.gemma_scaling:  # text is scaled, and images are not
         return graph.elementwise(tokens, Tensor(graph.values(1), Where.RAM))
     return tokens
+
+
+def _with_deeper_features(graph: Recorder, state: Tensor, layer: LayerSpec, model: ModelSpec) -> Tensor:
+    """Qwen3-VL's first layers each add their part of the embeddings. A copy of a part is as large as the whole."""
+    size = state.size.times(1 + model.declared.deepstack_layers)
+    if not graph.ubatch.is_image:
+        return graph.elementwise(state, graph.view(graph.shared(_DEEPSTACK, size, graph.place.first_layer)))
+    # An image's are in system RAM, so every part is copied. The first layer's own input is such a part too.
+    parts = [Tensor(size, Where.RAM) for _ in range(2 if layer.index == 0 else 1)]
+    return graph.elementwise(state, *parts)
 
 
 def _with_next_token(graph: Recorder, state: Tensor) -> Tensor:

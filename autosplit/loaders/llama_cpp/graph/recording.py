@@ -51,7 +51,7 @@ class Ubatch(NamedTuple):
     cache_types: tuple[str, str]  # of the keys and the values
     flash: bool
     pipelined: bool
-    has_images: bool  # a ubatch may bring embeddings from a projector
+    is_image: bool  # it brings embeddings from a projector, and no tokens
     capability: Capability
 
     def cells(self, window: int) -> Size:

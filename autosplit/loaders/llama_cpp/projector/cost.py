@@ -10,20 +10,21 @@ from collections.abc import Iterable, Iterator
 
 from autosplit.common.errors import AutosplitError, Unsupported
 from autosplit.common.text import listed
-from autosplit.common.units import MIB, round_up
+from autosplit.common.units import round_up
 from autosplit.hardware.generations import TURING
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.contract.cost import Cost
-from autosplit.loaders.llama_cpp.projector.graph import ALIGNMENT, Batch, Pass
+from autosplit.loaders.llama_cpp.pool import FLASH_HEAD_DIMS, cublas_workspace
+from autosplit.loaders.llama_cpp.projector.graph import Batch, Pass
 from autosplit.loaders.llama_cpp.projector.kinds import AUDIO_KINDS, VISION_KINDS, VisionKind
-from autosplit.loaders.llama_cpp.projector.pool import FLASH_HEAD_DIMS, ROW_PADDING, pool_bytes
+from autosplit.loaders.llama_cpp.projector.pool import pool_bytes
+from autosplit.loaders.llama_cpp.weights import padded_bytes
+from autosplit.memory.allocator import GRANULE
 from autosplit.profiler.model.projector import Encoder, ProjectorSpec
 from autosplit.profiler.sources.gguf import TYPES
 from autosplit.profiler.sources.safetensors import Tensor
 
 BATCH_MAX_TOKENS = 1024  # the default of --mtmd-batch-max-tokens
-_PAGE = 2 * MIB  # the driver rounds each allocation up to this
-_HOPPER = (9, 0)
 # The thread blocks of flash attention that fit on a multiprocessor, each with partial results in the pool. Its kernels
 # are compiled for two. The margin is for a third, which fits if the compiler gets by with a few registers less.
 _USUAL_FLASH_BLOCKS, _MOST_FLASH_BLOCKS = 2, 3
@@ -55,14 +56,13 @@ def projector_cost(
         graph(passes[-1])
 
     def pool(flash_blocks: int) -> int:
-        return round_up(max(pool_bytes(run, capability, flash_blocks) for run in passes), _PAGE)
+        return round_up(max(pool_bytes(run, capability, flash_blocks) for run in passes), GRANULE)
 
-    compute = round_up(max(run.peak for run in passes), _PAGE)
-    workspace = (32 if capability >= _HOPPER else 4) * MIB  # ggml_backend_cuda_context::cublas_handle
+    compute = round_up(max(run.peak for run in passes), GRANULE)
     usual_pool = pool(_USUAL_FLASH_BLOCKS)
     return Cost(
         weights=_weights(spec),
-        persistent=compute + usual_pool + workspace,
+        persistent=compute + usual_pool + cublas_workspace(capability),
         margin=pool(_MOST_FLASH_BLOCKS) - usual_pool,
     )
 
@@ -101,12 +101,7 @@ def _weights(spec: ProjectorSpec) -> int:
 
 
 def _weights_buffer(tensors: Iterable[Tensor]) -> int:
-    """`ggml_backend_cuda_buffer_type_get_alloc_size` pads the last row of a quantized matrix."""
-    total = 0
-    for dtype, shape, size in tensors:
-        padding = TYPES[dtype].nbytes(-shape[-1] % ROW_PADDING) if TYPES[dtype].block > 1 else 0
-        total += round_up(size + padding, ALIGNMENT)
-    return round_up(total, _PAGE)
+    return round_up(sum(map(padded_bytes, tensors)), GRANULE)
 
 
 def _merge(vision: Encoder) -> int:

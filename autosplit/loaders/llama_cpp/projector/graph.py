@@ -7,17 +7,14 @@ place on a reshaped tensor, or on one that is read again, so it then appears as 
 from __future__ import annotations
 
 import math
-from bisect import bisect
 from typing import NamedTuple
 
 from autosplit.common.errors import AutosplitError
-from autosplit.common.units import round_up
+from autosplit.loaders.llama_cpp.graph.allocator import Allocator, Span
 from autosplit.profiler.model.projector import Encoder
 from autosplit.profiler.sources.safetensors import Tensor
 
-ALIGNMENT = 128  # of every tensor in a CUDA buffer
 COLOURS = 3
-Span = tuple[int, int]  # a tensor or a hole in the buffer: its offset and its size
 
 
 class Batch(NamedTuple):
@@ -57,42 +54,6 @@ class _Place(NamedTuple):
     is_last: bool
 
 
-class _Buffer:
-    """`ggml_dyn_tallocr`: a tensor goes into the smallest hole that fits, or else at the end."""
-
-    def __init__(self) -> None:
-        self.holes: list[Span] = []
-        self.end = self.peak = 0
-
-    def allocate(self, size: int) -> Span:
-        size = round_up(size, ALIGNMENT)
-        best = None
-        for index, (_, room) in enumerate(self.holes):
-            if room >= size and (best is None or room <= self.holes[best][1]):
-                best = index
-        if best is None:
-            self.end += size
-            self.peak = max(self.peak, self.end)
-            return self.end - size, size
-        offset, room = self.holes.pop(best)
-        if room > size:
-            self.holes.insert(best, (offset + size, room - size))
-        return offset, size
-
-    def free(self, span: Span) -> None:
-        holes, start, stop = self.holes, span[0], span[0] + span[1]
-        index = bisect(holes, span)
-        if index < len(holes) and holes[index][0] == stop:
-            stop += holes.pop(index)[1]
-        if index and sum(holes[index - 1]) == start:
-            index -= 1
-            start = holes.pop(index)[0]
-        if stop == self.end:
-            self.end = start
-        else:
-            holes.insert(index, (start, stop - start))
-
-
 class Pass:
     """The steps from which each kind's graph is made. A step frees the tensor that it is given."""
 
@@ -105,7 +66,7 @@ class Pass:
         self.state_size = 4 * self.positions * encoder.width
         self.products: set[Product] = set()
         self.deepstack: dict[int, Span] = {}  # the outputs of the layers that Qwen3-VL also hands to the model
-        self._buffer = _Buffer()
+        self._buffer = Allocator()
 
     @property
     def peak(self) -> int:

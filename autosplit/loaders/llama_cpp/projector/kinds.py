@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autosplit.loaders.llama_cpp.projector.graph import COLOURS, Layers, Pass, Product, Span
+from autosplit.loaders.llama_cpp.graph.allocator import Span
+from autosplit.loaders.llama_cpp.projector.graph import COLOURS, Layers, Pass, Product
 
 _PATCHES = "v.patch_embd"
 _MROPE_SECTIONS = 4  # positions for each patch

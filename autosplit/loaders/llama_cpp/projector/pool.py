@@ -5,14 +5,13 @@ from __future__ import annotations
 from autosplit.common.units import round_up
 from autosplit.hardware.generations import AMPERE, multiprocessors
 from autosplit.hardware.machine import Capability
+from autosplit.loaders.llama_cpp.pool import WITHOUT_FAST_FP16, WITHOUT_MMQ
 from autosplit.loaders.llama_cpp.projector.graph import Pass, Product
+from autosplit.loaders.llama_cpp.weights import ROW_PADDING
 from autosplit.profiler.sources.gguf import TYPES
 
-ROW_PADDING = 512  # MATRIX_ROW_PADDING, in elements
-FLASH_HEAD_DIMS = (40, 64, 72, 80, 96, 112, 128, 256)  # ggml_cuda_get_best_fattn_kernel
 _TILE_HEAD_DIMS = (40, 72)  # these have no kernel for tensor cores
-_VOLTA, _WITHOUT_FAST_FP16 = (7, 0), (6, 1)
-_WITHOUT_MMQ = ((6, 0), _VOLTA)
+_VOLTA = (7, 0)
 _MMQ_TILE = 128  # rows and columns of the partial sums that each multiprocessor keeps in a quantized product
 _MMA_QUERIES, _TILE_QUERIES = 64, 32  # the most in a thread block, with tensor cores and without
 _EFFICIENT_WAVES = 20  # with this many, even an empty last wave leaves launch_fattn its 95% efficiency
@@ -43,12 +42,12 @@ def _flash_attention(run: Pass, capability: Capability, blocks: int) -> int:
 def _product(product: Product, capability: Capability) -> int:
     dtype, inputs, outputs, rows, input_dtype = product
     quantized = TYPES[dtype].block > 1
-    if quantized and capability not in _WITHOUT_MMQ:  # ggml_cuda_mul_mat_q quantizes the input
+    if quantized and capability not in WITHOUT_MMQ:  # ggml_cuda_mul_mat_q quantizes the input
         partial_sums = multiprocessors(capability) * 4 * _MMQ_TILE**2
         return TYPES["Q8_1"].nbytes((rows + _MMQ_TILE) * round_up(inputs, ROW_PADDING)) + partial_sums
     # ggml_cuda_mul_mat_cublas converts whatever does not have the type that it computes in.
     computed = "F16" if quantized else dtype
-    if capability == _WITHOUT_FAST_FP16 or (dtype == "BF16" and capability < AMPERE):
+    if capability == WITHOUT_FAST_FP16 or (dtype == "BF16" and capability < AMPERE):
         computed = "F32"
     values = 0
     if dtype != computed:
