@@ -6,7 +6,11 @@ from pathlib import Path
 
 import autosplit
 from autosplit.common.errors import OptionError
+from autosplit.hardware.generations import USUAL_CAPABILITY
 from autosplit.loaders.llama_cpp.families import ARCHITECTURES
+from autosplit.loaders.llama_cpp.projector.cost import projector_cost
+from autosplit.profiler.model.projector import describe_projector
+from autosplit.profiler.sources import read_headers
 from support.checkpoints import gguf_draws
 from support.checkpoints.gguf_files import model_named, tensors_of, write_gguf
 from support.checkpoints.gguf_projectors import png, write_projector
@@ -17,6 +21,16 @@ from support.rig.llama_images import prompt_with
 DRIVER_MIB, MOST_DRAWS = 317, 100
 CACHES = ["fp16"] * 5 + ["q8_0"] * 3 + ["q4_0", "q8_0/q4_0", "q5_1", "bf16", "fp16/q8_0", "f8_e4m3", "q4_1/q5_0"]
 CAPABILITIES = ["8.6"] * 4 + ["6.1", "7.0", "7.5", "8.9", "12.0"]
+OVERRIDES = [
+    "exps=CPU",
+    r"\.ffn_(up|down)_exps\.=CPU",
+    r"blk\.[0-9]*[02468]\.ffn_.*=CPU",
+    r"blk\.[3-5]\.ffn_.*=CUDA0,blk\.1[0-9]\.ffn_up=CPU",
+    "exps=CPU,.*=CUDA0",
+    "token_embd=CUDA0",
+    r"^output\.weight=CPU",
+    "token_embd=CPU",
+]
 # With these, llama.cpp sorts tokens by expert on the CPU, from values that virtual cards do not compute.
 _UNROUTABLE = ("IQ1_M", "F16", "BF16")
 _PROJECTORS = {"qwen35": "qwen3.5", "qwen35moe": "qwen3.5", "qwen3vl": "qwen3-vl", "qwen3vlmoe": "qwen3-vl"}
@@ -94,6 +108,8 @@ def draw_case(seed, folder, architecture=None, *, offload=False, plain=False):
 
 def _draw_extras(draw, model, folder):
     options = draw.choice([{}] * 7 + [{"batch": 2}, {"batch": 3}, {"flash_attn": False, "cache": "fp16"}])
+    if draw.random() < 0.15:
+        options |= {"override_tensor": draw.choice(OVERRIDES)}
     if model.architecture in _PROJECTORS and draw.random() < 0.4:
         options |= {"mmproj": write_projector(_PROJECTORS[model.architecture], Path(folder, "p.gguf"), model.hidden)}
     if model.predicting and draw.random() < 0.7:
@@ -104,7 +120,7 @@ def _draw_extras(draw, model, folder):
     return options
 
 
-def differences(plan, report):
+def differences(case, plan, report):
     """How a load differs from its plan: in where the layers land, or by more than 1 MiB in weights or caches."""
     if not report.ok:
         return ["it failed"]
@@ -115,7 +131,21 @@ def differences(plan, report):
         found.append(f"the layers landed on {report.slots}")
     caches = map(sum, zip(report.mib("KV"), report.mib("RS"), strict=True))
     for gpu, weights, cache in zip(plan.gpus, report.mib("model"), caches, strict=True):
-        for what, ours, real in (("weights", gpu.weights_bytes, weights), ("cache", gpu.cache_bytes, cache)):
+        projector = _projector_bytes(case, plan) if f"CUDA{gpu.index}" == _value_of("-mmdev", plan) else 0
+        for what, ours, real in (
+            ("weights", gpu.weights_bytes - projector, weights),
+            ("cache", gpu.cache_bytes, cache),
+        ):
             if abs(ours / MIB - real) > 1:
                 found.append(f"GPU {gpu.index} has {real:.0f} MiB of {what}, not {ours / MIB:.0f}")
     return found
+
+
+def _value_of(flag, plan):
+    return plan.flags[plan.flags.index(flag) + 1] if flag in plan.flags else None
+
+
+def _projector_bytes(case, plan):
+    """Its weights are not in the log. test_llama_projectors.py judges them by the card's peak."""
+    spec = describe_projector(read_headers(case.options["mmproj"], None, None))
+    return projector_cost(spec, USUAL_CAPABILITY, flash=True, ubatch=plan.chunk).weights

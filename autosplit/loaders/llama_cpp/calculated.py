@@ -13,6 +13,7 @@ from autosplit.loaders.llama_cpp.pool import cublas_workspace
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 
 _SHIFT_COPIES = 2  # of a layer's keys in FP32, because undoing their rotation cannot work in place
+_EMBEDDING_TENSORS = 4  # the rows of text and of a mixed ubatch, and the input of the latter with its copy
 _SAMPLER_ARRAYS = 6  # as long as the vocabulary: MTP's top-k sorts the logits and their indices, with CUB's scratch
 
 
@@ -25,10 +26,14 @@ class CalculatedCosts(GgufCosts):
     def working(self, card: Device, shards: tuple[Shard, ...]) -> Working:
         run = with_attention(shards)
         graph = self.graph(card, run)
+        embedding = self._embedding_bytes(card)
         if graph.is_empty:
-            return Working()
+            return Working(embedding)
         compute = max(graph.compute_buffer(self.cells), self.shift_buffer(run, _SHIFT_COPIES))
-        if self.settings.vision and self.model.spec.declared.deepstack_layers:  # other models' graphs stay the same
+        # Other models have the same graph for images. Embeddings that are made on another card are copied as they are.
+        if self.model.spec.declared.deepstack_layers and (
+            self.settings.vision or self.weights.embeddings_card is not None
+        ):
             compute = max(compute, self.graph(card, run, image=True).compute_buffer(self.cells))
         others = [graph.pool(self.cells), cublas_workspace(card.capability), self.rotation_bytes(run)]
         margin = self._margin(graph)
@@ -36,7 +41,7 @@ class CalculatedCosts(GgufCosts):
             mtp = self.graph(card, run, mtp=True)
             others += self._beside_mtp_graph(card, mtp)
             margin += self._margin(mtp)
-        return Working(compute, margin, others)
+        return Working(compute + embedding, margin, others)
 
     def packing_swing(self, device: Device, run: range) -> int:
         return self.graph(device, run).largest_activation + ROUNDING_SWING
@@ -58,6 +63,13 @@ class CalculatedCosts(GgufCosts):
             capability=card.capability,
         )
         return self._graphs.of_card(card.ordinal or 0, run, self.weights, ubatch, mtp=mtp)
+
+    def _embedding_bytes(self, card: Device) -> int:
+        """Of the branches of `build_inp_embd`, on a card to which -ot has moved the embeddings."""
+        if self.weights.embeddings_card != card.ordinal:
+            return 0
+        spec = self.model.spec
+        return _EMBEDDING_TENSORS * 4 * self.tokens * spec.dimensions.hidden * (1 + spec.declared.deepstack_layers)
 
     def _margin(self, graph: CardGraph) -> int:
         """Room for one more hole, as large as the largest activation.

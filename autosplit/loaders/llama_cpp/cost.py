@@ -14,7 +14,6 @@ from autosplit.loaders.llama_cpp.caches import Caches, key_width
 from autosplit.loaders.llama_cpp.graph.card import PIPELINE_COPIES
 from autosplit.loaders.llama_cpp.model import GgufModel
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
-from autosplit.loaders.llama_cpp.weights import input_bytes
 from autosplit.memory.allocator import GRANULE
 
 _MOST_CELLS = 2**31  # over all streams, since it counts them in an int32
@@ -66,7 +65,7 @@ class GgufCosts(CostModel):
         run = with_attention(shards)
         caches = self.cache_buffers(run)
         if device == CPU:
-            return Cost(input_bytes(self.model.spec) + self.weights.in_ram, sum(caches), self._inputs_in_ram())
+            return Cost(self.weights.inputs_in_ram + self.weights.in_ram, sum(caches), self._inputs_in_ram())
         weights, (compute, margin, others) = (
             self.weights.on_card(device.ordinal or 0, run),
             self.working(device, shards),

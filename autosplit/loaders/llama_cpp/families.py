@@ -17,6 +17,7 @@ class Graph(NamedTuple):
     fp32_products: tuple[str, ...] = ()  # the matrices that are multiplied in FP32
     takes_back_states: bool = False  # llm_arch_supports_rs_rollback: it keeps a recurrent state for each drafted token
     is_approximate: bool = False  # our order of its small operations is not always llama.cpp's
+    needs_even_shares: bool = False  # its graph aborts unless the ubatch is a multiple of the server's slots
     has_mtp: bool = False  # it can draft with the model's own prediction layers
     skips_only: tuple[str, ...] = ()  # without MTP it skips these parts of those layers. Empty if it skips them whole
 
@@ -53,5 +54,5 @@ ARCHITECTURES = {
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
     "deepseek2": _BY_FILE._replace(has_mtp=True),
     "mistral4": _BY_FILE._replace(rescales_activations=True),
-    "kimi-linear": Graph(rope=False),
+    "kimi-linear": Graph(rope=False, needs_even_shares=True),
 }

@@ -7,7 +7,7 @@ from functools import cache
 from autosplit.loaders.llama_cpp.caches import Caches
 from autosplit.loaders.llama_cpp.overrides import parse_overrides
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
-from autosplit.loaders.llama_cpp.weights import GgufBlock, Weights, blocks_of
+from autosplit.loaders.llama_cpp.weights import GgufBlock, Weights, blocks_of, inputs_of
 from autosplit.profiler.model.spec import ModelSpec
 
 
@@ -30,7 +30,7 @@ class GgufModel:
         return blocks_of(self.spec, with_prediction=with_prediction)
 
     def _new_weights(self, mtp: bool, whole: int, cpu_moe: int, overrides: str) -> Weights:
-        return Weights(self.blocks(mtp), whole, cpu_moe, parse_overrides(overrides, self.cards))
+        return Weights(self.blocks(mtp), inputs_of(self.spec), whole, cpu_moe, parse_overrides(overrides, self.cards))
 
     def _new_caches(self, cache_type: str, flash: bool, of_prediction: bool) -> Caches:
         spec = self.spec

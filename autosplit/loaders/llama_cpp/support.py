@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
+from autosplit.common.units import round_up
 from autosplit.loaders.llama_cpp import cache_types
-from autosplit.loaders.llama_cpp.families import ARCHITECTURES
+from autosplit.loaders.llama_cpp.families import ARCHITECTURES, Graph
 from autosplit.loaders.llama_cpp.pool import FLASH_HEAD_DIMS
 from autosplit.loaders.llama_cpp.releases import Release
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
@@ -73,6 +74,11 @@ def check_settings(model: ModelSpec, settings: LlamaCppSettings, release: Releas
         raise OptionError(problem, "Use --cache fp16.")
     if settings.slots > _MOST_SEQUENCES:
         raise OptionError(f"llama.cpp runs at most {_MOST_SEQUENCES} sequences.", "Lower --batch.")
+    if ARCHITECTURES.get(model.architecture, Graph()).needs_even_shares and settings.chunk % settings.slots:
+        raise OptionError(
+            f"With {model.architecture}, llama.cpp aborts unless its ubatch is a multiple of its {settings.slots} slots.",
+            f"Use --chunk {round_up(settings.chunk, settings.slots)}.",
+        )
     if settings.cpu_moe and not has_experts(model):
         raise OptionError(f"{model.name} has no experts.", "Use --gpu-layers instead of --cpu-moe.")
     if not release.has_lean_graph:

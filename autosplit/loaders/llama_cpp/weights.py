@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -20,7 +20,8 @@ from autosplit.profiler.sources.safetensors import Tensor
 ROW_PADDING = 512  # elements
 _ALIGNMENT = 128
 _EXPERTS = re.compile(EXPERTS)
-_WITH_THE_EMBEDDING = ("per_layer_token_embd",)  # inputs, which always stay in system RAM
+_EMBEDDINGS = "token_embd.weight"
+_WITH_THE_EMBEDDING = ("per_layer_token_embd",)
 
 
 def padded_bytes(tensor: Tensor) -> int:
@@ -43,9 +44,15 @@ class GgufBlock:
     modules: Mapping[str, Module]
     sizes: Mapping[str, int]  # of each tensor on a card, by its name within the block
     kind: int  # the same for blocks that have the same graph
+    is_tied: bool = False  # the head's matrix is a copy of the embeddings, and has their name
 
     def full_name(self, name: str) -> str:
-        return f"blk.{self.index}.{name}" if self.layer else name
+        """The one that -ot looks at."""
+        module = name.removesuffix(".weight")
+        if self.layer is None:
+            return _EMBEDDINGS if self.is_tied and module == "output" else name
+        is_shared = module in self.modules and module not in self.layer.modules  # it only goes with the first layer
+        return name if is_shared else f"blk.{self.index}.{name}"
 
 
 def blocks_of(model: ModelSpec, *, with_prediction: bool) -> list[GgufBlock]:
@@ -72,12 +79,14 @@ def blocks_of(model: ModelSpec, *, with_prediction: bool) -> list[GgufBlock]:
     return [
         *blocks,
         *(block(layer.index, layer, layer.modules) for layer in layers[1:]),
-        block(len(layers), None, head),
+        replace(block(len(layers), None, head), is_tied=model.head is None),
     ]
 
 
-def input_bytes(model: ModelSpec) -> int:
-    return model.embedding.nbytes + sum(each.nbytes for each in model.others if each.name in _WITH_THE_EMBEDDING)
+def inputs_of(model: ModelSpec) -> dict[str, int]:
+    """The bytes of the embeddings, by name. They stay in system RAM unless -ot says otherwise."""
+    others = {f"{each.name}.weight": each.nbytes for each in model.others if each.name in _WITH_THE_EMBEDDING}
+    return {_EMBEDDINGS: model.embedding.nbytes, **others}
 
 
 def _name(module: str, part: str) -> str:
@@ -88,7 +97,12 @@ class Weights:
     """One choice of -ngl, --n-cpu-moe and -ot. Equal choices are one object, so it can be a key."""
 
     def __init__(
-        self, blocks: Sequence[GgufBlock], first_on_cards: int, cpu_moe: int, overrides: Sequence[Override]
+        self,
+        blocks: Sequence[GgufBlock],
+        inputs: Mapping[str, int],
+        first_on_cards: int,
+        cpu_moe: int,
+        overrides: Sequence[Override],
     ) -> None:
         self.blocks, self.first_on_cards = blocks, first_on_cards
         # For each block, the tensors that are not on its device, and their card. None is system RAM.
@@ -102,6 +116,12 @@ class Weights:
             for name, card in moved:
                 own[index] -= blocks[index].sizes[name]
                 self._elsewhere[card] = self._elsewhere.get(card, 0) + blocks[index].sizes[name]
+        self.inputs_in_ram, self.embeddings_card = 0, _card_for(_EMBEDDINGS, overrides)
+        for name, size in inputs.items():
+            if (card := _card_for(name, overrides)) is None:
+                self.inputs_in_ram += size
+            elif blocks[-1].full_name("output.weight") != name:  # or else they are there already, as the head
+                self._elsewhere[card] = self._elsewhere.get(card, 0) + size
         self._before = [0, *accumulate(own)]
 
     def of_run(self, run: range) -> int:
@@ -117,11 +137,15 @@ class Weights:
     @cached_property
     def named_cards(self) -> frozenset[int]:
         """The cards that -ot sends tensors to."""
-        return frozenset(card for card in self._elsewhere if card is not None)
+        return frozenset(card for card in (*self._elsewhere, self.embeddings_card) if card is not None)
 
     def kind_of(self, ordinal: int) -> int | None:
         """Cards of one kind would have the same cost for the same run."""
         return ordinal if ordinal in self.named_cards or (ordinal == 0 and self.in_ram) else None
+
+
+def _card_for(name: str, overrides: Sequence[Override]) -> int | None:
+    return next((each.card for each in overrides if each.pattern.search(name)), None)
 
 
 def _moved(block: GgufBlock, overrides: Sequence[Override], *, experts_in_ram: bool) -> list[tuple[str, int | None]]:
