@@ -18,7 +18,8 @@ from autosplit.doctor.finding import Finding
 from autosplit.doctor.log_text import Log
 from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import hidden_bytes
-from autosplit.hosts.hook.llama_arguments import llama_load, settings_in
+from autosplit.hosts.hook.llama_arguments import Given, in_words
+from autosplit.hosts.hook.llama_load import llama_load
 from autosplit.hosts.hook.session import Unplanned
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.options import Options
@@ -57,9 +58,10 @@ def with_plan(
 def _llama_options(log: Log) -> dict[str, Any]:
     """The options of the last llama.cpp command line in the log."""
     lines = (line.split() for line in reversed(log.text.splitlines()) if " -" in line)
-    given = next((found for words in lines if len(found := settings_in(words, {})) > 1 and "MODEL" in found), None)
+    given = next((found for words in lines if len(found := Given(in_words(words))) > 1 and "MODEL" in found), None)
     with suppress(Unplanned):
         options = llama_load(given, {}).options if given else {"loader": "llama.cpp"}
+        options.pop("draft", None)  # its file may be on another machine
         return {name: value for name, value in options.items() if value is not None and (name, value) != ("batch", 1)}
     return {"loader": "llama.cpp"}
 

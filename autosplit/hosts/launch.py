@@ -15,15 +15,14 @@ from typing import Any
 
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import user_path
-from autosplit.common.split_words import word_in
 from autosplit.common.units import parse_size
 from autosplit.hardware import find_machine
 from autosplit.hosts.environment import STARTUP, with_hook
 from autosplit.hosts.hook.session import Refused
-from autosplit.hosts.llama_server import planned_command, server_position
+from autosplit.hosts.llama_server import planned_command, server_environment, server_span
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in
 from autosplit.loaders.software import software_on
-from autosplit.options import OPTIONS, Options, flag_of, value_of
+from autosplit.options import OPTIONS, Options, flag_of, sizes_of, value_of
 from autosplit.options.table import SIZES
 from autosplit.options.values import size_words
 
@@ -50,14 +49,13 @@ def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *
         "path": [str(Path(entry).absolute()) for entry in (path if own in path else [own, *path])],
         "options": _checked(options),
         "fit_context": fit_context,
+        "reserves": _reserves(options),
     }
-    if (position := server_position(command)) is not None:
+    if span := server_span(command):
         try:
-            command, environment = planned_command(command, position, launch), dict(os.environ)
+            command, environment = planned_command(command, span, launch), server_environment()
         except Refused:
             return 1
-        if word_in(environment.get("LLAMA_ARG_TENSOR_SPLIT")):
-            del environment["LLAMA_ARG_TENSOR_SPLIT"]
     else:
         environment = with_hook(os.environ, launch)
         for warning in _hook_warnings(command):
@@ -114,6 +112,18 @@ def _checked(options: Options) -> dict[str, Any]:
     if "gpus" in checked and os.path.isfile(file := user_path(checked["gpus"])):  # noqa: PTH113 - never raises
         checked["gpus"] = str(file.absolute())  # start scripts change the folder
     return checked
+
+
+def _reserves(options: Options) -> list[int]:
+    """The bytes to leave free on each card, for a load that is left to llama.cpp's --fit."""
+    if options.get("reserve") is None and options.get("reserve_last") is None:
+        return []
+    try:
+        cards = len(find_machine(options.get("gpus"), options.get("platform")).cards)
+        *others, last = sizes_of(options, "reserve", cards) or [0] * cards
+    except AutosplitError:  # the planner reports it
+        return []
+    return [*others, last + (value_of(options, "reserve_last") or 0)]
 
 
 def _wait_for(program: str, arguments: Sequence[str], environment: dict[str, str]) -> int:

@@ -1,86 +1,86 @@
-"""`llama-server ... --tensor-split auto`. It loads one model, so its command line is planned before it starts."""
+"""`llama-server ... --tensor-split auto`. Its command line is planned before it starts."""
 
 from __future__ import annotations
 
 import os
-import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.common.errors import AutosplitError
-from autosplit.common.split_words import AUTO, profile_in, word_in
-from autosplit.common.text import close_match
-from autosplit.hosts.hook.llama_arguments import SPELLINGS, llama_load, settings_in, with_plan, without_split
-from autosplit.hosts.hook.session import HostLoad, Session, Unplanned
+from autosplit.common.split_words import profile_in, word_in
+from autosplit.hosts.hook.llama_arguments import Argument, Given, in_variables, in_words, with_plan, words_of
+from autosplit.hosts.hook.llama_ini import inherited
+from autosplit.hosts.hook.session import Session, Unplanned
+from autosplit.hosts.llama_model import leave_to_fit, planned_flags, split_in
+from autosplit.hosts.llama_router import planned_router
 
-_SET_BY = {"cache": {"CACHE_TYPE_K"}, "chunk": {"UBATCH", "BATCH"}, "batch": {"N_PARALLEL", "CTX_SIZE"}}
+_NAMES_A_MODEL = {"MODEL", "HF_REPO", "MODEL_URL", "DOCKER_REPO", "BUILT_IN_MODEL"}
+_SUBCOMMANDS = ("serve", "server")  # of the program `llama`
 
 
-def server_position(command: Sequence[str]) -> int | None:
-    """Where llama-server is in the command. It may follow a wrapper such as `nice`, but not a host's script."""
+def server_span(command: Sequence[str]) -> slice | None:
+    """Where `llama-server` or `llama serve` is. It may follow a wrapper such as `nice`, but not a host's script."""
     for position, word in enumerate(command):
-        if Path(word).name.lower().removesuffix(".exe") == "llama-server":
-            return position
+        name = Path(word).name.lower().removesuffix(".exe")
+        if name == "llama-server":
+            return slice(position, position + 1)
+        if name == "llama" and "".join(command[position + 1 : position + 2]) in _SUBCOMMANDS:
+            return slice(position, position + 2)
         if word.endswith((".py", ".sh", ".bat")):
             break
     return None
 
 
-def planned_command(command: Sequence[str], position: int, launch: dict[str, Any]) -> list[str]:
+def planned_command(command: Sequence[str], span: slice, launch: dict[str, Any]) -> list[str]:
     """The command with the plan's flags. If nothing fits, it shows the remedies and raises Refused."""
-    program, words, session = command[: position + 1], command[position + 1 :], Session(launch)
-    given = settings_in(words, os.environ)
-    value = given.get("TENSOR_SPLIT") or (AUTO if launch["fit_context"] else "")
-    word = word_in(value)
-    if word and (profile := profile_in(word)) is not None and not given.keys() & {"MODEL", "HF_REPO"}:
-        source, revision = ProfileInUse.open(profile).model()
-        is_on_the_hub = revision and str(source).endswith(".gguf")
-        words = [*words, "-hf", *_hub_file(str(source))] if is_on_the_hub else [*words, "-m", str(source)]
-        given = settings_in(words, os.environ)
-    if not word and re.search("[a-zA-Z]", value):
-        raise AutosplitError(f"--tensor-split takes numbers, auto or profile:NAME.{close_match(value, [AUTO])}")
-    if not value:
-        session.say("Nothing was planned. Add --tensor-split auto.")
-    elif word or "CTX_SIZE" in given:  # numbers cannot be judged for a context that llama.cpp chooses
-        try:
-            load = llama_load(given, SPELLINGS)
-            if word and profile_in(word) is not None:
-                _leave_to_profile(load, given)
-            if "HF_REPO" in given:
-                _follow_download(load, given)
-            if (answer := session.prepare(load, word or value)).planned:
-                return [*program, *with_plan(words, answer.recipe.flags)]
-        except Unplanned as reason:
-            if word:
-                session.step_aside(reason)
-    return [*program, *(without_split(words) if word else words)]
+    name, *subcommand = command[span]
+    found = shutil.which(name)
+    program = [str(Path(found).absolute()), *subcommand] if found else []
+    arguments = _planned(list(in_words(command[span.stop :])), program, Session(launch))
+    return [*command[: span.stop], *words_of(arguments)]
 
 
-def _hub_file(source: str) -> list[str]:
-    owner, name, file = source.split("/", 2)
-    return [f"{owner}/{name}", "-hff", file]
+def server_environment() -> dict[str, str]:
+    """Ours, without the variables that hold a keyword."""
+    with_keywords = {argument.words[0] for argument in in_variables(os.environ) if argument.is_keyword}
+    return {name: value for name, value in os.environ.items() if name not in with_keywords}
 
 
-def _leave_to_profile(load: HostLoad, given: dict[str, str]) -> None:
-    load.has_settings = load.may_shorten = False
-    for option, names in _SET_BY.items():
-        if not given.keys() & names:
-            del load.options[option]
-    if "N_PARALLEL" not in given:
-        load.settings["sequences"] = 0
-
-
-def _follow_download(load: HostLoad, given: dict[str, str]) -> None:
-    """With -hf the server takes Q4_K_M if there is one, and a vision projector without being asked."""
-    from autosplit.profiler.sources.hub import Repository
-
+def _planned(own: list[Argument], program: Sequence[str], session: Session) -> list[Argument]:
     try:
-        names = Repository(given["HF_REPO"].partition(":")[0], None).sizes
-    except AutosplitError as error:
-        raise Unplanned(str(error)) from None
-    if load.model == f"{given['HF_REPO']}:Q4_K_M" and not any("q4_k_m" in name.lower() for name in names):
-        load.model = given["HF_REPO"]  # which is planned if it has only one
-    if "NO_MMPROJ" not in given and any("mmproj" in name.lower() for name in names):
-        raise Unplanned("autosplit does not plan the vision projector that comes with this model. Add --no-mmproj")
+        before = inherited(os.environ)
+    except Unplanned as reason:
+        given = Given([*in_variables(os.environ), *own])
+        if word_in(split_in(given, session)):
+            return leave_to_fit(own, given, session, reason)
+        session.say(f"warning: {reason}.")
+        return own
+    given = Given([*before, *own])
+    if not given.keys() & _NAMES_A_MODEL:
+        profile = profile_in(word) if (word := word_in(given.get("TENSOR_SPLIT"))) else None
+        if profile is None or given.keys() & {"MODELS_DIR", "MODELS_PRESET"}:
+            try:
+                return planned_router(own, before, program, session)
+            except Unplanned as reason:
+                raise AutosplitError(f"{reason}.") from None
+        own = [*own, *in_words(_model_of(profile))]
+        given = Given([*before, *own])
+    if not split_in(given, session):
+        session.say("Nothing was planned. Add --tensor-split auto.")
+        return own
+    try:
+        added = planned_flags(given, program, session)
+    except Unplanned as reason:
+        return leave_to_fit(own, given, session, reason)
+    return with_plan(own, added) if added else own
+
+
+def _model_of(profile: str) -> list[str]:
+    source, revision = ProfileInUse.open(profile).model()
+    if not (revision and str(source).endswith(".gguf")):
+        return ["-m", str(source)]
+    owner, name, file = str(source).split("/", 2)
+    return ["-hf", f"{owner}/{name}", "-hff", file, "--no-mmproj"]  # a projector in the profile comes with the plan

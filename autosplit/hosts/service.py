@@ -23,6 +23,8 @@ from autosplit.common.text import close_match, listed
 from autosplit.common.units import format_size
 from autosplit.hardware.machine import Holding
 from autosplit.hardware.measurements import Measurements
+from autosplit.hosts import llama_service
+from autosplit.hosts.hook.llama_wishes import LlamaWishes
 from autosplit.hosts.hook.webui_llama import CONTEXT_WITH_LAYERS
 from autosplit.loaders import loader_named
 from autosplit.loaders.software import software_on
@@ -46,10 +48,16 @@ def answer(question: Question) -> dict[str, Any]:
     except AutosplitError as error:
         return {"outcome": "refused", "message": str(error)}
     try:
+        if question["llama"]:
+            wishes = LlamaWishes.from_json(question["llama"])
+            question = llama_service.with_files(question, wishes) | {"llama": wishes}
         request = _read(question, profile)
-        return _planned(request, question) if word else _checked(request, question)
+        return _planned(request, question, profile) if word else _checked(request, question)
     except AutosplitError as error:
-        return {"outcome": "unplanned", "message": without_options(error).removeprefix("--draft: ")}
+        return {
+            "outcome": "unplanned",
+            "message": without_options(error).removeprefix("--draft: ").removeprefix("--mmproj: "),
+        }
 
 
 def _read(question: Question, profile: str | None) -> Request:
@@ -65,6 +73,8 @@ def _read(question: Question, profile: str | None) -> Request:
         software, question["samples_on_first_card"], question["settings"], {"draft": draft}, question["has_settings"]
     )
     request = _with_context(read_request(question["model"], cast(Options, options), hosted=hosted))
+    if question["llama"]:
+        request = llama_service.with_draft_tokens(request, question["llama"])
     held = {int(card): Holding(*sizes) for card, sizes in question["holdings"].items()}
     in_process = request.loader.info.uses_torch  # another program cannot share the host's CUDA context
     if question["all_freed"] or (not in_process and any(holding.releasable for holding in held.values())):
@@ -84,23 +94,36 @@ def _with_context(request: Request) -> Request:
     return replace(request, options={**request.options, "context": min(context, cache)}, settings=settings)
 
 
-def _planned(request: Request, question: Question) -> dict[str, Any]:
-    plan, notes = present(solve(request, whole_plan=False)), []
+def _planned(request: Request, question: Question, profile: str | None) -> dict[str, Any]:
+    plan, notes = present(solve(request, whole_plan=False)), list(question.get("notes", []))
+    wishes: LlamaWishes | None = question["llama"]
+    offload = llama_service.offload_options(request, wishes) if wishes else {}
+    least_context = wishes.least_context if wishes and offload and question["may_shorten"] else 0
     if (
         not plan.fits
         and (question["launch"]["fit_context"] or question["may_shorten"])
         and (shorter := _with_fitting_context(request))
+        and shorter.settings.context >= least_context
     ):
         asked, plan = plan, present(solve(shorter, whole_plan=False))
         cache = f" and a cache of {plan.cache_tokens:,}" if plan.cache_tokens != plan.context else ""
         notes.append(
             f"{asked.cache_tokens:,} tokens do not fit, so this load uses a context of {plan.context:,}{cache}."
         )
-    if not plan.fits and question["may_shorten"] and plan.context > CONTEXT_WITH_LAYERS:  # the user did not choose it
-        request = replace(request, options={**request.options, "context": CONTEXT_WITH_LAYERS})
+    modest_context = least_context or CONTEXT_WITH_LAYERS
+    if not plan.fits and question["may_shorten"] and plan.context > modest_context:  # the user did not choose it
+        request = replace(request, options={**request.options, "context": modest_context})
         plan = present(solve(request, whole_plan=False))
+    if not plan.fits and offload:
+        options = {**question["options"], **offload, "context": plan.context}
+        request = _read({**question, "options": options}, profile)
+        solution = solve(request, whole_plan=False)
+        plan, in_ram = present(solution), request.loader.in_ram(solution.verdict.settings)
+        notes.append(f"It does not fit the cards alone, so system RAM holds {in_ram}, which is slower.")
     if not plan.fits:
         return {"outcome": "refused", "message": _miss(request, plan, question, f"{plan.model} does not fit")}
+    if wishes:
+        llama_service.check_program_takes(plan.flags, wishes)
     if request.profile and (saved := request.profile.profile.settings).context != plan.context:
         notes.append(f"The profile was saved for {saved.context} tokens, and the host's own {plan.context} are used.")
     room = listed(f"{format_size(gpu.headroom_bytes)} on GPU {gpu.index}" for gpu in plan.gpus if gpu.contents)
@@ -121,9 +144,8 @@ def _checked(request: Request, question: Question) -> dict[str, Any]:
     miss = _miss(
         request, plan, question, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
     )
-    return _with_recipe(
-        replace(plan, warnings=list(split.warnings)), question, "checked", "" if plan.fits else miss, []
-    )
+    warnings = [*split.warnings, *llama_service.pipelining_warnings(plan)]
+    return _with_recipe(replace(plan, warnings=warnings), question, "checked", "" if plan.fits else miss, [])
 
 
 def _with_recipe(plan: Plan, question: Question, outcome: str, message: str, notes: list[str]) -> dict[str, Any]:

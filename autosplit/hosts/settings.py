@@ -23,6 +23,8 @@ from autosplit.hosts.recognition import TABBY, WEBUI, host_in, source_of
 from autosplit.hosts.yaml_file import YamlFile
 from autosplit.loaders import loader_named
 from autosplit.loaders.exllamav3 import cache_bits
+from autosplit.loaders.llama_cpp.cache_types import USUAL as _WEBUI_LLAMA_CACHES
+from autosplit.loaders.llama_cpp.overrides import NO_PIPELINING
 from autosplit.options import PathLike
 
 _WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
@@ -33,9 +35,10 @@ _OLD_CACHE_SWITCHES = {"fp8": "cache_8bit", "q4": "cache_4bit"}
 _WEBUI_RESETS = {"autosplit": False, "enable_tp": False, "cfg_cache": False, "model_draft": "None"}
 _WEBUI_RESETS |= dict.fromkeys(_OLD_CACHE_SWITCHES.values(), False)
 _WEBUI_RESETS |= {"streaming_llm": False, "split_mode": "layer", "row_split": False, "mmproj": "None"}
+_WEBUI_RESETS["spec_type"] = "none"
 _WEBUI_OVERRIDES = re.compile(
     r"--((?:gpu|tensor).split|autosplit|enable.tp|ctx.size|max_seq_len|cache.\w+|cfg.cache|model.draft|loader"
-    r"|(?:n.)?gpu.layers|ubatch.size|parallel|cpu.moe)\b"
+    r"|(?:n.)?gpu.layers|ubatch.size|parallel|cpu.moe|spec.type)\b"
 )
 _TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "vision": False}
 
@@ -200,7 +203,17 @@ def _llama_values(request: Request, plan: Plan, flags: str, instead: str) -> dic
             f"The web UI's settings keep all experts on the host or none. {instead} "
             f"Add --extra-flags n-cpu-moe={plan.cpu_moe}."
         )
+    unheld = {
+        "tensor overrides": plan.override_tensor,
+        "a projector's card": plan.vision,
+        f"the {plan.cache} cache": plan.cache not in _WEBUI_LLAMA_CACHES,
+        "MTP": plan.mtp and "draft-mtp" not in flags,
+    }
+    if names := [name for name, is_planned in unheld.items() if is_planned]:
+        raise AutosplitError(f"The web UI's settings cannot hold {listed(names, last='or')}. {instead}")
     values: dict[str, Any] = {"loader": plan.loader, **planned_arguments(plan.flags)}
+    if "draft-mtp" in flags and request.loader.model.prediction_layers:  # or the web UI turns MTP on by itself
+        values["spec_type"] = "draft-mtp" if plan.mtp else "none"
     values |= {"tensor_split": SingleQuotedScalarString(plan.split or ""), "cache_type": plan.cache}
     return values | {"ubatch_size": plan.chunk, "parallel": plan.batch, "cpu_moe": bool(plan.cpu_moe)}
 
@@ -218,6 +231,8 @@ def _webui_warnings(request: Request, plan: Plan, root: Path) -> Iterator[str]:
             yield f"At start-up, {listed(f'--{flag}' for flag in flags)} in {file} will outrank these settings."
     if plan.loader == "exllamav3" and not plan.vision and request.loader.model.vision_modules:
         yield "The web UI always loads the vision tower, and the profile has no room for it. Save it with --vision."
+    if NO_PIPELINING in plan.flags:
+        yield f"Put override-tensor={NO_PIPELINING} in the web UI's extra flags, or the server may abort."
     if "slots" in plan._origin.recipe.options:
         yield "The web UI keeps state for 16 sequences, and the profile for one. `autosplit run` plans for that."
 

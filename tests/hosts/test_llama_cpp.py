@@ -6,26 +6,11 @@ import pytest
 from ruamel.yaml import YAML
 
 import autosplit
-from autosplit.hosts import launch
-from support.checkpoints.gguf_files import TINY, write_gguf
+from support.checkpoints.gguf_files import TINY, model_named, write_gguf
 from tests.hosts.driver import CARDS, SMALL, start
 
 MACHINE = {"gpus": "2x3090", "platform": "linux"}
 SMALL_CARDS = ["--gpus", "8GB,6GB", "--platform", "linux"]
-
-
-@pytest.fixture
-def server(cli, monkeypatch, models):
-    """The result of the command, and the words that the server would be started with."""
-    started = []
-    monkeypatch.setattr(launch, "_find", str)
-    monkeypatch.setattr(launch, "_start", lambda program, command, environment: started.append(command) or 0)
-
-    def run(name, flags, run=CARDS):
-        result = cli("run", *run, "--", "bin/llama-server", "-m", models / f"{name}.json", *flags.split())
-        return result, " ".join(started.pop()[3:]) if started else None
-
-    return run
 
 
 def test_the_word_becomes_the_plans_flags(server, models):
@@ -47,8 +32,8 @@ def test_only_a_context_that_nobody_chose_is_shortened(server, monkeypatch):
 def test_numbers_and_what_is_not_planned_are_left_alone(server):
     result, words = server("llama-3-70b", "-c 8192 -ts 3,1")
     assert words == "-c 8192 -ts 3,1" and "will not fit" in result.err
-    result, words = server("llama-3-70b", "-ts auto -c 8192 -ot exps=CPU")
-    assert words == "-c 8192 -ot exps=CPU" and "--override-tensor" in result.err
+    result, words = server("llama-3-70b", "-ts auto -c 8192 --lora x.gguf")
+    assert words == "-c 8192 --lora x.gguf" and "with --lora" in result.err
 
 
 def test_a_profile_gives_what_the_command_leaves_out(server, models):
@@ -81,9 +66,51 @@ def test_the_webui_gets_all_three_for_its_own_ubatch(flag, models):
 
 
 def test_the_webuis_remedy_for_experts_works(models):
-    flags = ["--model", "qwen3-30b-a3b.json", "--tensor-split", "auto"]
+    flags = ["--model", "qwen3-30b-a3b.json", "--tensor-split", "auto", "--gpu-layers", 49]
     remedy = next(line for line in webui(models, *flags, run=SMALL_CARDS).log.splitlines() if "n-cpu-moe=" in line)
     assert webui(models, *flags, *remedy.rpartition(": ")[2].split(), run=SMALL_CARDS).loads[0]["gpu_layers"] == 49
+
+
+def test_the_webui_gets_the_rest_of_a_plan_as_extra_flags_for_one_load(models):
+    flags = ["--model", "qwen3-30b-a3b.json", "--tensor-split", "auto", "--extra-flags", "jinja,temp=0.5"]
+    steps = [["pick", "gemma-3-12b.json"], ["click"]]
+    session = webui(models, *flags, steps=steps, run=["--gpus", "12GB,6GB"])
+    first, second = (" ".join(step["flags"]) for step in session.steps("server"))
+    assert first.startswith("--jinja --temp 0.5 ") and "--n-cpu-moe " in first and "system RAM holds" in session.log
+    assert second.startswith("--jinja --temp 0.5") and "--n-cpu-moe" not in second and "exps" not in second
+
+
+def test_the_webuis_projector_draft_and_mtp_are_planned(models):
+    def flags_for(model, *flags):
+        session = webui(models, "--model", f"{model}.json", "--tensor-split", "auto", *flags)
+        assert " gets " in session.log, session.log
+        return " ".join(session.steps("server")[0]["flags"])
+
+    assert "--mmproj-device CUDA" in flags_for("gemma-3-12b", "--mmproj", "vision/mmproj-F16.gguf")
+    drafted = flags_for("llama-3-70b", "--model-draft", "llama-3.2-1b.json")
+    assert "--spec-type draft-simple --device-draft CUDA" in drafted and "--model-draft" not in drafted
+    mtp = ["--model", "qwen3.5-27b-mtp.json", "--tensor-split", "auto", "--ctx-size", 0]
+    contexts = [
+        webui(models, *mtp, "--spec-type", kind, run=["--gpus", "2x3060"]).loads[0]["context"]
+        for kind in ("none", "draft-mtp")
+    ]
+    assert contexts[1] < contexts[0]
+
+
+def test_the_webui_keeps_the_reserve_when_it_is_left_to_fit(models):
+    flags = ["--model", "gemma-3-12b.json", "--tensor-split", "auto", "--extra-flags", "moe-cache-mib=100"]
+    session = webui(models, *flags, run=[*CARDS, "--reserve", "2GiB,0"])
+    assert session.steps("server")[0]["flags"] == ["--moe-cache-mib", "100", "--fit-target", "2048,512"]
+
+
+def test_a_profile_keeps_the_webui_from_turning_mtp_on(tmp_path, cli):
+    root = shutil.copytree(SMALL / "webui", tmp_path / "webui")
+    file = write_gguf(model_named("qwen3.5-27b-mtp"), root / "user_data/models/m.gguf")
+    autosplit.save_profile("p", autosplit.plan(file, context=4096, **MACHINE))
+    assert cli("profile", "apply", "p", "--webui", root).status == 0
+    assert "spec_type: none" in file.with_name("config-user.yaml").read_text()
+    autosplit.save_profile("q", autosplit.plan(file, context=4096, cache="q8_0/q4_0", **MACHINE))
+    assert "cannot hold the q8_0/q4_0 cache" in cli("profile", "apply", "q", "--webui", root).err
 
 
 def test_a_profile_as_the_webuis_settings(tmp_path, cli):

@@ -1,138 +1,149 @@
-"""Translating llama-server's command line into a request to the planner, and writing the plan back into it."""
+"""Reading llama-server's command line and variables, and writing a plan into its command line."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from autosplit.hosts.hook.session import HostLoad, Unplanned
+from autosplit.common.split_words import AUTO, word_in
+from autosplit.hosts.hook.llama_flags import BY_NAME, BY_SPELLING, FREE
+from autosplit.hosts.hook.session import Unplanned
 
-# Each setting is keyed by the name of its environment variable, without the prefix LLAMA_ARG_.
-_VALUES = {
-    "MODEL": "-m --model",
-    "HF_REPO": "-hf -hfr --hf-repo",
-    "HF_FILE": "-hff --hf-file",
-    "TENSOR_SPLIT": "-ts --tensor-split",
-    "N_GPU_LAYERS": "-ngl --gpu-layers --n-gpu-layers",
-    "CTX_SIZE": "-c --ctx-size",
-    "CACHE_TYPE_K": "-ctk --cache-type-k",
-    "CACHE_TYPE_V": "-ctv --cache-type-v",
-    "BATCH": "-b --batch-size",
-    "UBATCH": "-ub --ubatch-size",
-    "FLASH_ATTN": "-fa --flash-attn",
-    "N_PARALLEL": "-np --parallel",
-    "N_CPU_MOE": "-ncmoe --n-cpu-moe",
-    "SPLIT_MODE": "-sm --split-mode",
-    "CACHE_REUSE": "--cache-reuse",
-}
-_SWITCHES = {
-    "CPU_MOE": "-cmoe --cpu-moe",
-    "KV_UNIFIED": "-kvu --kv-unified",
-    "SWA_FULL": "--swa-full",
-    "CONTEXT_SHIFT": "--context-shift",
-    "NO_MMPROJ": "--no-mmproj --no-mmproj-auto",
-}
-_NOT_PLANNED = {
-    "DEVICE": "-dev --device",
-    "OVERRIDE_TENSOR": "-ot --override-tensor",
-    "OVERRIDE_KV": "--override-kv",
-    "RPC": "--rpc",
-    "NO_KV_OFFLOAD": "-nkvo --no-kv-offload",
-    "MODEL_DRAFT": "-md --model-draft --spec-draft-model",
-    "HFD_REPO": "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
-    "BACKEND_SAMPLING": "-bs --backend-sampling",
-    "MMPROJ": "-mm --mmproj -mmu --mmproj-url",
-    "LORA": "--lora --lora-scaled --control-vector --control-vector-scaled",
-    "EMBEDDINGS": "--embedding --embeddings --rerank --reranking",
-}
-_NAMES = {flag: name for name, flags in (_VALUES | _SWITCHES | _NOT_PLANNED).items() for flag in flags.split()}
-# These stay on the user's command line. The plan's own flags replace all the other settings above.
-_KEPT = ("MODEL", "HF_REPO", "HF_FILE", "BATCH", "SPLIT_MODE", "NO_MMPROJ", "CACHE_REUSE", "CONTEXT_SHIFT")
-_ON, _OFF = ("1", "on", "true", "enabled"), ("0", "off", "false", "disabled")
-_USUAL_BATCH, _USUAL_UBATCH, _USUAL_SLOTS = 2048, 512, 4
-SPELLINGS = {"--context": "-c", "--cache": "-ctk {0} -ctv {0}", "--chunk": "-ub", "--gpu-layers": "-ngl"}
-SPELLINGS |= {"--cpu-moe": "-ncmoe", "--tensor-split": "-ts"}
+UNKNOWN = "UNKNOWN"
+ON, OFF = ("1", "on", "true", "enabled"), ("0", "off", "false", "disabled")
+OVERRIDES = ("OVERRIDE_TENSOR", "CPU_MOE", "N_CPU_MOE", "N_CPU_FFN")
+DRAFT_SOURCES, PROJECTOR_SOURCES = {"SPEC_DRAFT_MODEL", "SPEC_DRAFT_HF_REPO"}, {"MMPROJ", "MMPROJ_URL"}
+_FLAG = re.compile(r"--?[a-zA-Z]")
+_MIB = 2**20
+_USUAL_FIT_TARGET = 1024  # MiB
 
 
-def _arguments(words: Sequence[str]) -> Iterator[tuple[str | None, str, Sequence[str]]]:
-    """Yield each argument's name (None if it is unknown), its value, and the words that it was written with."""
+class Argument(NamedTuple):
+    name: str  # a key of `llama_flags`, FREE or UNKNOWN
+    value: str  # "1" or "0" for a switch
+    words: tuple[str, ...]  # as it was written: its flag, variable or key comes first
+
+    @property
+    def is_keyword(self) -> bool:
+        """Whether its value is one of ours, which llama.cpp cannot read."""
+        return self.name in ("TENSOR_SPLIT", "N_CPU_MOE") and word_in(self.value) is not None
+
+
+class Given(dict[str, str]):
+    """The last value of each setting that may matter. `arguments` has them all, in the order that llama.cpp reads."""
+
+    def __init__(self, arguments: Iterable[Argument]) -> None:
+        self.arguments = list(arguments)
+        super().__init__({each.name: each.value for each in self.arguments if each.name not in (FREE, UNKNOWN)})
+
+    def all_of(self, *names: str) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.name in names]
+
+    def is_on(self, name: str) -> bool:
+        return self.get(name) == "1"
+
+    def number(self, name: str, default: int) -> int:
+        return whole_number(name, self.get(name, str(default)))
+
+    @property
+    def spec_types(self) -> list[str]:
+        """Every --spec-type adds to the list. One that has `none` in it adds nothing."""
+        lists = [argument.value.split(",") for argument in self.all_of("SPEC_TYPE")]
+        types = [kind for kinds in lists if "none" not in kinds for kind in kinds]
+        return [*types, "ngram-mod"] if self.is_on("SPEC_DEFAULT") else types
+
+    @property
+    def downloads_projector(self) -> bool:
+        """With -hf, the server takes the repository's projector without being asked."""
+        return "HF_REPO" in self and self.get("MMPROJ_AUTO") != "0" and not self.keys() & PROJECTOR_SOURCES
+
+
+def whole_number(name: str, text: str) -> int:
+    if not re.fullmatch(r"[-+]?\d{1,10}", text.strip(), re.ASCII):
+        raise Unplanned(f"{BY_NAME[name].on[0]} takes a whole number, not {text!r}")
+    return int(text)
+
+
+def argument_of(name: str, value: str) -> Argument:
+    return Argument(name, value, (BY_NAME[name].on[-1], value))
+
+
+def words_of(arguments: Iterable[Argument]) -> list[str]:
+    return [word for argument in arguments for word in argument.words]
+
+
+def in_words(words: Sequence[str]) -> Iterator[Argument]:
     position = 0
     while position < len(words):
-        flag, equals, value = words[position].partition("=")
-        name, count = _NAMES.get(flag.replace("_", "-")), 1
-        if name not in _VALUES:
-            value = flag
-        elif not equals:
-            value, count = "".join(words[position + 1 : position + 2]), 2
-            if name == "FLASH_ATTN" and value not in (*_ON, *_OFF, "auto", "-1"):  # older builds took no value
-                value, count = "on", 1
-        yield name, value, words[position : position + count]
-        position += count
+        argument = _first_argument(words[position : position + 3])
+        yield argument
+        position += len(argument.words)
 
 
-def settings_in(words: Sequence[str], variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the settings by name. The command line overrides the variables, and a later flag an earlier one."""
-    found = {name: variables[f"LLAMA_ARG_{name}"] for name in _NAMES.values() if variables.get(f"LLAMA_ARG_{name}")}
-    found = {name: value for name, value in found.items() if name in _VALUES or value.lower() not in _OFF}
-    return found | {name: value for name, value, _ in _arguments(words) if name}
+def _first_argument(words: Sequence[str]) -> Argument:
+    spelling, equals, attached = words[0].partition("=")
+    spelling, following = spelling.replace("_", "-"), "".join(words[1:2])
+    if (flag := BY_SPELLING.get(spelling)) is None:
+        has_value = _FLAG.match(spelling) and not equals and following and not _FLAG.match(following)
+        return Argument(UNKNOWN, following, tuple(words[:2])) if has_value else Argument(UNKNOWN, "1", (words[0],))
+    if not flag.values:
+        return Argument(flag.name, "0" if spelling in flag.off else "1", (words[0],))
+    if equals:
+        return Argument(flag.name, attached, (words[0],))
+    if flag.name == "FLASH_ATTN" and following not in (*ON, *OFF, AUTO, "-1"):  # older builds took no value
+        return Argument(flag.name, "on", (words[0],))
+    return Argument(flag.name, following, tuple(words[: 1 + flag.values]))
 
 
-def with_plan(words: Sequence[str], flags: Sequence[str]) -> list[str]:
-    kept: list[str] = []
-    for name, _, own_words in _arguments(words):
-        if name is None or name in _KEPT:
-            kept += own_words
-    return [*kept, *flags]
+def in_variables(variables: Mapping[str, str]) -> Iterator[Argument]:
+    for name, flag in BY_NAME.items():
+        if flag.variable is None:
+            continue
+        negation, value = flag.variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_"), variables.get(flag.variable, "")
+        if flag.off and negation in variables:  # whatever its value
+            yield Argument(name, "0", (negation,))
+        elif flag.values and value:
+            yield Argument(name, value, (flag.variable, value))
+        elif value in ON or (flag.off and value in OFF):
+            yield Argument(name, "1" if value in ON else "0", (flag.variable,))
 
 
-def without_split(words: Sequence[str]) -> list[str]:
-    return [word for name, _, own in _arguments(words) if name != "TENSOR_SPLIT" for word in own]
+def additions(given: Given, flags: Sequence[str]) -> list[Argument]:
+    """The plan's flags, less those for which the user's own stay.
+
+    Among those are the files of a draft and a projector, which the server may have its own way to download.
+    """
+    theirs = {"SPEC_DRAFT_N_MAX"}  # the plan's number may be that of an n-gram type, which has a flag of its own
+    if "BATCH" in given:
+        theirs.add("BATCH")
+    if given.keys() & DRAFT_SOURCES:
+        theirs |= DRAFT_SOURCES
+    if given.keys() & PROJECTOR_SOURCES or given.downloads_projector:
+        theirs |= PROJECTOR_SOURCES
+    planned = (each for each in in_words(flags) if each.name not in theirs)
+    return [each for each in planned if not (each.name == "SPEC_TYPE" and each.value in given.spec_types)]
 
 
-def llama_load(given: Mapping[str, str], spellings: dict[str, str]) -> HostLoad:
-    """Translate the result of `settings_in`. Raises Unplanned for settings that autosplit cannot plan."""
-
-    def number(name: str, default: int) -> int:
-        if not re.fullmatch(r"-?\d{1,10}", text := given.get(name, str(default)).strip(), re.ASCII):
-            raise Unplanned(f"{_VALUES[name].split()[0]} takes a whole number, not {text!r}")
-        return int(text)
-
-    if unplanned := given.keys() & _NOT_PLANNED.keys():
-        flags = _NOT_PLANNED[next(iter(unplanned))].split()
-        long_flag = next(flag for flag in flags if flag.startswith("--"))
-        raise Unplanned(f"autosplit does not plan llama.cpp with {long_flag}")
-    if given.get("SPLIT_MODE", "layer") != "layer":
-        raise Unplanned(f"autosplit does not plan llama.cpp with --split-mode {given['SPLIT_MODE']}")
-    if (cache := given.get("CACHE_TYPE_K", "f16")) != given.get("CACHE_TYPE_V", "f16"):
-        raise Unplanned("autosplit does not plan llama.cpp with unequal -ctk and -ctv")
-    slots, total = number("N_PARALLEL", -1), number("CTX_SIZE", 0)
-    if slots < 0:  # by default, llama-server has several slots that share one cache
-        batch, sequences = 1, _USUAL_SLOTS
-    elif "KV_UNIFIED" in given:
-        batch, sequences = 1, slots
-    else:  # the context is divided among the slots
-        batch, sequences = max(1, slots), 0
-    layers = None if given.get("N_GPU_LAYERS") in ("auto", "all") else number("N_GPU_LAYERS", -1)
-    options = {
-        "loader": "llama.cpp",
-        "context": -(-total // batch) if total > 0 else None,
-        "cache": cache,
-        "batch": batch,
-        "chunk": min(number("UBATCH", _USUAL_UBATCH) or 2**31, number("BATCH", _USUAL_BATCH)),
-        "flash_attn": False if given.get("FLASH_ATTN") in _OFF else None,
-        "gpu_layers": layers if layers is not None and layers >= 0 else None,
-        "cpu_moe": "all" if "CPU_MOE" in given else number("N_CPU_MOE", 0) or None,
-    }
-    settings = {"sequences": sequences, "swa_full": "SWA_FULL" in given}
-    settings["context_shift"] = "CONTEXT_SHIFT" in given or number("CACHE_REUSE", 0) > 0
-    return HostLoad(_model(given), options, spellings, settings, may_shorten="CTX_SIZE" not in given)
+def with_plan(own: Iterable[Argument], added: Sequence[Argument]) -> list[Argument]:
+    """The user's arguments, with `additions` in place of those that say the same. --spec-type only adds."""
+    replaced = {*OVERRIDES, "KV_UNIFIED", *(argument.name for argument in added)} - {"SPEC_TYPE"}
+    return [*(argument for argument in own if argument.name not in replaced), *added]
 
 
-def _model(given: Mapping[str, str]) -> str:
-    if repo := given.get("HF_REPO"):
-        if file := given.get("HF_FILE"):
-            return f"{repo.partition(':')[0]}/{file}"
-        return repo if ":" in repo else f"{repo}:Q4_K_M"
-    if "MODEL" not in given:
-        raise Unplanned("The command names no model with -m or -hf")
-    return given["MODEL"]
+def left_to_fit(own: Iterable[Argument], given: Given, reserves: Sequence[int]) -> list[Argument]:
+    """The user's arguments without our keywords, and with the `reserves` of each card as margins for --fit."""
+    kept = [argument for argument in own if not argument.is_keyword]
+    targets = [int(mib) for mib in re.findall(r"\d{1,10}", given.get("FIT_TARGET", ""), re.ASCII)]
+    if len(targets) == 1:
+        targets *= max(1, len(reserves))
+    targets += [_USUAL_FIT_TARGET] * (len(reserves) - len(targets))
+    wanted = [-(-size // _MIB) for size in reserves]
+    if given.keys() & {"DEVICE", "RPC"}:  # llama.cpp then counts its devices in another order than ours
+        raised = [max([*targets, *wanted], default=0)] if wanted and max(wanted) > min(targets) else targets
+    else:
+        raised = [*map(max, targets, wanted), *targets[len(wanted) :]]
+    if raised == targets:
+        return kept
+    target = argument_of("FIT_TARGET", ",".join(map(str, raised)))
+    return [*(argument for argument in kept if argument.name != "FIT_TARGET"), target]

@@ -17,6 +17,7 @@ from autosplit.adapters.recipe import Recipe
 from autosplit.adapters.table import ADAPTERS, adapter_for
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import printable
+from autosplit.hosts.hook.llama_wishes import LlamaWishes
 
 Patches = dict[str, Callable[[ModuleType], None]]
 
@@ -43,12 +44,15 @@ class HostLoad:
     model: str
     options: dict[str, Any]
     spellings: dict[str, str]  # the host's names for our options
-    settings: dict[str, int] = field(default_factory=dict)  # this field and the next three become `Hosted`
+    settings: dict[str, Any] = field(default_factory=dict)  # this field and the next three become `Hosted`
     draft_settings: dict[str, Any] = field(default_factory=dict)
     samples_on_first_card: bool = False
     has_settings: bool = True
     may_shorten: bool = False  # the planner may shorten the context, as if --fit-context had been given
     seen: dict[str, bool] = field(default_factory=dict)  # whether a library is in use, where that is known for sure
+    variables: dict[str, str] = field(default_factory=dict)  # for the planner's process, beside the host's own
+    warnings: list[str] = field(default_factory=list)
+    llama: LlamaWishes | None = None
 
 
 @dataclass
@@ -108,7 +112,7 @@ class Session:
         for text in [reply["message"], *reply["notes"]]:
             if text:
                 self.say(text)
-        for warning in reply["warnings"]:
+        for warning in [*load.warnings, *reply["warnings"]]:
             self.say_once(f"warning: {warning}")
         if answer.planned:
             if answer.adapter.in_python:
@@ -143,6 +147,7 @@ class Session:
             done = subprocess.run(
                 [self.launch["python"], "-I", "-c", _SERVICE, *self.launch["path"]],
                 input=json.dumps(request, default=str).encode(),
+                env=os.environ | load.variables,
                 capture_output=True,
                 timeout=_TIMEOUT_SECONDS,
             )

@@ -17,7 +17,7 @@ from autosplit.adapters import cuda
 from autosplit.common.split_words import AUTO, is_blank, word_in
 from autosplit.hosts.hook.session import Answer, Patches, Refused, Session, Unplanned, release_memory
 from autosplit.hosts.hook.webui_apply import applied, replaced
-from autosplit.hosts.hook.webui_llama import planned_arguments
+from autosplit.hosts.hook.webui_llama import arguments_for_fit, arguments_for_plan
 from autosplit.hosts.hook.webui_loads import context_name, is_llama, is_planned, load_of
 
 # The functions of the web page and of the API that unload the current model in order to load another.
@@ -203,12 +203,16 @@ class WebUI:
                 changes.enter_context(replaced(arguments, box, answer and answer.split))
             if keyword and answer:
                 self._planned_context = answer.recipe.context
-                if is_llama(loader):
-                    for name, planned in planned_arguments(answer.recipe.flags).items():
-                        changes.enter_context(replaced(arguments, name, planned))
+            if keyword and is_llama(loader):
+                if answer:
+                    for_this_load = arguments_for_plan(model, arguments, answer.recipe.flags, self._session)
                 else:
-                    setattr(arguments, context_name(arguments), self._planned_context)
-                    changes.enter_context(applied(answer, arguments))
+                    for_this_load = arguments_for_fit(arguments, self._session.launch["reserves"])
+                for name, planned in for_this_load.items():
+                    changes.enter_context(replaced(arguments, name, planned))
+            elif keyword and answer:
+                setattr(arguments, context_name(arguments), self._planned_context)
+                changes.enter_context(applied(answer, arguments))
             return function(model, *args, **kwargs)
 
     def _answer(self, loader: str, model: str, value: Any) -> Answer | None:

@@ -48,8 +48,11 @@ def _dispatch(kind):
 
 
 def llama_cpp_server_loader(model_name):
+    from modules.llama_cpp_server import last_flags
+
     args = shared.args
     shared.report(load=model_name, split=args.tensor_split, context=args.ctx_size, gpu_layers=args.gpu_layers)
+    shared.report(step="server", flags=last_flags(args))
     return model_name
 
 

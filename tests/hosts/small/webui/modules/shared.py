@@ -23,7 +23,11 @@ else:
 if ERA == 2026:
     for flag, default in {"gpu-layers": -1, "batch-size": 1024, "ubatch-size": 1024, "parallel": 1}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    for flag in ("tensor-split", "extra-flags", "mmproj"):
+    for flag, default in {"draft-max": 3, "gpu-layers-draft": 256, "spec-ngram-size-m": 48}.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--spec-type", default="none", choices=["none", "draft-mtp", "ngram-mod", "ngram-simple"])
+    parser.add_argument("--fit-target", default="512")
+    for flag in ("tensor-split", "extra-flags", "mmproj", "device-draft"):
         parser.add_argument(f"--{flag}")
     for flag in ("cpu-moe", "streaming-llm"):
         parser.add_argument(f"--{flag}", action="store_true")
