@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from autosplit.common.errors import AutosplitError
@@ -21,6 +22,9 @@ _BYTES_PER_TOKEN = 14  # a typical vocabulary entry, with its length prefix
 # The `struct` code of each numeric GGUF value type.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_USUAL_TYPES = (("I", int), ("i", int), ("Q", int), ("f", float), ("?", bool))
+_NOT_OF_THE_MODEL = ("general.", "tokenizer.", "quantize.", "split.")
+_TOKEN_TYPES = "tokenizer.ggml.token_type_count"  # the one setting of a tokenizer that shapes a tensor
 _LENGTH = struct.Struct("<Q")
 
 
@@ -57,6 +61,7 @@ Vocabularies = dict[tuple[int, bytes], tuple[int, bytes]]
 class Header(NamedTuple):
     settings: dict[str, Any]  # a long array, or an array of strings, is replaced by its length
     tensors: dict[str, Tensor]  # shapes are in PyTorch's order, so the last dimension is the row length
+    encoded_settings: dict[str, bytes]  # the bytes of those of the model's settings that `encoded` would not give
 
 
 class _Cursor:
@@ -125,7 +130,7 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes], seen: V
         _check_start(name, cursor.peek(max(8, min(size, len(LFS_POINTER)))))
         cursor.position = 8
         count, keys = cursor.count("Q", MOST_TENSORS), cursor.count("Q", MOST_KEYS)
-        settings = {cursor.text(): _value(cursor, {} if seen is None else seen) for _ in range(keys)}
+        settings, encoded_settings = _settings(cursor, keys, {} if seen is None else seen)
         entries = [_entry(name, cursor) for _ in range(count)]
         alignment = settings.get("general.alignment", 32)
         if type(alignment) is not int or alignment < 1:
@@ -137,7 +142,39 @@ def read_header(name: str, size: int, read: Callable[[int, int], bytes], seen: V
     data = max((offset + tensor.nbytes for _, tensor, offset in entries), default=0)
     if data and (whole := round_up(cursor.position, alignment) + data) > size:
         raise truncated(name, size, whole)
-    return Header(settings, {key: tensor for key, tensor, _ in entries})
+    return Header(settings, {key: tensor for key, tensor, _ in entries}, encoded_settings)
+
+
+def encoded(value: object) -> bytes:
+    """A setting as a file has it, in the type that is usual for such a value. Empty if it has none."""
+    if isinstance(value, str):
+        return struct.pack("<I", _STRING) + encoded_text(value)
+    items = value if isinstance(value, list) else [value]
+    for code, kind in _USUAL_TYPES:
+        if all(type(item) is kind for item in items):
+            number = next(number for number, each in _NUMBERS.items() if each == code)
+            start = struct.pack("<IIQ", _ARRAY, number, len(items)) if items is value else struct.pack("<I", number)
+            with suppress(struct.error, OverflowError):
+                return start + struct.pack(f"<{len(items)}{code}", *items)
+    return b""
+
+
+def encoded_text(text: str) -> bytes:
+    data = text.encode(errors="replace")
+    return _LENGTH.pack(len(data)) + data
+
+
+def _settings(cursor: _Cursor, count: int, seen: Vocabularies) -> tuple[dict[str, Any], dict[str, bytes]]:
+    settings, unusual = {}, {}
+    for _ in range(count):
+        key, start = cursor.text(), cursor.position
+        settings[key] = _value(cursor, seen)
+        size = cursor.position - start
+        if key == _TOKEN_TYPES or (not key.startswith(_NOT_OF_THE_MODEL) and size <= _READ_AHEAD):
+            cursor.position = start
+            if (data := cursor.read_bytes(size)) != encoded(settings[key]) or key == _TOKEN_TYPES:
+                unusual[key] = data
+    return settings, unusual
 
 
 def _check_start(name: str, start: bytes) -> None:

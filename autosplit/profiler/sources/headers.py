@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,3 +21,5 @@ class Headers:
     source: str = ""  # the absolute path or hub id from which it can be read again
     revision: str | None = None  # set for every hub id
     projectors: tuple[str, ...] = ()  # the mmproj files beside a GGUF model, best first, each as a `source`
+    # GGUF settings as the file has them, where `config` does not tell their type or has only their length.
+    encoded_settings: dict[str, bytes] = field(default_factory=dict)

@@ -152,4 +152,6 @@ def _read(
     config = {key: value for key, value in settings.items() if key.startswith(f"{architecture}.")}
     config["general.architecture"] = architecture
     tensors = {name: header.tensors for name, header in headers.items()}
-    return add_origin(files[0], Headers(_stem(files[0]).rpartition("/")[2], config, tensors))
+    unusual = headers[files[0]].encoded_settings
+    unusual = {key: data for key, data in unusual.items() if key in config or key.startswith("tokenizer.")}
+    return add_origin(files[0], Headers(_stem(files[0]).rpartition("/")[2], config, tensors, encoded_settings=unusual))

@@ -26,7 +26,9 @@ def read_snapshot(path: Path) -> Headers:
             name: {key: kinds.get(*entry) for key, entry in tensors.items()}
             for name, tensors in content["files"].items()
         }
-        return Headers(str(content["name"]), dict(content["config"]), files, source=str(path.absolute()))
+        encoded = {key: bytes.fromhex(data) for key, data in content.get("encoded_settings", {}).items()}
+        config, source = dict(content["config"]), str(path.absolute())
+        return Headers(str(content["name"]), config, files, source=source, encoded_settings=encoded)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise AutosplitError(f"The snapshot {path} is damaged. {_FIX}") from None
 
@@ -37,6 +39,8 @@ def write_snapshot(headers: Headers, path: Path) -> None:
     # Snapshots get shared, and this key often holds a path on someone's disk.
     config = {key: value for key, value in headers.config.items() if key != "_name_or_path"}
     top = {"kind": KIND, "schema_version": VERSION, "name": headers.name, "config": config}
+    if headers.encoded_settings:
+        top["encoded_settings"] = {key: data.hex() for key, data in headers.encoded_settings.items()}
     sections = []
     for name, tensors in headers.files.items():
         # One tensor to a line, so that snapshots can be compared with diff.
