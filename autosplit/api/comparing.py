@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from autosplit.api.confirming import can_ask
 from autosplit.api.request import Request, read_request
-from autosplit.api.solving import best_context, best_verdict, longest_with_offload_of, max_context
+from autosplit.api.solving import best_context, best_verdict, longest_with_offload_of, max_context, solve
 from autosplit.common.errors import AutosplitError
 from autosplit.hardware import find_machine
 from autosplit.options import Options
@@ -42,6 +43,8 @@ def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Req
             if isinstance(model, AutosplitError):
                 raise model
             request = read_request(model, options, machine=machine)
+            if can_ask(request.planner):
+                solve(request)  # which leaves the costs as the loader's program has confirmed them
             settings = request.settings_at(request.asked_context or best_context(request))
         except AutosplitError as error:
             errors.append(error)

@@ -10,7 +10,7 @@ from autosplit.api.presenting import present
 from autosplit.api.profile_changes import changes_since
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.api.solving import solution_of, solve, within_ram
+from autosplit.api.solving import Solution, confirmed, solution_of, solve, within_ram
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.info import SplitKind
@@ -48,11 +48,15 @@ def check(
             )
         device_map, companion_splits = saved.device_map(request.loader, cards), saved.companion_splits(cards)
     split = syntax.parse("" if gpu_split is None else gpu_split, cards)
-    if request.planner.policy.free_offloads:
-        verdict = within_ram(request, judge_with_least_offload(request.planner, request.asked_settings, split.text))
-    else:
-        verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
-    result = present(solution_of(request, verdict, checked=True, of_saved_map=device_map is not None))
+
+    def judge() -> Solution:
+        if request.planner.policy.free_offloads:
+            verdict = within_ram(request, judge_with_least_offload(request.planner, request.asked_settings, split.text))
+        else:
+            verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
+        return solution_of(request, verdict, checked=True, of_saved_map=device_map is not None)
+
+    result = present(confirmed(judge))
     idle = explain.idle_cards(split.numbers, result.gpus, shares=syntax.kind is SplitKind.SHARES)
     return replace(result, warnings=[*warnings, *split.warnings, *idle, *result.warnings])
 

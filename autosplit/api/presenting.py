@@ -71,6 +71,7 @@ def present(solution: Solution) -> Plan:
         verified=solution.verified,
         mtp=settings.mtp,
         override_tensor=settings.override_tensor or None,
+        basis="asked" if any(each.loader.basis == "asked" for each in deployment.with_own_split) else "calculated",
         _from_profile=solution.from_profile,
         _origin=Origin(
             request.options,

@@ -11,7 +11,7 @@ from autosplit.api.budgets import budgets_from, policy_from
 from autosplit.api.hosted import Hosted
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
-from autosplit.common.errors import AutosplitError, OptionError, without_options
+from autosplit.common.errors import AutosplitError, OptionError, Unsupported, without_options
 from autosplit.common.progress import Progress
 from autosplit.hardware import find_machine
 from autosplit.hardware.host import available_ram
@@ -28,6 +28,7 @@ from autosplit.options import (
     check_keywords,
     companions_in,
     flag_of,
+    programs_in,
     settings_from,
     value_of,
 )
@@ -115,15 +116,19 @@ def read_request(
     machine: Machine | None = None,
     in_this_python: bool = False,
     hosted: Hosted | None = None,
+    will_run: bool = False,
 ) -> Request:
-    """With `in_this_python`, the loader runs in this interpreter, whichever one a profile names."""
+    """With `in_this_python`, the loader runs in this interpreter, whichever one a profile names.
+
+    With `will_run`, a loader that is a program of its own is about to be started.
+    """
     check_keywords(options)
     options = cast(Options, {name: value for name, value in options.items() if value is not None})
     progress = options.pop("progress", None)
     if (name := options.get("profile")) is None:
         if model is None:
             raise AutosplitError("Give a model (a folder, a weights file, a hub id or a snapshot), or a --profile.")
-        return _read(model, options, machine, None, hosted, progress)
+        return _read(model, options, machine, None, hosted, progress, will_run)
 
     profile = ProfileInUse.open(name)
     try:
@@ -134,12 +139,12 @@ def read_request(
             options["revision"] = options.get("revision") or revision
         if in_this_python:
             options.pop("python", None)
-        return _read(model, options, machine, profile, hosted, progress)
+        return _read(model, options, machine, profile, hosted, progress, will_run)
     except AutosplitError as error:
         hint = f"The profile in use is {profile.path}. A model or an option given beside it overrides it."
         if isinstance(error, OptionError):
             raise OptionError(error.cause, f"{error.advice}\n{hint}") from None
-        raise AutosplitError(f"{error}\n{hint}") from None
+        raise _same_kind(error)(f"{error}\n{hint}") from None
 
 
 def _read(
@@ -149,6 +154,7 @@ def _read(
     profile: ProfileInUse | None,
     hosted: Hosted | None,
     progress: Progress | None,
+    will_run: bool,
 ) -> Request:
     for name in OPTIONS:  # a mistake in an option should not have to wait for the hub
         value_of(options, name)
@@ -159,15 +165,15 @@ def _read(
     machine = machine or find_machine(options.get("gpus"), options.get("platform"))
     stated_ram, roles = value_of(options, "ram"), companions_in(options)
     ram = cache(partial(available_ram, machine)) if stated_ram is None else lambda: stated_ram
-    loader = choose_loader(
-        model, options.get("loader"), Target(software, machine.platform, machine.cards, ram), [*roles]
-    )
+    target = Target(software, machine.platform, machine.cards, ram, programs_in(options), will_run)
+    loader = choose_loader(model, options.get("loader"), target, [*roles])
 
     asked = settings_from(options, loader.info, loader.default_context)
     settings = loader.settings(asked, hosted.settings if hosted else {})
     loader.check(settings)
     measurements = Measurements(machine)
-    overheads = [measurements.overhead_to_plan(card, software.release("torch")) for card in machine.cards]
+    program = None if loader.info.uses_torch else loader.info.name
+    overheads = [measurements.overhead_to_plan(card, software.release("torch"), program) for card in machine.cards]
     budgets = budgets_from(options, machine, overheads)
     budgets = _with_process_memory(budgets, loader, hosted, value_of(options, "context") or settings.context)
     companions = tuple(
@@ -195,8 +201,12 @@ def _companion(
         member = Member(role, loader, own_settings=own_settings)
         loader.check(member.settings(settings))
     except AutosplitError as error:
-        raise AutosplitError(f"{flag_of(option)}: {without_options(error)}") from None
+        raise _same_kind(error)(f"{flag_of(option)}: {without_options(error)}") from None
     return member
+
+
+def _same_kind(error: AutosplitError) -> type[AutosplitError]:
+    return Unsupported if isinstance(error, Unsupported) else AutosplitError
 
 
 def _with_process_memory(

@@ -119,6 +119,7 @@ class Plan(_Applies):
     verified: bool = False
     mtp: bool = False
     override_tensor: str | None = None  # the tensors that do not go with their layer, as llama.cpp's -ot
+    basis: str = "calculated"  # or "asked", where the loader's own program gave the figures
 
     @property
     def draft(self) -> DraftPlan | None:

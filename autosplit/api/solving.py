@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from autosplit.api.confirming import can_ask, costs_changed
 from autosplit.api.profile_changes import changes_since, is_still_verified
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request
+from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.split_text import parse_split
+from autosplit.options import with_flags
 from autosplit.solver.longest import longest_context, plan_or_enlarge_cache
 from autosplit.solver.offload import plan_with_least_offload
 from autosplit.solver.remedies import CheckedSplit, Remedy, find_remedies, remedies_for_ram
@@ -19,6 +23,7 @@ from autosplit.solver.verdict import Verdict
 
 LEAST_CHOSEN_CONTEXT = 2048  # a shorter one is offered as a remedy, and never picked for the user
 _LEAST_CONTEXT_WITH_OFFLOAD = 8192  # where no context is given, we offload rather than go below this
+_MOST_ROUNDS = 12  # of planning and asking. Two or three are usual
 
 
 class Solution(NamedTuple):
@@ -40,6 +45,32 @@ def solve(request: Request, *, whole_plan: bool = True) -> Solution:
 
     A request that states no context then gets the loader's default.
     """
+    return confirmed(lambda: _solve(request, whole_plan))
+
+
+def confirmed(attempt: Callable[[], Solution]) -> Solution:
+    """Where a loader's own program can be asked, it is attempted again until that has nothing to add."""
+    for _ in range(_MOST_ROUNDS):
+        solution = attempt()
+        planner = solution.request.planner
+        if not (can_ask(planner) and costs_changed(planner, list(_promised(solution)))):
+            return solution
+    raise AutosplitError(f"{planner.loader.info.title} needed more each time it was asked. Try another build of it.")
+
+
+def _promised(solution: Solution) -> Iterator[Verdict]:
+    """The plan itself, and those behind its longest contexts and its remedies."""
+    request, verdict = solution.request, solution.verdict
+    yield verdict
+    at_longest = verdict.settings if request.planner.policy.free_offloads else request.settings
+    for context in {solution.max_context, solution.memory_max_context} - {0}:
+        yield request.planner.plan(request.loader.leanest(replace(at_longest, context=context)))
+    for remedy in solution.remedies:
+        if remedy.flags:
+            yield request.planner.plan(with_flags(verdict.settings, remedy.flags))
+
+
+def _solve(request: Request, whole_plan: bool) -> Solution:
     context = request.asked_context or (best_context(request) if whole_plan else request.default_context)
     settings, saved = request.settings_at(context), request.profile
     if saved is None:

@@ -23,6 +23,7 @@ VERSION = 1
 KERNELS_NOT_YET_LOADED = 64 * MIB
 _FIELDS: dict[str, dict[str, type]] = {
     "overhead": {"driver": str, "uuid": str, "torch": str, "bytes": int},
+    "program-overhead": {"driver": str, "uuid": str, "program": str, "bytes": int},  # of a loader without PyTorch
     "peer": {"driver": str, "source": str, "target": str, "result": str},
     "pinned": {"driver": str, "bytes": int, "refused": bool},
 }
@@ -37,22 +38,31 @@ class Measurements:
         self.warnings: list[str] = []
         self._found = [entry for entry in self._read() if entry["driver"] == machine.driver] if self._known else []
 
-    def overhead(self, card: Card, torch: str | None) -> int | None:
-        """Return the largest CUDA overhead measured with this torch release, or with any release if it is None."""
-        if torch:
+    def overhead(self, card: Card, torch: str | None, program: str | None = None) -> int | None:
+        """Return the largest CUDA overhead measured with this torch release, or with any release if it is None.
+
+        A `program` is a loader without PyTorch. It loads other kernels, so only its own measurements count.
+        """
+        if program:
+            entries = self._matching("program-overhead", uuid=card.uuid, program=program)
+        elif torch:
             entries = self._matching("overhead", uuid=card.uuid, torch=_release(torch))
         else:
             entries = self._matching("overhead", uuid=card.uuid)
         return max((entry["bytes"] for entry in entries), default=None)
 
-    def overhead_to_plan(self, card: Card, torch: str | None) -> int:
+    def overhead_to_plan(self, card: Card, torch: str | None, program: str | None = None) -> int:
         """Return the overhead to plan with. It is never below the default: the next model may load more kernels."""
-        measured = self.overhead(card, torch)
+        measured = self.overhead(card, torch, program)
         return max(self._machine.default_overhead(card), 0 if measured is None else measured + KERNELS_NOT_YET_LOADED)
 
     def remember_overhead(self, card: Card, torch: str, size: int) -> None:
         if size > (self.overhead(card, torch) or 0):
             self._write("overhead", {"uuid": card.uuid, "torch": _release(torch), "bytes": size})
+
+    def remember_program_overhead(self, card: Card, program: str, size: int) -> None:
+        if size > (self.overhead(card, None, program) or 0):
+            self._write("program-overhead", {"uuid": card.uuid, "program": program, "bytes": size})
 
     def peer(self, source: Card, target: Card) -> PeerResult:
         """Return the worst result ever seen, so that one lucky test cannot clear an intermittent fault."""

@@ -12,7 +12,7 @@ from importlib import import_module
 from autosplit.common.errors import AutosplitError, OptionError, Unsupported
 from autosplit.common.text import close_match, listed
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.contract.loader import AnyLoader
+from autosplit.loaders.contract.loader import AnyLoader, CannotPlan
 from autosplit.loaders.contract.settings import Target
 from autosplit.profiler.model.spec import ModelSpec
 
@@ -55,6 +55,8 @@ def choose_loader(model: ModelSpec, name: str | None, target: Target, roles: Seq
     for info in sorted(LOADERS.values(), key=rank, reverse=True):
         try:
             loader = build_loader(info, model, target, roles)
+        except CannotPlan:
+            raise
         except Unsupported as reason:
             refusals.append(f"{info.title} cannot load {model.name} ({model.format_label}): {reason}.")
             continue
@@ -63,9 +65,7 @@ def choose_loader(model: ModelSpec, name: str | None, target: Target, roles: Seq
         able.append(info.name)
     if able:
         raise OptionError(refusals[0], f"Use --loader {listed(able, last='or')}.")
-    raise AutosplitError(
-        f"{refusals[0]} No loader that autosplit plans for can. `autosplit inspect` shows the weights."
-    )
+    raise Unsupported(f"{refusals[0]} No loader that autosplit plans for can. `autosplit inspect` shows the weights.")
 
 
 def build_loader(info: LoaderInfo, model: ModelSpec, target: Target, roles: Sequence[str] = ()) -> AnyLoader:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import fields
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from itertools import pairwise
 from typing import Any
 
 from autosplit.common.errors import AutosplitError
@@ -24,9 +26,11 @@ __all__ = [
     "companions_in",
     "flag_of",
     "free_offloads",
+    "programs_in",
     "settings_from",
     "sizes_of",
     "value_of",
+    "with_flags",
 ]
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
@@ -86,6 +90,11 @@ def companions_in(options: Mapping[str, object]) -> dict[str, str]:
     return {option.role: name for name, option in OPTIONS.items() if option.role and options.get(name)}
 
 
+def programs_in(options: Mapping[str, Any]) -> dict[str, str]:
+    """The paths of loaders' own programs, by the option that gives each."""
+    return {name: os.fspath(options[name]) for name, row in OPTIONS.items() if row.is_program and options.get(name)}
+
+
 def free_offloads(options: Mapping[str, object]) -> frozenset[str]:
     """Those that are `auto`. As in llama.cpp, --gpu-layers auto moves experts first, unless --cpu-moe is given."""
     free = {name for name in _OFFLOADS if value_of(options, name) == AUTO}
@@ -105,3 +114,10 @@ def changed_flags(before: Settings, after: Settings) -> list[str]:
             on, _, off = option.spellings[0].partition("/")
             words.append(on if value else off)
     return words
+
+
+def with_flags(settings: Settings, flags: Sequence[str]) -> Settings:
+    """The reverse of `changed_flags`, for the settings that take a value."""
+    values = dict(pairwise(flags))
+    given = {name: values[flag_of(name)] for name in SETTINGS if OPTIONS[name].kind.metavar and flag_of(name) in values}
+    return replace(settings, **{name: value_of(given, name) for name in given})

@@ -28,6 +28,7 @@ class Option(NamedTuple):
     saved: bool = False  # a profile keeps it among its settings
     role: str | None = None  # of the member that it adds to the deployment
     about_cards: bool = False  # it is not about the model, so it also applies where a host sets that up
+    is_program: bool = False  # it names a loader's own program
 
 
 _NUMBERS = (str, Number)
@@ -57,6 +58,15 @@ class Options(TypedDict, total=False):
     python: Annotated[
         PathLike | None,
         Option(ValueKind("PATH"), "The interpreter that runs the loader, to find its releases.", saved=True),
+    ]
+    llama_cpp: Annotated[
+        PathLike | None,
+        Option(
+            ValueKind("PATH"),
+            "Your llama.cpp, to ask for its buffers: its folder or a program. By default, on PATH if it is needed.",
+            about_cards=True,
+            is_program=True,  # not saved: a profile may be someone else's, and must not make us run a program
+        ),
     ]
     assume: Annotated[
         str | Mapping[str, str] | None,

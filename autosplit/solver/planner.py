@@ -35,9 +35,13 @@ class _Arrangement(NamedTuple):
 class Planner:
     def __init__(self, deployment: Deployment, budgets: Sequence[CardBudget], policy: Policy) -> None:
         self.deployment, self.budgets, self.policy = deployment, tuple(budgets), policy
-        main, *companions = deployment.with_own_split
-        self._main_costing = Costing(main, deployment.components, len(budgets))
-        self._companion_costings = [Costing(member, (), len(budgets)) for member in companions]
+        self.forget_costs()
+
+    def forget_costs(self) -> None:
+        """For when a loader has learned better ones."""
+        main, *companions = self.deployment.with_own_split
+        self._main_costing = Costing(main, self.deployment.components, len(self.budgets))
+        self._companion_costings = [Costing(member, (), len(self.budgets)) for member in companions]
         self._known: dict[Settings, list[_Arrangement]] = {}
         self.longest_contexts: dict[Settings, int] = {}  # those that longest.py has found
 

@@ -12,7 +12,7 @@ from autosplit.common.errors import Unsupported
 from autosplit.loaders.contract.cost import Component, CostModel
 from autosplit.loaders.contract.encoding import Encoding
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.contract.layout import Block
+from autosplit.loaders.contract.layout import Block, Placement
 from autosplit.loaders.contract.settings import Settings, Target
 from autosplit.loaders.contract.versions import Version, version_of
 from autosplit.profiler.model.spec import ModelSpec
@@ -21,6 +21,10 @@ from autosplit.profiler.sources.headers import Headers
 
 OwnSettings = TypeVar("OwnSettings", bound=Settings)
 _SMALLER_CHUNKS = (1024, 512, 256)
+
+
+class CannotPlan(Unsupported):
+    """The loader may well load the model, but we have no figures for it. The message is whole, with the fix."""
 
 
 class Variant(NamedTuple):
@@ -68,12 +72,14 @@ class Notes(NamedTuple):
 
 
 class Loader(ABC, Generic[OwnSettings]):
-    """The constructor raises Unsupported for a model that cannot be planned. Nothing here does any I/O."""
+    """The constructor raises Unsupported for a model that cannot be planned. Its only I/O is asking its program."""
 
     info: ClassVar[LoaderInfo]
     settings_type: type[OwnSettings]
     blocks: Sequence[Block]
     default_context: int  # what the loader uses when it is told nothing
+    basis = "calculated"  # or "asked", where the costs come from the loader's own program
+    can_ask = False  # whether `confirm` has a program to ask
 
     def __init__(self, model: ModelSpec, target: Target) -> None:
         self.model, self.target = model, target
@@ -98,6 +104,10 @@ class Loader(ABC, Generic[OwnSettings]):
     @abstractmethod
     def cost_models(self, settings: OwnSettings) -> Sequence[CostModel]:
         """One for each attention kernel that may run. A split has to be safe with each, and reports show the first."""
+
+    def confirm(self, cases: Sequence[tuple[OwnSettings, Placement]]) -> bool:
+        """Puts a plan, and then those that it mentions, to the loader's own program. True if the costs have changed."""
+        return False
 
     def companion_file(self, role: str) -> str | None:
         """Where to read a part of the model that a switch asks for, or None if it lies among the model's weights."""

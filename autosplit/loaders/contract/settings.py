@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from autosplit.hardware.machine import Card, Platform
@@ -17,6 +18,8 @@ class Target(NamedTuple):
     platform: Platform = "linux"
     cards: Sequence[Card] = ()
     available_ram: Callable[[], int | None] = lambda: None  # a function, because few plans need it and it is slow
+    programs: Mapping[str, str] = MappingProxyType({})  # the paths of loaders' own programs, by their option
+    will_run: bool = False  # the loader is about to be started, so its program may be looked for in any case
 
 
 @dataclass(frozen=True)

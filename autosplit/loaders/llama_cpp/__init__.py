@@ -14,6 +14,7 @@ from autosplit.loaders.llama_cpp.settings import USUAL_DRAFT_TOKENS
 from autosplit.loaders.split_text import Given, Split, parse_split
 from autosplit.profiler.model.layers import MixerKind
 
+PROGRAM_OPTION = "llama_cpp"
 CELL_STEP = 256  # the cache is padded to a multiple of this many tokens
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from autosplit.common.errors import AutosplitError, Unsupported
 from autosplit.loaders.contract.cost import Component, Cost, CostModel, WholeBlockCostModel
-from autosplit.loaders.contract.layout import Block, Device, Shard
+from autosplit.loaders.contract.layout import Block, Device, Placement, Shard
 from autosplit.loaders.contract.loader import Launch, Loader, Notes
 from autosplit.loaders.contract.settings import Target
 from autosplit.loaders.llama_cpp import INFO, launch
@@ -27,6 +27,7 @@ class Draft(Loader[LlamaCppSettings]):
         """`alone` is the loader of the draft as if it were a main model."""
         super().__init__(alone.model, target)
         self._alone, self.blocks = alone, alone.blocks
+        self.basis, self.can_ask = alone.basis, alone.can_ask
 
     def check(self, settings: LlamaCppSettings) -> None:
         if settings.mtp:
@@ -35,6 +36,9 @@ class Draft(Loader[LlamaCppSettings]):
 
     def cost_models(self, settings: LlamaCppSettings) -> Sequence[CostModel]:
         return [_OnOneCard(costs) for costs in self._alone.cost_models(self._own(settings))]
+
+    def confirm(self, cases: Sequence[tuple[LlamaCppSettings, Placement]]) -> bool:
+        return self._alone.confirm([(self._own(settings), placement) for settings, placement in cases])
 
     def encoding(self, settings: LlamaCppSettings, components: Sequence[Component] = ()) -> OneCard:
         return OneCard(len(self.blocks))
@@ -45,7 +49,10 @@ class Draft(Loader[LlamaCppSettings]):
         )
 
     def notes(self, settings: LlamaCppSettings, *, hosted: bool) -> Notes:
-        return Notes([] if hosted else ["The draft model has the main model's context and cache type."])
+        assumptions = [] if hosted else ["The draft model has the main model's context and cache type."]
+        if self.basis == "asked":
+            assumptions.append("autosplit does not calculate the draft, so it asked your llama.cpp for its buffers.")
+        return Notes(assumptions)
 
     @staticmethod
     def _own(settings: LlamaCppSettings) -> LlamaCppSettings:

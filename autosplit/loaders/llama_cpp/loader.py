@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
 from autosplit.loaders.contract.cost import Component, Cost
-from autosplit.loaders.contract.layout import CPU, Block
-from autosplit.loaders.contract.loader import AnyLoader, Launch, Loader, Notes, PartInRam, Variants
+from autosplit.loaders.contract.layout import CPU, Block, Device, Placement
+from autosplit.loaders.contract.loader import AnyLoader, CannotPlan, Launch, Loader, Notes, PartInRam, Variants
 from autosplit.loaders.contract.settings import Target
-from autosplit.loaders.llama_cpp import INFO, cache_types, launch, offloading, support
+from autosplit.loaders.llama_cpp import INFO, PROGRAM_OPTION, cache_types, launch, offloading, support
 from autosplit.loaders.llama_cpp.calculated import CalculatedCosts
 from autosplit.loaders.llama_cpp.cost import GgufCosts
 from autosplit.loaders.llama_cpp.encoding import Shares
@@ -25,6 +26,11 @@ from autosplit.profiler.model import describe_model
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.headers import Headers
 
+if TYPE_CHECKING:  # these are imported on demand, because most plans ask nothing
+    from autosplit.loaders.llama_cpp.asking.asked import AskedModel
+    from autosplit.loaders.llama_cpp.asking.confirming import Confirmation
+    from autosplit.loaders.llama_cpp.asking.program import Program
+
 _MOST_PROJECTORS_NAMED = 3
 
 
@@ -34,24 +40,49 @@ class LlamaCpp(Loader[LlamaCppSettings]):
     def __init__(self, model: ModelSpec, target: Target) -> None:
         super().__init__(model, target)
         support.check_weight_types(model)
+        self._program = self._known_program()
         self._release, self._gguf = release_of(self.version), GgufModel(model, len(target.cards))
-        if reason := support.why_not_calculated(model, self._release) or self._graphs.unknown_part(self._gguf):
-            raise Unsupported(reason)
+        reason = support.why_not_calculated(model, self._release) or self._graphs.unknown_part(self._gguf)
+        self._asked = self._asked_model(reason) if reason else None
+        self._confirmation = self._new_confirmation(self._program) if self._program and not reason else None
+        self.basis, self.can_ask = "asked" if reason else "calculated", bool(reason or self._program)
         self._heads_without_flash = support.heads_without_flash(model)
         self.blocks = [*(Block("layer", layer.index, layer.matrix_parameters) for layer in model.layers), Block("head")]
         self.default_context = model.dimensions.max_context or 4096
 
     def check(self, settings: LlamaCppSettings) -> None:
+        if self._asked and settings.mtp:
+            raise CannotPlan(f"{self._asked.why}, and cannot ask llama.cpp about --mtp. Leave that out.")
         support.check_settings(self.model, settings, self._release, flash=self._uses_flash(settings))
         self._gguf.weights(settings)  # reads the overrides
+        if self._asked:
+            self._asked.check(settings, flash=self._uses_flash(settings))
 
     def cost_models(self, settings: LlamaCppSettings) -> list[GgufCosts]:
         flash = self._uses_flash(settings)
+        if self._asked:
+            from autosplit.loaders.llama_cpp.asking.asked import AskedCosts
+
+            return [AskedCosts(self._asked, settings, flash=flash)]
+        if self._release.has_lean_graph and self._confirmation:
+            from autosplit.loaders.llama_cpp.asking.confirming import ConfirmedCosts
+
+            costs = ConfirmedCosts(self._gguf, self._graphs, settings, flash=flash)
+            costs.excess = self._confirmation.excess
+            return [costs]
         if self._release.has_lean_graph:
             return [CalculatedCosts(self._gguf, self._graphs, settings, flash=flash)]
         from autosplit.loaders.llama_cpp.build_7880.cost import Build7880Costs
 
         return [Build7880Costs(self._gguf, settings, flash=flash)]
+
+    def confirm(self, cases: Sequence[tuple[LlamaCppSettings, Placement]]) -> bool:
+        if self._asked:
+            return self._asked.confirm([(each, self._uses_flash(each), placement) for each, placement in cases])
+        if not (self._confirmation and self._confirmation.is_possible):
+            return False
+        askable = self._confirmation.askable
+        return self._confirmation.confirm([(self.cost_models(askable(each))[0], where) for each, where in cases])
 
     def companion_file(self, role: str) -> str:
         if not self.model.headers.projectors:
@@ -71,6 +102,8 @@ class LlamaCpp(Loader[LlamaCppSettings]):
             raise Unsupported(f"llama.cpp reads only GGUF weights, and {draft.name} is {draft.format_label}.")
         try:
             return Draft(LlamaCpp(draft, self.target), self.target)
+        except CannotPlan:
+            raise
         except Unsupported as reason:
             raise Unsupported(f"{draft.name} cannot be planned as a draft: {reason}.") from None
 
@@ -113,7 +146,9 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         cpu_moe = min(settings.cpu_moe, len(self.model.layers))
         settings = replace(settings, gpu_layers=len(self._on_cards(settings)), cpu_moe=cpu_moe)
         flags = launch.flags(settings, split, flash=self._uses_flash(settings), turns_pipelining_off=is_turned_off)
-        return Launch(settings, [*flags, *prompt_cache.flags])
+        server = self._program.server if self._program else []
+        options = dict(zip(("server", "subcommand"), server, strict=False))
+        return Launch(settings, [*flags, *prompt_cache.flags], adapter_options=options)
 
     def notes(self, settings: LlamaCppSettings, *, hosted: bool) -> Notes:
         warnings = []
@@ -131,8 +166,15 @@ class LlamaCpp(Loader[LlamaCppSettings]):
             warnings.append(f"The projector beside the model ({names}) is not planned. For images, add --vision.")
         if warning := self._prompt_cache(settings).warning:
             warnings.append(warning)
-        assumption = f"The compute buffers are those of llama.cpp's {self._release.checked_as}. Others can differ."
-        return Notes([assumption], warnings)
+        basis = self._notes_on_basis(settings)
+        return Notes(basis.assumptions, [*warnings, *basis.warnings])
+
+    def _notes_on_basis(self, settings: LlamaCppSettings) -> Notes:
+        if self._asked:
+            return Notes([f"{self._asked.why}, so it asked your llama.cpp for the buffers. Other builds can differ."])
+        calculated = f"The buffers are calculated for llama.cpp's {self._release.checked_as}. Others can differ."
+        confirmed = self._confirmation.notes(settings.context) if self._confirmation else Notes()
+        return Notes([calculated, *confirmed.assumptions], confirmed.warnings)
 
     def companion_notes(self, role: str, companion: AnyLoader, settings: LlamaCppSettings, *, hosted: bool) -> Notes:
         return companion.notes(settings, hosted=hosted)
@@ -140,6 +182,39 @@ class LlamaCpp(Loader[LlamaCppSettings]):
     @cached_property
     def _graphs(self) -> ModelGraphs:
         return ModelGraphs(self.model)
+
+    def _known_program(self) -> Program | None:
+        """The one that was named or is about to run. Its release then counts, unless another is assumed."""
+        given, software = self.target.programs.get(PROGRAM_OPTION), self.target.software
+        if given is None and not self.target.will_run:
+            return None
+        from autosplit.loaders.llama_cpp.asking.program import program_at, program_on_path
+
+        program = program_on_path() if given is None else program_at(given)
+        if program and INFO.package not in software.assumed and program.release:
+            releases = {**software.releases, INFO.package: program.release}
+            self.target = self.target._replace(software=replace(software, releases=releases))
+        return program
+
+    def _asked_model(self, reason: str) -> AskedModel:
+        from autosplit.loaders.llama_cpp.asking.asked import AskedModel
+        from autosplit.loaders.llama_cpp.asking.program import program_on_path
+        from autosplit.loaders.llama_cpp.asking.questions import Questions
+
+        if (program := self._program or program_on_path()) is None:
+            raise CannotPlan(
+                f"autosplit cannot plan {self.model.name} by itself: {reason}. It can ask your llama.cpp, which may "
+                "well run the model. Put llama-server or llama-fit-params on PATH, or name it with --llama-cpp."
+            )
+        why = reason if reason.startswith("autosplit") else f"autosplit cannot calculate this file, as {reason}"
+        return AskedModel(self._gguf, Questions(program, self.model), why)
+
+    def _new_confirmation(self, program: Program) -> Confirmation:
+        from autosplit.loaders.llama_cpp.asking.confirming import Confirmation
+        from autosplit.loaders.llama_cpp.asking.questions import Questions
+
+        cards = [Device.of(ordinal, card) for ordinal, card in enumerate(self.target.cards)]
+        return Confirmation(Questions(program, self.model), cards, is_old=not self._release.has_lean_graph)
 
     def _on_cards(self, settings: LlamaCppSettings) -> range:
         return range(self._gguf.weights(settings).first_on_cards, len(self.blocks))

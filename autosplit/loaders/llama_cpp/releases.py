@@ -29,6 +29,14 @@ _CHANGES: dict[Version, dict[str, object]] = {
     }
 }
 _NEWEST_BUILD = (2**31,)
+_FIRST_GGUF_BUILD = 1000
+
+
+def release_named(release: str | None, build: int) -> str | None:
+    """From what --version prints. A build's number counts git's commits, so one made without them has 0 or 1."""
+    if _FIRST_GGUF_BUILD <= build < _FIRST_LEAN_BUILD:
+        return str(build)
+    return release or (str(build) if build >= _FIRST_LEAN_BUILD else None)
 
 
 def release_of(version: Version) -> Release:

@@ -1,0 +1,25 @@
+"""Putting a solution to the loader's own program, where it has one that can be asked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autosplit.solver.planner import Planner
+from autosplit.solver.verdict import Verdict
+
+
+def can_ask(planner: Planner) -> bool:
+    return any(member.loader.can_ask for member in planner.deployment.with_own_split)
+
+
+def costs_changed(planner: Planner, verdicts: Sequence[Verdict]) -> bool:
+    """Has each member's loader confirm its part of these verdicts. If one learns better, the planner forgets."""
+    parts = [part for verdict in verdicts for part in (verdict, *verdict.companions)]
+    changed = False
+    for member in planner.deployment.with_own_split:
+        cases = [(part.settings, part.shown.placement) for part in parts if part.member.role == member.role]
+        if member.loader.can_ask and member.loader.confirm(cases):
+            changed = True
+    if changed:
+        planner.forget_costs()
+    return changed

@@ -1,0 +1,98 @@
+"""Confirming calculated costs with the user's build, which may be newer than the one that they mirror."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from autosplit.common.text import listed
+from autosplit.common.units import format_size
+from autosplit.loaders.contract.cost import Cost
+from autosplit.loaders.contract.layout import Device, Placement, Shard, runs, shards_of
+from autosplit.loaders.contract.loader import Notes
+from autosplit.loaders.llama_cpp.asking.corrections import Corrections
+from autosplit.loaders.llama_cpp.asking.exact import exact_buffers
+from autosplit.loaders.llama_cpp.asking.failures import NoAnswer, Refusal
+from autosplit.loaders.llama_cpp.asking.questions import Buffers, Questions
+from autosplit.loaders.llama_cpp.calculated import CalculatedCosts
+from autosplit.loaders.llama_cpp.cost import GgufCosts
+from autosplit.loaders.llama_cpp.graph.card import PIPELINE_COPIES
+from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
+
+
+class ConfirmedCosts(CalculatedCosts):
+    """With what the user's build was found to need beyond them."""
+
+    excess: Corrections
+
+    def cost(self, device: Device, shards: tuple[Shard, ...]) -> Cost | None:
+        cost = super().cost(device, shards)
+        if cost is None or not cost.total:
+            return cost
+        return cost._replace(persistent=cost.persistent + self.excess.at(device.ordinal, self.cells))
+
+    def kind_of(self, device: Device) -> Hashable:
+        return super().kind_of(device), self.excess.at(device.ordinal, self.cells)
+
+
+class Confirmation:
+    def __init__(self, questions: Questions, cards: Sequence[Device], *, is_old: bool) -> None:
+        self.excess = Corrections()
+        self._questions, self._cards = questions, cards
+        self._failure, self._is_confirmed = "", False
+        if is_old or not questions.program.fit_params:  # a server is not started just for this
+            self._failure = f"{questions.program} has no llama-fit-params with --fit-print."
+
+    @property
+    def is_possible(self) -> bool:
+        return not self._failure
+
+    @staticmethod
+    def askable(settings: LlamaCppSettings) -> LlamaCppSettings:
+        """Without what llama-fit-params has no flag for. Both sides of the comparison then leave it out."""
+        return replace(settings, sequences=0, mtp=False, draft_tokens=0, vision=False, context_shift=False)
+
+    def confirm(self, cases: Sequence[tuple[GgufCosts, Placement]]) -> bool:
+        """The first case is the plan itself."""
+        try:
+            answers = exact_buffers(self._questions, cases)
+        except NoAnswer as failure:
+            self._failure = str(failure)
+            return False
+        if isinstance(answers[0], Refusal):
+            self._failure = answers[0].message
+        is_news = False
+        for (costs, placement), answer in zip(cases, answers, strict=True):
+            if isinstance(answer, Refusal):
+                continue
+            self._is_confirmed = True
+            for card, run, buffers in zip(
+                self._cards, runs(placement, costs.weights.first_on_cards), answer, strict=True
+            ):
+                if (size := _excess(costs, card, run, buffers)) and self.excess.learn(card.ordinal, costs.cells, size):
+                    is_news = True
+        return is_news
+
+    def notes(self, context: int) -> Notes:
+        if self._failure:
+            return Notes(warnings=[f"The plan is calculated, and your llama.cpp did not confirm it. {self._failure}"])
+        sizes = ((card.ordinal, self.excess.at(card.ordinal, context)) for card in self._cards)
+        if more := [f"{format_size(size)} more on GPU {card}" for card, size in sizes if size]:
+            return Notes(warnings=[f"Your llama.cpp needs {listed(more)} than calculated. The plan allows for that."])
+        return Notes(["Your llama.cpp confirmed the calculated buffers."] if self._is_confirmed else [])
+
+
+def _excess(costs: GgufCosts, card: Device, run: range, printed: Buffers) -> int:
+    """What the program needs beyond our figures, or 0 if the margin for another packing covers it."""
+    working = costs.working(card, shards_of(run, costs.in_ram))
+    ours = costs.weights.on_card(card.ordinal or 0, run) + sum(costs.cache_buffers(run)) + working.compute
+    excess = printed.total - _unpinned_input(costs, card) - ours
+    return excess if excess > working.margin else 0
+
+
+def _unpinned_input(costs: GgufCosts, card: Device) -> int:
+    """A load that allocates nothing loses the scheduler's pins, so a later card has one input more than a server's."""
+    if card.ordinal == 0:
+        return 0
+    state = 4 * costs.tokens * costs.model.spec.dimensions.hidden
+    return PIPELINE_COPIES * state if costs.pipelined else state

@@ -1,0 +1,169 @@
+"""Putting questions to the program. Each is a load that allocates nothing, and its answer is each device's buffers."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from autosplit.common.programs import kill, running
+from autosplit.common.units import MIB, round_up
+from autosplit.loaders.llama_cpp import CELL_STEP, launch
+from autosplit.loaders.llama_cpp.asking import program
+from autosplit.loaders.llama_cpp.asking.failures import NoAnswer, Refusal, failure_in
+from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
+from autosplit.profiler.model.spec import ModelSpec
+from autosplit.profiler.sources.stand_in import write_stand_in
+
+MOST_DEVICES = 15  # GGML_SCHED_MAX_BACKENDS, less the CPU
+_AT_ONCE = 3  # each run opens a CUDA context on every card
+_POLL_SECONDS = 0.01
+_PRINTED_ROW = re.compile(r"^CUDA(\d+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)
+_TABLE_ROW = re.compile(r"- CUDA(\d+) .*\( *\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)")
+_TABLE_END = "- Host "
+# The server prints its table before it allocates, and is stopped there.
+_FOR_SERVER = ("--fit", "on", "-v", "--host", "127.0.0.1", "--port", "0", "--offline")
+
+
+class Buffers(NamedTuple):
+    """One device's bytes. The program rounds each down to a whole MiB."""
+
+    weights: int = 0
+    cache: int = 0  # with the recurrent states
+    compute: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(self)
+
+
+class Question(NamedTuple):
+    settings: LlamaCppSettings
+    layers: tuple[int, ...]  # on each device. The head gets one more device to itself
+    flash: bool
+    pipelined: bool
+
+    @property
+    def devices(self) -> int:
+        return len(self.layers) + 1
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        settings = self.settings
+        settings = replace(settings, context=round_up(settings.context, CELL_STEP), gpu_layers=sum(self.layers) + 1)
+        is_turned_off = not self.pipelined and not settings.override_tensor
+        split = ",".join(map(str, (*self.layers, 1)))
+        flags = launch.flags(settings, split, flash=self.flash, turns_pipelining_off=is_turned_off)
+        return (*flags, "-sm", "layer", "-dev", ",".join(f"CUDA{device}" for device in range(self.devices)))
+
+
+Answer = list[Buffers] | Refusal
+
+
+class Questions:
+    """Those about one model. None is put twice."""
+
+    def __init__(self, tool: program.Program, model: ModelSpec) -> None:
+        self.program, self._model = tool, model
+        self._answers: dict[tuple[str, ...], Answer] = {}
+        self._uses_real_file = False
+
+    def ask(self, questions: Sequence[Question]) -> list[Answer]:
+        """Raises NoAnswer for a fault that no other question would avoid."""
+        new = list({each.flags: each for each in questions if each.flags not in self._answers}.values())
+        for start in range(0, len(new), _AT_ONCE):
+            batch = new[start : start + _AT_ONCE]
+            for question, answer in zip(batch, self._put(batch), strict=True):
+                self._answers[question.flags] = self._second_try(question, answer)
+        return [self._answers[each.flags] for each in questions]
+
+    def per_card(self, question: Question, answer: Sequence[Buffers], head_card: int, tokens: int) -> list[Buffers]:
+        """With the head on its card, as in a server.
+
+        llama-fit-params reserves logits for all the `tokens` of a ubatch, and the server only for one in each slot.
+        That is why the head is asked about on a device of its own.
+        """
+        *cards, head = answer
+        logits = 4 * self._model.dimensions.vocabulary
+        surplus = 0 if self._needs_server(question) else logits * tokens
+        own = cards[head_card]
+        compute = max(own.compute, head.compute - surplus) + logits * question.settings.slots
+        cards[head_card] = Buffers(own.weights + head.weights, own.cache + head.cache, compute)
+        return cards
+
+    def _second_try(self, question: Question, answer: Answer) -> Answer:
+        if not isinstance(answer, Refusal):
+            return answer
+        if answer.is_out_of_memory:  # the cards may have room for one run at a time
+            return self._put([question])[0]
+        if self._model.headers.path and not self._answers and not self._uses_real_file:
+            self._uses_real_file = True  # a few architectures check their tokenizer, which a stand-in lacks
+        return self._put([question])[0] if self._uses_real_file else answer
+
+    def _needs_server(self, question: Question) -> bool:
+        """llama-fit-params has no -kvu."""
+        return bool(question.settings.sequences) or not self.program.fit_params
+
+    def _put(self, batch: Sequence[Question]) -> list[Answer]:
+        with ExitStack() as stack:
+            try:
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+                file = self._file(folder)
+            except OSError as error:
+                raise NoAnswer(
+                    f"A stand-in for the model cannot be written in the temporary folder: {error.strerror}. "
+                    "Name another folder in TMPDIR."
+                ) from None
+            runs = {}
+            for position, question in enumerate(batch):
+                log, env = folder / f"{position}.log", program.environment(folder)
+                env["GGML_CUDA_DEVICES"] = str(question.devices)  # presents the real cards as so many
+                try:
+                    runs[log] = stack.enter_context(running(self._command(question, file), env, log))
+                except OSError as error:
+                    raise NoAnswer(f"{self.program} cannot be started: {error.strerror}.") from None
+            self._wait(dict(runs))
+            texts = [log.read_text(errors="replace") for log in runs]
+        return [self._read(question, text) for question, text in zip(batch, texts, strict=True)]
+
+    def _file(self, folder: Path) -> Path:
+        headers = self._model.headers
+        if self._uses_real_file and headers.path:
+            return headers.path / next(iter(headers.files))
+        write_stand_in(headers, self._model.dimensions.vocabulary, folder / "stand-in.gguf")
+        return folder / "stand-in.gguf"
+
+    def _command(self, question: Question, file: Path) -> list[str]:
+        if self.program.hangs:
+            raise self._timeout()
+        if not self._needs_server(question):
+            return [*self.program.fit_params, "-m", str(file), *question.flags, "--fit-print", "on"]
+        if not self.program.server:
+            raise NoAnswer(f"Only llama-server can size slots that share a cache, and none is beside {self.program}.")
+        return [*self.program.server, "-m", str(file), *question.flags, *_FOR_SERVER]
+
+    def _wait(self, runs: dict[Path, subprocess.Popen[bytes]]) -> None:
+        deadline = time.monotonic() + program.SECONDS
+        while runs:
+            time.sleep(_POLL_SECONDS)
+            for log, process in list(runs.items()):
+                if process.poll() is not None or _TABLE_END.encode() in log.read_bytes():
+                    kill(runs.pop(log))
+            if runs and time.monotonic() > deadline:
+                self.program.hangs = True
+                raise self._timeout()
+
+    def _timeout(self) -> NoAnswer:
+        return NoAnswer(f"{self.program} gave no answer in {program.SECONDS:g} seconds. See that it runs by itself.")
+
+    def _read(self, question: Question, text: str) -> Answer:
+        rows = _PRINTED_ROW.findall(text) or _TABLE_ROW.findall(text.partition(_TABLE_END)[0])
+        if [int(row[0]) for row in rows] == list(range(question.devices)):
+            return [Buffers(*(int(size) * MIB for size in row[1:])) for row in rows]
+        return failure_in(text, str(self.program), self._model)
