@@ -111,6 +111,12 @@ def _checked(options: Options) -> dict[str, Any]:
         find_machine(options.get("gpus"), options.get("platform"))
     if "gpus" in checked and os.path.isfile(file := user_path(checked["gpus"])):  # noqa: PTH113 - never raises
         checked["gpus"] = str(file.absolute())  # start scripts change the folder
+    if "llama_cpp" in checked:
+        from autosplit.loaders.llama_cpp.asking.program import program_at
+
+        program_at(checked["llama_cpp"])
+        if os.path.exists(path := user_path(checked["llama_cpp"])):  # noqa: PTH110 - never raises
+            checked["llama_cpp"] = str(path.absolute())
     return checked
 
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from autosplit.api.request import Request
@@ -19,7 +17,6 @@ from autosplit.hosts.llama_downloads import Download, projector_at
 from autosplit.loaders import loader_named
 from autosplit.loaders.llama_cpp.overrides import NO_PIPELINING
 from autosplit.loaders.llama_cpp.support import has_experts
-from autosplit.options import OPTIONS
 from autosplit.profiler.model.layers import Attention, Latent
 
 _HELP_SECONDS = 60
@@ -30,7 +27,7 @@ def with_files(question: Mapping[str, Any], wishes: LlamaWishes) -> dict[str, An
     """The question with the files that the server will load, and with `notes` on how they were found."""
     model, options, settings = question["model"], dict(question["options"]), dict(question["settings"])
     projector, downloads = wishes.projector, []
-    if wishes.program and "llama_cpp" in OPTIONS:
+    if wishes.program and "llama_cpp" not in question["launch"]["options"]:
         options["llama_cpp"] = wishes.program[0]
     if wishes.model:
         downloads.append(main := Download(wishes.model, offline=wishes.offline))
@@ -77,11 +74,9 @@ def check_program_takes(flags: Sequence[str], wishes: LlamaWishes) -> None:
     recent = [word for word in _RECENT_WORDS if word in flags]
     if not recent or not wishes.program:
         return
-    libraries = [os.environ.get("LD_LIBRARY_PATH"), str(Path(wishes.program[0]).parent)]  # as the web UI starts it
     try:
         text = subprocess.run(
             [*wishes.program, "--help"],
-            env=os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(filter(None, libraries))},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

@@ -16,7 +16,7 @@ from autosplit.api.presenting import present
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import Plan
-from autosplit.api.solving import LEAST_CHOSEN_CONTEXT, solution_of, solve
+from autosplit.api.solving import LEAST_CHOSEN_CONTEXT, Solution, confirmed, solution_of, solve
 from autosplit.common.errors import AutosplitError, without_options
 from autosplit.common.split_words import AUTO, profile_in, word_in
 from autosplit.common.text import close_match, listed
@@ -140,7 +140,11 @@ def _checked(request: Request, question: Question) -> dict[str, Any]:
         split = request.loader.info.split.parse(question["value"], len(request.machine.cards))
     except AutosplitError as error:
         return {"outcome": "misspelt", "message": f"{error}{close_match(str(question['value']), [AUTO])}"}
-    plan = present(solution_of(request, request.planner.judge(request.asked_settings, split.text), checked=True))
+
+    def judge() -> Solution:
+        return solution_of(request, request.planner.judge(request.asked_settings, split.text), checked=True)
+
+    plan = present(confirmed(judge))
     miss = _miss(
         request, plan, question, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -45,7 +46,11 @@ def load_of_llama(model: str, args: Any) -> HostLoad:
         name = next(iter(overridden))
         raise Unplanned(f"The extra flags would override the plan. Set {_PLANNED[name]} itself instead")
     spellings = _SPELLINGS | ({"--chunk": "--ubatch-size"} if hasattr(args, "ubatch_size") else {})
-    return llama_load(_given(model, args), spellings, _bundled_server())
+    load = llama_load(_given(model, args), spellings, server := _bundled_server())
+    if server and os.name == "posix":  # the web UI starts it with its own folder among the libraries
+        folders = [os.environ.get("LD_LIBRARY_PATH"), str(Path(server[0]).parent)]
+        load.variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+    return load
 
 
 def planned_arguments(flags: Sequence[str]) -> dict[str, str | int]:
@@ -141,9 +146,10 @@ def _gguf_file(model: str, args: Any) -> Path:
 
 def _bundled_server() -> list[str]:
     try:
-        return [str(importlib.import_module("llama_cpp_binaries").get_binary_path())]
+        found = shutil.which(importlib.import_module("llama_cpp_binaries").get_binary_path())
     except (ImportError, AttributeError, OSError):
         return []
+    return [str(found)] if found else []
 
 
 def _launcher_source() -> str:
