@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from autosplit.common.errors import AutosplitError
 from autosplit.common.split_words import AUTO, profile_in, word_in
 from autosplit.common.text import close_match
-from autosplit.hosts.hook.llama_arguments import OFF, Argument, Given, additions, left_to_fit
+from autosplit.hosts.hook.llama_arguments import Argument, Given, additions
 from autosplit.hosts.hook.llama_load import SPELLINGS, llama_load, moved_companions
 from autosplit.hosts.hook.session import HostLoad, Session, Unplanned
 
@@ -50,16 +50,6 @@ def planned_flags(given: Given, program: Sequence[str], session: Session) -> lis
     for warning in moved_companions(given, added):
         session.say(warning)
     return added
-
-
-def leave_to_fit(own: Iterable[Argument], given: Given, session: Session, reason: object) -> list[Argument]:
-    """Step aside, and return the arguments with which llama.cpp's --fit keeps the user's reserves."""
-    session.step_aside(reason)
-    reserves = session.launch["reserves"]
-    is_limited = given.get("FIT") in OFF or given.get("N_GPU_LAYERS", AUTO) not in (AUTO, "-1")
-    if any(reserves) and is_limited:
-        session.say_once("warning: With -ngl or --fit off, llama.cpp may not keep --reserve free. Leave them out.")
-    return left_to_fit(own, given, reserves)
 
 
 def _leave_to_profile(load: HostLoad, given: Given) -> None:

@@ -25,12 +25,13 @@ from autosplit.hosts.hook.llama_arguments import (
     argument_of,
     words_of,
 )
+from autosplit.hosts.hook.llama_fit import left_to_fit, with_reserves
 from autosplit.hosts.hook.llama_flags import BY_NAME
 from autosplit.hosts.hook.llama_ini import EVERY_MODEL, Sections, entries_of, in_section, ini_text, name_of, read_ini
 from autosplit.hosts.hook.llama_load import experts_of_layers
 from autosplit.hosts.hook.session import Refused, Session, Unplanned
 from autosplit.hosts.llama_downloads import cached_models
-from autosplit.hosts.llama_model import leave_to_fit, planned_flags, split_in
+from autosplit.hosts.llama_model import planned_flags, split_in
 
 Entries = dict[str, str]
 # The router's own command line would outrank a plan, so what a plan may set is moved from there into the copy.
@@ -54,16 +55,20 @@ def planned_router(
     found = {name: {"hf-repo": name} for name in cached_models()} | dict(_models_in(router.get("MODELS_DIR")))
     models = {name: _merged(found.get(name, {}), shared, presets.get(name, {}), moved) for name in presets | found}
     settings = {name: _settings(entries, own, before) for name, entries in models.items()}
-    if not any(word_in(split_in(given, session)) for given in [*settings.values(), _settings(shared, own, before)]):
+    for_all, reserves = _settings(shared, own, before), session.launch["reserves"]
+    if not any(word_in(split_in(given, session)) for given in [*settings.values(), for_all]):
         session.say("Nothing was planned. Add --tensor-split auto, or tensor-split = auto to a preset.")
-        return own
+        if not any(reserves):
+            return own
 
     obstacle = _why_not_alone(router, models)
-    copy: Sections = {EVERY_MODEL: _without_keywords(_merged(shared, moved))}
+    fit_target = entries_of(with_reserves([], for_all, reserves))  # for a model that the router downloads later
+    copy: Sections = {EVERY_MODEL: _without_keywords(_merged(shared, moved, fit_target))}
     has_plans = False
     for name, given in settings.items():
         entries = _merged(presets.get(name, {}), moved)
-        if word_in(split_in(given, session)):
+        split = split_in(given, session)
+        if word_in(split):
             try:
                 if obstacle:
                     raise Unplanned(obstacle)
@@ -71,10 +76,12 @@ def planned_router(
                 entries = _with_plan(name, models[name], given, program, session)
                 has_plans = True
             except (Unplanned, Refused) as reason:  # the other models are still of use
-                why = f"{name} has no plan" if isinstance(reason, Refused) else reason
-                entries = _merged(_without_keywords(entries), entries_of(leave_to_fit([], given, session, why)))
-        elif split_in(given, session):
-            planned_flags(given, program, session)
+                session.step_aside(f"{name} has no plan" if isinstance(reason, Refused) else reason)
+                entries = _merged(_without_keywords(entries), entries_of(left_to_fit([], given, session)))
+        elif split:
+            planned_flags(given, program, session)  # warns if the numbers will not fit
+        else:
+            entries = _merged(entries, entries_of(left_to_fit([], given, session)))
         if name in presets:
             copy[name] = entries
         elif entries != moved:

@@ -12,9 +12,10 @@ from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.common.errors import AutosplitError
 from autosplit.common.split_words import profile_in, word_in
 from autosplit.hosts.hook.llama_arguments import Argument, Given, in_variables, in_words, with_plan, words_of
+from autosplit.hosts.hook.llama_fit import left_to_fit
 from autosplit.hosts.hook.llama_ini import inherited
 from autosplit.hosts.hook.session import Session, Unplanned
-from autosplit.hosts.llama_model import leave_to_fit, planned_flags, split_in
+from autosplit.hosts.llama_model import planned_flags, split_in
 from autosplit.hosts.llama_router import planned_router
 
 _NAMES_A_MODEL = {"MODEL", "HF_REPO", "MODEL_URL", "DOCKER_REPO", "BUILT_IN_MODEL"}
@@ -55,7 +56,8 @@ def _planned(own: list[Argument], program: Sequence[str], session: Session) -> l
     except Unplanned as reason:
         given = Given([*in_variables(os.environ), *own])
         if word_in(split_in(given, session)):
-            return leave_to_fit(own, given, session, reason)
+            session.step_aside(reason)
+            return left_to_fit(own, given, session)
         session.say(f"warning: {reason}.")
         return own
     given = Given([*before, *own])
@@ -70,11 +72,12 @@ def _planned(own: list[Argument], program: Sequence[str], session: Session) -> l
         given = Given([*before, *own])
     if not split_in(given, session):
         session.say("Nothing was planned. Add --tensor-split auto.")
-        return own
+        return left_to_fit(own, given, session)
     try:
         added = planned_flags(given, program, session)
     except Unplanned as reason:
-        return leave_to_fit(own, given, session, reason)
+        session.step_aside(reason)
+        return left_to_fit(own, given, session)
     return with_plan(own, added) if added else own
 
 

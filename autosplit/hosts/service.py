@@ -94,17 +94,20 @@ def _with_context(request: Request) -> Request:
     return replace(request, options={**request.options, "context": min(context, cache)}, settings=settings)
 
 
-def _planned(request: Request, question: Question, profile: str | None) -> dict[str, Any]:
-    plan, notes = present(solve(request, whole_plan=False)), list(question.get("notes", []))
+def _fitted(request: Request, question: Question, profile: str | None) -> tuple[Request, Plan, list[str]]:
+    """The plan, with a shorter context or an offload where those are needed and allowed, and notes that say so."""
+    plan = present(solve(request, whole_plan=False))
+    if plan.fits:
+        return request, plan, []
     wishes: LlamaWishes | None = question["llama"]
     offload = llama_service.offload_options(request, wishes) if wishes else {}
-    least_context = wishes.least_context if wishes and offload and question["may_shorten"] else 0
-    if (
-        not plan.fits
-        and (question["launch"]["fit_context"] or question["may_shorten"])
-        and (shorter := _with_fitting_context(request))
-        and shorter.settings.context >= least_context
-    ):
+    least_context = 0  # we would rather offload than go below it
+    if wishes and offload and question["may_shorten"]:
+        least_context = wishes.least_context or CONTEXT_WITH_LAYERS
+
+    notes = []
+    shorter = _with_fitting_context(request) if question["launch"]["fit_context"] or question["may_shorten"] else None
+    if shorter and shorter.settings.context >= least_context:
         asked, plan = plan, present(solve(shorter, whole_plan=False))
         cache = f" and a cache of {plan.cache_tokens:,}" if plan.cache_tokens != plan.context else ""
         notes.append(
@@ -114,16 +117,24 @@ def _planned(request: Request, question: Question, profile: str | None) -> dict[
     if not plan.fits and question["may_shorten"] and plan.context > modest_context:  # the user did not choose it
         request = replace(request, options={**request.options, "context": modest_context})
         plan = present(solve(request, whole_plan=False))
-    if not plan.fits and offload:
+    if not plan.fits and wishes and offload:
         options = {**question["options"], **offload, "context": plan.context}
         request = _read({**question, "options": options}, profile)
         solution = solve(request, whole_plan=False)
+        if solution.verdict.ram_shortfall and wishes.fits_by_itself:  # llama.cpp would start, and read from disk
+            solution = solution_of(request, solution.verdict._replace(ram_shortfall=0))
         plan, in_ram = present(solution), request.loader.in_ram(solution.verdict.settings)
         notes.append(f"It does not fit the cards alone, so system RAM holds {in_ram}, which is slower.")
+    return request, plan, notes
+
+
+def _planned(request: Request, question: Question, profile: str | None) -> dict[str, Any]:
+    request, plan, notes = _fitted(request, question, profile)
+    notes = [*question.get("notes", []), *notes]
     if not plan.fits:
         return {"outcome": "refused", "message": _miss(request, plan, question, f"{plan.model} does not fit")}
-    if wishes:
-        llama_service.check_program_takes(plan.flags, wishes)
+    if question["llama"]:
+        llama_service.check_program_takes(plan.flags, question["llama"])
     if request.profile and (saved := request.profile.profile.settings).context != plan.context:
         notes.append(f"The profile was saved for {saved.context} tokens, and the host's own {plan.context} are used.")
     room = listed(f"{format_size(gpu.headroom_bytes)} on GPU {gpu.index}" for gpu in plan.gpus if gpu.contents)

@@ -40,7 +40,7 @@ _WEBUI_OVERRIDES = re.compile(
     r"--((?:gpu|tensor).split|autosplit|enable.tp|ctx.size|max_seq_len|cache.\w+|cfg.cache|model.draft|loader"
     r"|(?:n.)?gpu.layers|ubatch.size|parallel|cpu.moe|spec.type)\b"
 )
-_TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "vision": False}
+_TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "cpu_moe_split_experts": 0, "vision": False}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What people type for llama-server, and where else it takes its settings from."""
 
+import json
 import re
 import sys
 from types import SimpleNamespace
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import autosplit
+from autosplit.hosts.hook.session import Session
 from autosplit.hosts.hook.webui_llama import arguments_for_fit
 from autosplit.hosts.llama_server import server_environment
 from support.checkpoints.gguf_files import TINY, write_gguf
@@ -31,7 +33,7 @@ def test_llama_serve(program, llama, models):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("-kvu -no-kvu -np 2 -c 8192", "-c 8192 -ctk f16 -ctv f16 -ub 512 -fa on -np 2$"),
+        ("-kvu -no-kvu -np 2 -c 8192", "-c 8192 -ctk f16 -ctv f16 -ub 512 -fa on -np 2 -no-kvu$"),
         ("--kv-unified-per-slot 4096", "^--kv-unified-per-slot 4096 .* -c 16384 "),
         ("-ctk q8_0 -ctv q5_1", "-ctk q8_0 -ctv q5_1"),
         ("--alias -c -c 4096", "^--alias -c -ngl"),
@@ -69,11 +71,21 @@ def test_offloading(name, flags, is_offloaded, server):
 
 
 def test_a_context_is_shortened_before_experts_are_offloaded(server):
-    cards = ["--gpus", "12GB,8GB", "--platform", "linux"]
+    cards = ["--gpus", "12GB,10GB", "--platform", "linux"]
     words = server("qwen3-30b-a3b", "-ts auto", cards)[1]
     assert "exps" not in words and "-ncmoe" not in words and context_in(words) < 40000
     result, words = server("qwen3-30b-a3b", "-ts auto --fit-ctx 40000", cards)
     assert context_in(words) == 40000 and "system RAM holds" in result.err
+    result, words = server("qwen3-30b-a3b", "-ts auto", ["--gpus", "12GB,8GB", "--platform", "linux"])
+    assert context_in(words) == 8192 and "system RAM holds" in result.err
+
+
+def test_experts_beyond_system_ram_are_read_from_disk(server, cli, tmp_path):
+    machine = tmp_path / "machine.json"
+    machine.write_text(json.dumps(cli("gpus", *SMALL_CARDS, "--json").json | {"available_ram_bytes": 2**30}))
+    result, words = server("qwen3-30b-a3b", "-ts auto -c 4096", ["--gpus", machine])
+    assert "-ncmoe" in words and "will read from disk" in result.err
+    assert server("qwen3-30b-a3b", "-ts auto -c 4096 -ngl auto", ["--gpus", machine])[1] is None
 
 
 def test_a_draft_keeps_its_name_and_is_not_moved_silently(server, models):
@@ -118,10 +130,10 @@ def test_an_unknown_flag_is_named(server):
 @pytest.mark.parametrize(
     ("flags", "reserves", "target"),
     [
-        ("--moe-cache-mib 6000", "--reserve 2GiB,0", " --fit-target 2048,1024"),
-        ("--spec-type draft-eagle3", "--reserve-last 3GiB", " --fit-target 1024,3072"),
+        ("--moe-cache-mib 6000", "--reserve 2GiB,0", " --fit-target 2176,1024"),
+        ("--spec-type draft-eagle3", "--reserve-last 3GiB", " --fit-target 1024,3200"),
         ("-nkvo -fitt 4000", "--reserve 2GiB", ""),
-        ("-dev CUDA1,CUDA0", "--reserve 2GiB,0", " --fit-target 2048"),
+        ("-dev CUDA1,CUDA0", "--reserve 2GiB,0", " --fit-target 2176"),
         ("--no-op-offload", "", ""),
     ],
 )
@@ -130,9 +142,15 @@ def test_stepping_aside_keeps_the_reserve(flags, reserves, target, server):
     assert words == flags + target and flags.split()[0] in result.err
 
 
+def test_the_reserve_holds_with_no_split_and_an_obstacle_is_named(server):
+    result, words = server("gemma-3-12b", "-ncmoe 3", [*CARDS, "--reserve", "2GiB"])
+    assert words == "-ncmoe 3 --fit-target 2176,2176" and "With -ncmoe 3, llama.cpp may not keep" in result.err
+
+
 def test_an_older_webui_gets_extra_flags_in_its_own_form():
-    args = SimpleNamespace(extra_flags="jinja,ot=exps=CPU,n-cpu-moe=auto", fit_target="512")
-    assert arguments_for_fit(args, [2**30, 0]) == {"extra_flags": "jinja,override-tensor=exps=CPU,fit-target=1024/512"}
+    args = SimpleNamespace(extra_flags="jinja,ot=exps=CPU,n-cpu-moe=auto", fit_target="512", gpu_layers=-1)
+    changed = arguments_for_fit(args, Session({"reserves": [2**30, 0]}))
+    assert changed == {"extra_flags": "jinja,override-tensor=exps=CPU,fit-target=1152/512"}
 
 
 def test_numbers_that_fit_only_without_pipelining(server, models):
@@ -156,6 +174,8 @@ def test_config_ini_ranks_below_variables_and_flags(server, tmp_path, monkeypatc
     assert "LLAMA_ARG_KV_OFFLOAD" in server("gemma-3-12b", "")[0].err
     config.write_text("c = 8192", encoding="utf-8-sig")
     assert "without BOM" in server("gemma-3-12b", "")[0].err
+    config.write_text("n-cpu-moe = auto")
+    assert "cannot read `n-cpu-moe = auto`" in server("gemma-3-12b", "")[0].err
 
 
 def fill(folder):

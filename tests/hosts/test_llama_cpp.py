@@ -100,7 +100,7 @@ def test_the_webuis_projector_draft_and_mtp_are_planned(models):
 def test_the_webui_keeps_the_reserve_when_it_is_left_to_fit(models):
     flags = ["--model", "gemma-3-12b.json", "--tensor-split", "auto", "--extra-flags", "moe-cache-mib=100"]
     session = webui(models, *flags, run=[*CARDS, "--reserve", "2GiB,0"])
-    assert session.steps("server")[0]["flags"] == ["--moe-cache-mib", "100", "--fit-target", "2048,512"]
+    assert session.steps("server")[0]["flags"] == ["--moe-cache-mib", "100", "--fit-target", "2176,512"]
 
 
 def test_a_profile_keeps_the_webui_from_turning_mtp_on(tmp_path, cli):

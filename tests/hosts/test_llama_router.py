@@ -50,6 +50,12 @@ def test_models_that_share_the_cards_are_left_to_fit(router):
     assert presets["big"].keys() == {"model", "temp", "fit-target"} and "--models-max 1" in log
 
 
+def test_every_model_without_a_plan_keeps_the_reserve(router):
+    _, _, presets = router(TWO.replace("ts = auto", "fitt = 4000,0"), run=[*CARDS, "--reserve", "2GiB"])
+    targets = {name: entries["fit-target"] for name, entries in presets.items()}
+    assert targets == {"*": "2176,2176", "big": "4000,2176", "small": "2176,2176"}
+
+
 def test_one_model_that_does_not_fit_does_not_stop_the_others(router):
     log, _, presets = router(TWO, "-ts", "auto", run=["--gpus", "2x3060"])
     assert "does not fit" in log and "tensor-split" not in presets["big"] and "tensor-split" in presets["small"]

@@ -26,6 +26,12 @@ def test_every_load_without_numbers_is_planned(models):
     assert all(words in session.log for words in ("your split 1,1", "tensor parallelism", "cudaMallocAsync"))
 
 
+def test_offloading_that_we_do_not_plan_is_not_refused(models):
+    offloads = [{"cpu_moe_split_experts": 100}, {"vision": True, "vision_offload": True}]
+    session = tabby(models, "--gpu-split=auto", steps=[["api", "32b-v3.json", each] for each in offloads])
+    assert session.splits == [[], []] and session.log.count("on the host. This load is left") == 2
+
+
 def test_a_miss_keeps_the_working_model_and_its_remedies_work(models):
     session = tabby(
         models, "--gpu-split=auto", steps=[["api", "ring.json", {"max_seq_len": 2048}], ["api", "8b-v3.json"]]

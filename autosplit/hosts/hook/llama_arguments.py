@@ -15,8 +15,6 @@ ON, OFF = ("1", "on", "true", "enabled"), ("0", "off", "false", "disabled")
 OVERRIDES = ("OVERRIDE_TENSOR", "CPU_MOE", "N_CPU_MOE", "N_CPU_FFN")
 DRAFT_SOURCES, PROJECTOR_SOURCES = {"SPEC_DRAFT_MODEL", "SPEC_DRAFT_HF_REPO"}, {"MMPROJ", "MMPROJ_URL"}
 _FLAG = re.compile(r"--?[a-zA-Z]")
-_MIB = 2**20
-_USUAL_FIT_TARGET = 1024  # MiB
 
 
 class Argument(NamedTuple):
@@ -121,7 +119,9 @@ def additions(given: Given, flags: Sequence[str]) -> list[Argument]:
         theirs |= DRAFT_SOURCES
     if given.keys() & PROJECTOR_SOURCES or given.downloads_projector:
         theirs |= PROJECTOR_SOURCES
-    planned = (each for each in in_words(flags) if each.name not in theirs)
+    planned = [each for each in in_words(flags) if each.name not in theirs]
+    if "-kvu" not in flags and any(each.value == "1" for each in given.all_of("KV_UNIFIED")):
+        planned += in_words(["-no-kvu"])  # a variable or config.ini may be what turns it on
     return [each for each in planned if not (each.name == "SPEC_TYPE" and each.value in given.spec_types)]
 
 
@@ -129,21 +129,3 @@ def with_plan(own: Iterable[Argument], added: Sequence[Argument]) -> list[Argume
     """The user's arguments, with `additions` in place of those that say the same. --spec-type only adds."""
     replaced = {*OVERRIDES, "KV_UNIFIED", *(argument.name for argument in added)} - {"SPEC_TYPE"}
     return [*(argument for argument in own if argument.name not in replaced), *added]
-
-
-def left_to_fit(own: Iterable[Argument], given: Given, reserves: Sequence[int]) -> list[Argument]:
-    """The user's arguments without our keywords, and with the `reserves` of each card as margins for --fit."""
-    kept = [argument for argument in own if not argument.is_keyword]
-    targets = [int(mib) for mib in re.findall(r"\d{1,10}", given.get("FIT_TARGET", ""), re.ASCII)]
-    if len(targets) == 1:
-        targets *= max(1, len(reserves))
-    targets += [_USUAL_FIT_TARGET] * (len(reserves) - len(targets))
-    wanted = [-(-size // _MIB) for size in reserves]
-    if given.keys() & {"DEVICE", "RPC"}:  # llama.cpp then counts its devices in another order than ours
-        raised = [max([*targets, *wanted], default=0)] if wanted and max(wanted) > min(targets) else targets
-    else:
-        raised = [*map(max, targets, wanted), *targets[len(wanted) :]]
-    if raised == targets:
-        return kept
-    target = argument_of("FIT_TARGET", ",".join(map(str, raised)))
-    return [*(argument for argument in kept if argument.name != "FIT_TARGET"), target]

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from autosplit.common.split_words import word_in
 from autosplit.hosts.hook.llama_arguments import OFF, ON, UNKNOWN, Argument, in_variables
 from autosplit.hosts.hook.llama_flags import BY_NAME, BY_SPELLING, FREE, FREE_VARIABLES
 from autosplit.hosts.hook.session import Unplanned
@@ -101,8 +100,9 @@ def inherited(variables: Mapping[str, str]) -> list[Argument]:
         sections = read_ini(path)
         for name in (EVERY_MODEL, UNNAMED):
             arguments += in_section(sections.get(name, {}), is_config=True)
-        if any(each.name == "TENSOR_SPLIT" and word_in(each.value) for each in arguments):
-            raise Unplanned(f"llama.cpp cannot read the tensor-split in {path}. Move it to the command line")
+        if keyword := next((each for each in arguments if each.is_keyword), None):
+            entry = " = ".join(keyword.words)
+            raise Unplanned(f"llama.cpp cannot read `{entry}` in {path}. Move it to the command line")
     return [*arguments, *in_variables(variables)]
 
 

@@ -141,7 +141,8 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
     draft_split = draft.get("draft_gpu_split")
     unplanned = {
         "tensor parallelism": settings.get("tensor_parallel"),
-        "experts on the host": settings.get("cpu_moe_offload_layers"),
+        "experts on the host": settings.get("cpu_moe_offload_layers") or settings.get("cpu_moe_split_experts"),
+        "a vision tower on the host": settings.get("vision") and settings.get("vision_offload"),
         f"the backend {settings.get('backend')}": settings.get("backend") not in (None, "", "exllamav3"),
         f"drafting by {mode}": mode not in ("model", "ngram", "disabled"),
         "around a draft_gpu_split of your own": planning and draft_name and draft_split and not word_in(draft_split),

@@ -203,11 +203,11 @@ class WebUI:
                 changes.enter_context(replaced(arguments, box, answer and answer.split))
             if keyword and answer:
                 self._planned_context = answer.recipe.context
-            if keyword and is_llama(loader):
+            if is_llama(loader) and (keyword or is_blank(value)):
                 if answer:
                     for_this_load = arguments_for_plan(model, arguments, answer.recipe.flags, self._session)
                 else:
-                    for_this_load = arguments_for_fit(arguments, self._session.launch["reserves"])
+                    for_this_load = arguments_for_fit(arguments, self._session)
                 for name, planned in for_this_load.items():
                     changes.enter_context(replaced(arguments, name, planned))
             elif keyword and answer:

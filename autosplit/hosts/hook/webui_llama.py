@@ -18,10 +18,10 @@ from autosplit.hosts.hook.llama_arguments import (
     additions,
     argument_of,
     in_words,
-    left_to_fit,
     with_plan,
     words_of,
 )
+from autosplit.hosts.hook.llama_fit import left_to_fit
 from autosplit.hosts.hook.llama_ini import inherited
 from autosplit.hosts.hook.llama_load import llama_load, moved_companions
 from autosplit.hosts.hook.session import HostLoad, Session, Unplanned
@@ -76,15 +76,19 @@ def arguments_for_plan(model: str, args: Any, flags: Sequence[str], session: Ses
     return planned_arguments(flags) | {"extra_flags": _extra_text([*unchanged, *with_plan(others, in_full)], args)}
 
 
-def arguments_for_fit(args: Any, reserves: Sequence[int]) -> dict[str, str | int]:
+def arguments_for_fit(args: Any, session: Session) -> dict[str, str | int]:
     """For a load that is left to llama.cpp. Only releases with a fit_target have a server that takes one."""
     try:
         extra = _extra(args)
     except Unplanned:
         return {}
-    has_fit = hasattr(args, "fit_target") and not getattr(args, "ik", False)
-    target = [argument_of("FIT_TARGET", str(args.fit_target))] if has_fit and args.fit_target else []
-    changed = left_to_fit(extra, Given([*target, *extra]), reserves if has_fit else [])
+    if hasattr(args, "fit_target") and not getattr(args, "ik", False):
+        words = ["--gpu-layers", str(max(-1, args.gpu_layers)), "--fit-target", str(args.fit_target or "")]
+        if getattr(args, "cpu_moe", False):
+            words.append("--cpu-moe")
+        changed = left_to_fit(extra, Given([*in_words(words), *extra]), session)
+    else:
+        changed = [each for each in extra if not each.is_keyword]
     return {} if changed == extra else {"extra_flags": _extra_text(changed, args)}
 
 
