@@ -13,6 +13,7 @@ from autosplit.loaders.contract.cost import Component, Cost
 from autosplit.loaders.contract.layout import CPU, Block, Device, Placement
 from autosplit.loaders.contract.loader import AnyLoader, CannotPlan, Launch, Loader, Notes, PartInRam, Variants
 from autosplit.loaders.contract.settings import Target
+from autosplit.loaders.contract.versions import version_of
 from autosplit.loaders.llama_cpp import INFO, PROGRAM_OPTION, cache_types, launch, offloading, support
 from autosplit.loaders.llama_cpp.calculated import CalculatedCosts
 from autosplit.loaders.llama_cpp.cost import GgufCosts
@@ -207,7 +208,8 @@ class LlamaCpp(Loader[LlamaCppSettings]):
                 "well run the model. Put llama-server or llama-fit-params on PATH, or name it with --llama-cpp."
             )
         why = reason if reason.startswith("autosplit") else f"autosplit cannot calculate this file, as {reason}"
-        return AskedModel(self._gguf, Questions(program, self.model), why)
+        release = release_of(version_of(program.release)) if program.release else self._release
+        return AskedModel(self._gguf, Questions(program, self.model), release, why)
 
     def _new_confirmation(self, program: Program) -> Confirmation:
         from autosplit.loaders.llama_cpp.asking.confirming import Confirmation

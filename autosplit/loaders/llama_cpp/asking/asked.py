@@ -23,6 +23,7 @@ from autosplit.loaders.llama_cpp.asking.survey import Mode, Survey, take_survey
 from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, GgufCosts, Working, with_attention
 from autosplit.loaders.llama_cpp.model import GgufModel
 from autosplit.loaders.llama_cpp.pool import cublas_workspace
+from autosplit.loaders.llama_cpp.releases import Release
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 from autosplit.loaders.llama_cpp.support import has_experts
 from autosplit.memory.allocator import GRANULE
@@ -36,9 +37,9 @@ _IMPOSSIBLE = 2**50  # the cost of settings that the program refuses, so that no
 class AskedModel:
     """All that the program has said about one model."""
 
-    def __init__(self, model: GgufModel, questions: Questions, why: str) -> None:
+    def __init__(self, model: GgufModel, questions: Questions, release: Release, why: str) -> None:
         """`why` is a clause on why the model is not calculated."""
-        self.model, self.questions, self.why = model, questions, why
+        self.model, self.questions, self.release, self.why = model, questions, release, why
         self.corrections = Corrections()
         self.exact: dict[Hashable, Buffers] = {}
         self.context_limit: int | None = None  # set if the program fails on a longer one
@@ -131,7 +132,7 @@ class AskedCosts(GgufCosts):
         needs = [self._asked.block_needs(i, outputs if i == head else self.tokens, card.capability) for i in blocks]
         pool = max(
             unprinted.attention_pool(spec, self.tokens, self.cells, card.capability, flash=self.flash),
-            unprinted.sort_scratch(spec, self.tokens, self.cells),
+            unprinted.top_k_scratch(spec, self._asked.release, self.tokens, self.cells),
             *(each.pool for each in needs),
         )
         margin = max((each.largest_activation for each in needs), default=0)

@@ -13,14 +13,16 @@ from autosplit.loaders.llama_cpp.pool import (
     product_bytes,
     state_space_scan_bytes,
 )
+from autosplit.loaders.llama_cpp.releases import Release
 from autosplit.loaders.llama_cpp.weights import GgufBlock
-from autosplit.profiler.model.gguf_metadata import Metadata
 from autosplit.profiler.model.layers import StateSpace
 from autosplit.profiler.model.spec import ModelSpec
 
 _NOT_MULTIPLIED = ("embd", "embed", "conv", "norm", "tid2eid")  # tables and kernels
-_SORT_CHUNK = 64 * MIB  # ggml_cuda_chunk_nrows
-# top_k_argsort: its result, argsort's indices and two arrays of keys, and CUB's second buffers for keys and indices
+_TOP_K_CHUNK = 64 * MIB  # ggml_cuda_chunk_nrows
+# top_k_radix_cuda: each row has a state, and a histogram for every so many columns
+_RADIX_STATE, _HISTOGRAM, _HISTOGRAM_COLUMNS, _MOST_HISTOGRAMS = 128, 1024, 1024, 64
+# top_k_argsort_cuda: its result, argsort's indices and two arrays of keys, and CUB's second keys and indices
 _SORT_ARRAYS = 6
 
 
@@ -45,11 +47,14 @@ def attention_pool(model: ModelSpec, tokens: int, cells: int, capability: Capabi
     return 2 * tokens * sizes.heads * (cells + sizes.head_dim)  # cuBLAS takes the scores in FP16, and gives FP16
 
 
-def sort_scratch(model: ModelSpec, tokens: int, cells: int) -> int:
-    """Sparse attention picks the best of each token's scores. This is from the source: virtual cards run no CUB."""
-    if not Metadata(model.headers).value("attention.indexer.top_k"):
+def top_k_scratch(model: ModelSpec, release: Release, tokens: int, cells: int) -> int:
+    """Sparse attention picks the best of each token's scores, with `ggml_cuda_op_top_k`."""
+    if not any(key.endswith(".indexer.top_k") for key in model.headers.config):
         return 0
-    return _SORT_ARRAYS * min(_SORT_CHUNK, 4 * tokens * cells)
+    if not release.has_radix_top_k:
+        return _SORT_ARRAYS * min(_TOP_K_CHUNK, 4 * tokens * cells)
+    histograms = min(_MOST_HISTOGRAMS, -(-cells // _HISTOGRAM_COLUMNS))
+    return min(_TOP_K_CHUNK, tokens * histograms * _HISTOGRAM) + tokens * _RADIX_STATE
 
 
 def _products(model: ModelSpec, block: GgufBlock, rows: int) -> Iterator[WeightProduct]:
