@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from autosplit.adapters import cuda
 from autosplit.adapters.recipe import Recipe
+from autosplit.adapters.server import Server
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import Progress
 
@@ -61,6 +62,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]: ...
+
+    def server(self) -> Server:
+        """How `verify` runs a loader that is not `in_python`."""
+        raise AutosplitError(f"verify cannot start {self.recipe.loader}. Run it yourself with the plan's flags.")
 
     def load_vision(self) -> Any:
         """Load the vision tower, for loaders that treat it as a separate model."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from autosplit.adapters.base import Adapter
+from autosplit.adapters.server import Server
 from autosplit.common.errors import AutosplitError
 
 
@@ -16,9 +17,17 @@ class LlamaCppAdapter(Adapter):
 
     def require(self) -> NoReturn:
         raise AutosplitError(
-            "llama.cpp does not load in Python, so it cannot be used with load or verify. Give llama-server the plan's "
-            "flags, or start it as `autosplit run -- llama-server -m FILE --tensor-split auto`."
+            "llama.cpp does not load in Python, so it cannot be used with load. Give llama-server the plan's flags, "
+            "or start it as `autosplit run -- llama-server -m FILE --tensor-split auto`."
         )
+
+    def server(self) -> Server:
+        from autosplit.adapters.llama_server import LlamaServer
+
+        options = self.recipe.options
+        if not (program := [str(options[name]) for name in ("server", "subcommand") if name in options]):
+            raise AutosplitError("verify starts llama-server, and found none. Put it on PATH, or give --llama-cpp.")
+        return LlamaServer(program, ["-m", str(self.recipe.path / self.recipe.files[0]), *self.recipe.flags])
 
     def is_installed(self) -> bool:
         return False

@@ -53,6 +53,8 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
         raise AutosplitError("load runs in this interpreter. Leave python= out, or call it from that one.")
     progress = options.pop("progress", None)
     request = read_request(model, options, in_this_python=True)
+    if not ADAPTERS[request.loader.info.name].in_python:
+        adapter_for(present(solve(request))._origin.recipe).require()
     request = with_weights(_with_open_contexts(request, request.machine))
     last_try = False
     while True:
@@ -69,8 +71,6 @@ def load(model: PathLike | None = None, **options: Unpack[Options]) -> Loaded:
 
 def with_weights(request: Request) -> Request:
     """A hub model is downloaded, but only once it is known to fit."""
-    if not ADAPTERS[request.loader.info.name].in_python:
-        adapter_for(present(solve(request))._origin.recipe).require()
     loaders = (member.loader for member in request.planner.deployment.with_own_split)
     absent = [loader for loader in loaders if not loader.model.headers.path]
     for headers in (loader.model.headers for loader in absent):

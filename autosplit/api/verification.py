@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from autosplit.adapters.cuda import card_named_in
 from autosplit.adapters.recipe import Recipe
+from autosplit.adapters.table import ADAPTERS, adapter_for
 from autosplit.api.loading import with_weights
+from autosplit.api.origin import PeerResults
 from autosplit.api.planning import fitting_plan
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import SCHEMA_VERSION, Plan
@@ -93,19 +95,27 @@ def run_verification(model: PathLike | None, options: Options, announce: Callabl
         machine = find_machine(None, options.get("platform"))
     except OptionError as error:
         raise AutosplitError(f"{error.cause} verify needs real cards; `autosplit plan` takes described ones.") from None
-    request = with_weights(read_request(model, options, machine=machine))
-    plan = fitting_plan(request)
-    chosen = request.options.get("python")
-    python, measurements = find_interpreter(chosen) if chosen else sys.executable, Measurements(request.machine)
-    if len(plan._origin.recipe.used_cards) > 1:
-        announce("testing copies between the cards")
-    recipe, peers = plan._origin.with_peers_tested(python, measurements, again=True)
-    trial = _run_trial(python, recipe, announce)
+    request = read_request(model, options, machine=machine, will_run=True)
+    info, measurements = request.loader.info, Measurements(request.machine)
+    peers: PeerResults = {}
+    if ADAPTERS[info.name].in_python:
+        plan = fitting_plan(with_weights(request))
+        trial, peers = _try_in_python(request, plan, measurements, announce)
+    else:
+        from autosplit.api.server_trial import run_server_trial
+
+        adapter_for(fitting_plan(request)._origin.recipe).server()  # a missing program should not cost a download
+        plan = fitting_plan(with_weights(request))
+        trial = run_server_trial(adapter_for(plan._origin.recipe).server(), plan, announce, PHASE_SECONDS)
 
     gpus = _measured(request, plan, trial)
     for card, gpu in zip(request.machine.cards, gpus, strict=True):
-        if gpu.measured_overhead_bytes is not None:
+        if gpu.measured_overhead_bytes is None:
+            continue
+        if info.uses_torch:
             measurements.remember_overhead(card, trial["torch"], gpu.measured_overhead_bytes)
+        else:
+            measurements.remember_program_overhead(card, info.name, gpu.measured_overhead_bytes)
     ok, summary = _conclusion(request, gpus, trial)
     if request.profile and plan._from_profile:
         try:
@@ -130,6 +140,17 @@ def not_attempted(plan: Plan) -> Verification:
     return Verification(
         False, f"Nothing was loaded, because it does not fit. {plan.problem}", None, plan, [], [], {}, []
     )
+
+
+def _try_in_python(
+    request: Request, plan: Plan, measurements: Measurements, announce: Callable[[str], None]
+) -> tuple[dict[str, Any], PeerResults]:
+    chosen = request.options.get("python")
+    python = find_interpreter(chosen) if chosen else sys.executable
+    if len(plan._origin.recipe.used_cards) > 1:
+        announce("testing copies between the cards")
+    recipe, peers = plan._origin.with_peers_tested(python, measurements, again=True)
+    return _run_trial(python, recipe, announce), peers
 
 
 def _run_trial(python: str, recipe: Recipe, announce: Callable[[str], None]) -> dict[str, Any]:
@@ -158,7 +179,9 @@ def _measured(request: Request, plan: Plan, trial: dict[str, Any]) -> list[GpuMe
     for gpu, budget in zip(plan.gpus, request.planner.budgets, strict=True):
         free, left = min(gpu.available_bytes, later.get(gpu.uuid, 0)), usable.get(gpu.index)
         overhead = None if left is None else max(0, free - left)
-        peak = peaks[gpu.index] + overhead if overhead is not None and gpu.contents else None
+        peak = None
+        if overhead is not None and gpu.contents and peaks[gpu.index] is not None:
+            peak = peaks[gpu.index] + overhead
         gpus.append(
             GpuMeasurement(gpu.index, gpu.name, gpu.available_bytes, gpu.peak_bytes, peak, budget.overhead, overhead)
         )
@@ -178,7 +201,7 @@ def _conclusion(request: Request, gpus: list[GpuMeasurement], trial: dict[str, A
         )
         lesson = f" CUDA took {sizes}, where the plan allowed {allowed}. {again}: later plans allow for it."
     if trial.get("out_of_memory"):
-        card = card_named_in(trial["failure"])
+        card = trial.get("card", card_named_in(trial["failure"]))
         lesson = lesson or " Another program may have taken some. If none did, please report this with --json."
         return False, f"{'A card' if card is None else f'GPU {card}'} ran out of memory while {trial['phase']}.{lesson}"
     if "failure" in trial:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import signal
 import subprocess
+import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _CONFIG_FOLDERS = ("XDG_CONFIG_HOME", "APPDATA", "PROGRAMDATA")
+_ENDING_SIGNALS = ("SIGTERM", "SIGHUP", "SIGBREAK")
 _SECONDS_TO_DIE = 10  # a process that is stuck in the driver may not die at all
 
 
@@ -21,23 +25,12 @@ def unconfigured_environment(prefix: str, empty_folder: Path) -> dict[str, str]:
 @contextmanager
 def running(command: Sequence[str], env: Mapping[str, str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
     """All that it prints goes to `log`. It is killed at the end, with its children, since it may be a wrapper."""
-    with log.open("wb") as output:
+    with _exiting_on_signals(), log.open("wb") as output:
         process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-    try:
-        yield process
-    finally:
-        kill(process)
-
-
-def stop_politely(process: subprocess.Popen[bytes]) -> None:
-    """Lets it print its last words. Behind a wrapper, the program is the wrapper's child."""
-    import psutil
-
-    with suppress(psutil.Error, subprocess.TimeoutExpired):
-        parent = psutil.Process(process.pid)
-        for each in parent.children(recursive=True) or [parent]:
-            each.terminate()
-        process.wait(_SECONDS_TO_DIE)
+        try:
+            yield process
+        finally:
+            kill(process)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
@@ -55,3 +48,15 @@ def kill(process: subprocess.Popen[bytes]) -> None:
             child.kill()
     with suppress(subprocess.TimeoutExpired):
         process.wait(_SECONDS_TO_DIE)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """By default these end Python on the spot, with no `finally`. A handler of the caller's own is left alone."""
+    numbers = [getattr(signal, name) for name in _ENDING_SIGNALS if hasattr(signal, name)]
+    with ExitStack() as stack:
+        for number in numbers:
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        yield

@@ -39,6 +39,18 @@ def read_machine() -> Machine:
     return _in_cuda_order(Machine(tuple(cards), this_platform(), driver and _text(driver), live=True), addresses)
 
 
+def free_bytes_by_uuid() -> dict[str, int]:
+    """A quick reading, for watching another program. Empty if the driver does not answer."""
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return {_text(pynvml.nvmlDeviceGetUUID(each)): pynvml.nvmlDeviceGetMemoryInfo(each).free for each in handles}
+    except pynvml.NVMLError:
+        return {}
+    finally:
+        _optional(pynvml.nvmlShutdown)
+
+
 def _in_cuda_order(machine: Machine, addresses: list[tuple[int, ...] | None]) -> Machine:
     uuids = [card.uuid or "" for card in machine.cards]
     mask = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -202,11 +202,12 @@ def download(headers: Headers) -> Path:
     """Download the weights, JSON files and tokenizer into the hub's usual cache. Code and pickles are left out."""
     from huggingface_hub import snapshot_download
 
-    wanted = [*map(glob.escape, headers.files), "*.json", "tokenizer.model"]
+    wanted, ignored = [*map(glob.escape, headers.files)], None
+    repo = "/".join(headers.source.split("/")[:2])
+    if repo == headers.source:  # a GGUF model's source goes on with its file, which may be in a folder and is complete
+        wanted, ignored = [*wanted, "*.json", "tokenizer.model"], "*/*"
     try:
-        folder = snapshot_download(
-            headers.source, revision=headers.revision, allow_patterns=wanted, ignore_patterns="*/*"
-        )
+        folder = snapshot_download(repo, revision=headers.revision, allow_patterns=wanted, ignore_patterns=ignored)
     except Exception as error:  # huggingface_hub's exception classes differ between releases
         raise AutosplitError(f"Downloading {headers.source} failed: {error}\nTry again; it will resume.") from None
     return Path(folder)
