@@ -56,7 +56,7 @@ class Download:
         from autosplit.profiler.sources.hub import Repository
 
         try:
-            return list(Repository(self._repository, None).sizes)
+            return sorted(Repository(self._repository, None).sizes)
         except AutosplitError as error:
             self.note = f"The hub gave no files for {self._repository}, so those in llama.cpp's cache are planned."
             return self._cached(str(error))
@@ -65,7 +65,7 @@ class Download:
         self._snapshot = _snapshot(_cache() / f"models--{self._repository.replace('/', '--')}")
         if self._snapshot is None:
             raise AutosplitError(problem)
-        return _files_in(self._snapshot)
+        return list(_files_in(self._snapshot))
 
     def _model_name(self) -> str:
         name = self._wanted.file or llama_cpp_choice(self._names, self._tag or None)
@@ -91,7 +91,7 @@ def cached_models() -> Iterator[str]:
     """As owner/name:TAG, which is how a router lists them."""
     for folder in sorted(_cache().glob("models--*")):
         snapshot = _snapshot(folder)
-        for name in _files_in(snapshot) if snapshot else []:
+        for name in sorted(_files_in(snapshot)) if snapshot else []:
             tag = re.search(r"[-.](\w+)$", re.sub(r"(-00001-of-\d{5})?\.gguf$", "", name), re.ASCII)
             if tag and llama_cpp_choice([name], None):
                 yield f"{folder.name.removeprefix('models--').replace('--', '/')}:{tag[1].upper()}"
@@ -114,5 +114,11 @@ def _snapshot(repository: Path) -> Path | None:
     return None
 
 
-def _files_in(snapshot: Path) -> list[str]:
-    return sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if not path.is_dir())
+def _files_in(folder: Path) -> Iterator[str]:
+    """In the file system's own order. The server does not sort them either, and takes the first that matches."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                yield from (f"{entry.name}/{name}" for name in _files_in(Path(entry.path)))
+            else:
+                yield entry.name

@@ -36,7 +36,7 @@ def described(name, folder, width=2816, **changes):
 )
 def test_the_file_that_llama_cpp_downloads(names, tag, chosen):
     files = ["README.md", *(f"{name}.gguf" for name in names.split())]
-    assert llama_cpp_choice(files, tag) == (chosen and f"{chosen}.gguf")
+    assert llama_cpp_choice(sorted(files), tag) == (chosen and f"{chosen}.gguf")
 
 
 def test_drafts_are_no_quants_but_can_be_named(tmp_path):

@@ -73,9 +73,9 @@ def matching(quants: list[Quant], wanted: str) -> Iterator[Quant]:
 def llama_cpp_choice(names: Iterable[str], tag: str | None) -> str | None:
     """The file that `-hf owner/name[:tag]` loads: `find_best_model` in llama.cpp's common/download.cpp.
 
-    `names` are the repository's files. The first match wins, in the hub's order, which is alphabetical.
+    `names` are the repository's files. The first match wins, so their order counts. The hub's is alphabetical.
     """
-    models = [name for name in sorted(names) if _is_llama_cpp_model(name) and not _LATER_PART.search(name)]
+    models = [name for name in names if _is_llama_cpp_model(name) and not _LATER_PART.search(name)]
     for wanted in [tag] if tag else _DEFAULT_TAGS:
         pattern = re.compile(rf"(?:^|[-./]){re.escape(wanted)}[.-]", re.IGNORECASE)
         if found := next(filter(pattern.search, models), None):
