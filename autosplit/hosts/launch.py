@@ -121,15 +121,17 @@ def _checked(options: Options) -> dict[str, Any]:
 
 
 def _reserves(options: Options) -> list[int]:
-    """The bytes to leave free on each card, for a load that is left to llama.cpp's --fit."""
-    if options.get("reserve") is None and options.get("reserve_last") is None:
+    """The bytes to leave free on each card, for a load that is left to llama.cpp's --fit. One size is for all."""
+    reserve, on_last = options.get("reserve"), value_of(options, "reserve_last") or 0
+    if reserve is None and not on_last:
         return []
     try:
         cards = len(find_machine(options.get("gpus"), options.get("platform")).cards)
         *others, last = sizes_of(options, "reserve", cards) or [0] * cards
-    except AutosplitError:  # the planner reports it
-        return []
-    return [*others, last + (value_of(options, "reserve_last") or 0)]
+    except AutosplitError:  # llama.cpp may have cards that we do not see, such as AMD's
+        words = [] if reserve is None else size_words(reserve)
+        return [on_last + max((parse_size(word, "--reserve") for word in words), default=0)]
+    return [*others, last + on_last]
 
 
 def _wait_for(program: str, arguments: Sequence[str], environment: dict[str, str]) -> int:

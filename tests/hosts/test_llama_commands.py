@@ -122,6 +122,19 @@ def test_an_older_build_gets_no_flag_that_it_lacks(llama, models, tmp_path):
     assert command[1:] == list(map(str, flags)) and "too old" in result.err
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="The stand-in is a shell script")
+def test_the_planner_asks_the_program_that_is_started_unless_another_is_named(llama, models, tmp_path):
+    for folder, build in (("old", 7880), ("new", 12000)):
+        (program := tmp_path / folder / "llama-server").parent.mkdir()
+        program.write_text(f"#!/bin/sh\necho 'version: {build} (abc)'\n")
+        program.chmod(0o755)
+    command = [tmp_path / "old/llama-server", "-m", models / "gemma-3-12b.json", "-ts", "auto"]
+    assert "build 7880" in llama(*command)[0].err
+    assert "build 7880" not in llama(*command, run=[*CARDS, "--llama-cpp", tmp_path / "new"])[0].err
+    result, started = llama(*command, run=[*CARDS, "--llama-cpp", tmp_path / "none"])
+    assert started is None and "There is no llama.cpp" in result.err
+
+
 def test_an_unknown_flag_is_named(server):
     result, words = server("gemma-3-12b", "-ts auto --new-cache 4000 -c 4096")
     assert words.startswith("--new-cache 4000 -ngl") and "does not know --new-cache," in result.err
@@ -135,6 +148,7 @@ def test_an_unknown_flag_is_named(server):
         ("-nkvo -fitt 4000", "--reserve 2GiB", ""),
         ("-dev CUDA1,CUDA0", "--reserve 2GiB,0", " --fit-target 2176"),
         ("--no-op-offload", "", ""),
+        ("-nkvo", "--reserve 1GiB,2GiB,0", " --fit-target 2176"),
     ],
 )
 def test_stepping_aside_keeps_the_reserve(flags, reserves, target, server):

@@ -32,9 +32,9 @@ def with_reserves(own: Iterable[Argument], given: Given, reserves: Sequence[int]
         targets *= len(reserves)
     targets += [_USUAL_TARGET_MIB] * (len(reserves) - len(targets))
     wanted = [-(-size // _MIB) + _UNCOUNTED_MIB if size else 0 for size in reserves]
-    if not given.keys() & {"DEVICE", "RPC"}:
+    if len(reserves) > 1 and not given.keys() & {"DEVICE", "RPC"}:
         raised = [*map(max, targets, wanted), *targets[len(wanted) :]]
-    elif max(wanted) > min(targets):  # llama.cpp counts its devices in another order than ours, so all get the most
+    elif max(wanted) > min(targets):  # we cannot match sizes to llama.cpp's devices, so all get the largest
         raised = [max(*targets, *wanted)]
     else:
         raised = targets
