@@ -13,13 +13,15 @@ from contextlib import suppress
 import pytest
 
 from autosplit.hosts.hook import llama_flags
-from support.checkpoints.gguf_files import model_named, write_gguf
+from autosplit.hosts.hook.llama_ini import read_ini
+from autosplit.hosts.hook.session import Unplanned
+from support.checkpoints.gguf_files import TINY, model_named, write_gguf
 from support.checkpoints.gguf_projectors import write_projector
 from support.rig import llama_cpp
 
 pytestmark = pytest.mark.rig
-RUN = [sys.executable, "-m", "autosplit", "run", "--overhead", "302MB", "--"]
-LLAMA_SERVE = [llama_cpp.SERVER.with_name("llama"), "serve"]
+RUN = [sys.executable, "-m", "autosplit", "run", "--overhead", "302MB"]
+LLAMA_SERVE = ["--", llama_cpp.SERVER.with_name("llama"), "serve"]
 HELP_COLUMN = 40  # where a flag's description starts
 
 
@@ -80,6 +82,73 @@ def test_a_command_runs_as_planned(name, cards, flags, tmp_path):
     report = llama_cpp.serve(command, cards, lambda context: min(context - 80, 4096))
     assert report.ok and "gets --tensor-split" in report.log, report.log[:2000] + report.log[-2000:]
     assert not report.gave_up_pipelining and "does not know" not in report.log
+    assert "Your llama.cpp confirmed" in report.log
+
+
+@pytest.mark.parametrize(("layers", "is_offloaded"), [(8, False), thorough(48, True)])
+def test_the_server_is_asked_about_an_architecture_that_we_do_not_calculate(layers, is_offloaded, tmp_path):
+    shape = model_named("qwen3-30b-a3b", architecture="bailingmoe", shared=768, layers=layers)
+    model = write_gguf(shape, tmp_path / "m.gguf", words=True)
+    report = llama_cpp.serve([*RUN, *LLAMA_SERVE, "-m", model, "-ts", "auto"], [8192, 6144], 1024)
+    assert report.ok and "asked your llama.cpp" in report.log, report.log[:2000]
+    assert ("system RAM holds" in report.log) == is_offloaded
+
+
+def test_fit_keeps_the_reserve(tmp_path):
+    model, cards = write_gguf(model_named("llama-3-8b"), tmp_path / "m.gguf", words=True), [6144, 6144]
+    command = [*RUN, "--reserve", "2GiB", *LLAMA_SERVE, "-m", model, "--no-op-offload", "-ts", "auto"]
+    report = llama_cpp.serve(command, cards, 1024, driver_mib=0)
+    assert report.ok and "left to the host" in report.log
+    assert all(2048 <= card - peak / 2**20 < 2560 for card, peak in zip(cards, report.peaks, strict=True))
+
+
+def test_settings_come_from_config_ini_then_variables_then_flags(tmp_path, monkeypatch):
+    model, config = write_gguf(TINY, tmp_path / "m.gguf", words=True), tmp_path / "config/llama.cpp/config.ini"
+    config.parent.mkdir(parents=True)
+    config.write_bytes(b"; mine\r\n[*]\r\nc = 1024\r\nnp = 2 # slots\r\nkvu = on\r\nub = 64\r\nctk = q8_0\r\n")
+    monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "2048")
+    alone = llama_cpp.serve([llama_cpp.SERVER, "-m", model, "-no-kvu"], [2048])
+    monkeypatch.setenv("LLAMA_ARG_TENSOR_SPLIT", "auto")
+    planned = llama_cpp.serve([*RUN, "--", llama_cpp.SERVER, "-m", model, "-no-kvu"], [2048])
+    assert planned.ok and "gets --tensor-split" in planned.log
+    assert planned.slot_context == alone.slot_context == 1024 and planned.mib("KV") == alone.mib("KV")
+
+
+@pytest.mark.parametrize(
+    "text", [b"c=1\r\n\r\n", b"c=1\r[a b] #", b"\xef\xbb\xbfc=1", b"; caf\xe9", "c=1".encode("utf-16"), b" c=1", b"kvu"]
+)
+def test_we_read_the_ini_files_that_the_server_reads(text, tmp_path):
+    config = tmp_path / "config/llama.cpp/config.ini"
+    config.parent.mkdir(parents=True)
+    config.write_bytes(text)
+    done = subprocess.run([llama_cpp.SERVER, "--version"], env=llama_cpp.environment([2048]), capture_output=True)
+    if done.returncode == 0:
+        assert read_ini(config)["default"] == {"c": "1"}
+    else:
+        with pytest.raises(Unplanned, match=r"llama\.cpp cannot read"):
+            read_ini(config)
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("", "a-Q2_K m-Q8_0 m-UD-Q4_K_M"),
+        thorough("", "a-Q2_K m-Q8_0 dflash-m-Q4_K_M"),
+        thorough("", "m-IQ3_S m-Q6_K"),
+        thorough(":q4_k_m", "eagle3-m-Q4_K_M m-Q4_K_M-imat m-Q8_0"),
+        thorough(":Q4_K_M", "m-Q4_K_M m-UD-Q4_K_M"),
+        thorough(":Q6_K", "Q6_K/m-Q6_K a-Q6_K_L m-Q4_K_M"),
+    ],
+)
+def test_hf_plans_the_file_that_the_server_takes(tag, names, tmp_path):
+    repository, commit = tmp_path / "cache/models--some--model", "a" * 40
+    for name in names.split():
+        write_gguf(TINY, repository / "snapshots" / commit / f"{name}.gguf", words=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    report = llama_cpp.serve([*RUN, *LLAMA_SERVE, "-hf", f"some/model{tag}", "--offline", "-ts", "auto"], [2048, 2048])
+    planned, loaded = re.search(r"(\S+) gets --", report.log), re.search(r"tensors from \S*/(\S+)\.gguf", report.log)
+    assert report.ok and planned[1] == loaded[1]
 
 
 def ask(address, path, request=None):
