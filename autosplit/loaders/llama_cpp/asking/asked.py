@@ -136,6 +136,8 @@ class AskedCosts(GgufCosts):
             *(each.pool for each in needs),
         )
         margin = max((each.largest_activation for each in needs), default=0)
+        if card.ordinal == 0:
+            margin = max(margin, self._largest_copy)
         others = [pool, cublas_workspace(card.capability), self.rotation_bytes(run)]
         return Working(self.shift_buffer(run, _SHIFT_COPIES), margin, others)
 
@@ -166,6 +168,14 @@ class AskedCosts(GgufCosts):
     def correction_key(self, card: int, run: range) -> Hashable:
         has_layers = bool(run) and run.start < self.model.block_count - 1
         return self._surveyed, self._mode, self.weights.first_on_cards > 0, card, has_layers
+
+    @cached_property
+    def _largest_copy(self) -> int:
+        """The first card copies each weight from system RAM into its compute buffer."""
+        blocks, moved = self.weights.blocks, self.weights.moved
+        sizes = [size for block in blocks[: self.weights.first_on_cards] for size in block.sizes.values()]
+        sizes += [blocks[index].sizes[name] for index in moved for name, card in moved[index] if card is None]
+        return max(sizes, default=0)
 
     @cached_property
     def _plain_compute(self) -> int:

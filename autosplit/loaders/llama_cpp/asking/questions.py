@@ -17,6 +17,7 @@ from autosplit.common.units import MIB, round_up
 from autosplit.loaders.llama_cpp import CELL_STEP, launch
 from autosplit.loaders.llama_cpp.asking import program
 from autosplit.loaders.llama_cpp.asking.failures import NoAnswer, Refusal, failure_in
+from autosplit.loaders.llama_cpp.overrides import EXPERTS
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.stand_in import write_stand_in
@@ -57,6 +58,10 @@ class Question(NamedTuple):
     def flags(self) -> tuple[str, ...]:
         settings = self.settings
         settings = replace(settings, context=round_up(settings.context, CELL_STEP), gpu_layers=sum(self.layers) + 1)
+        if settings.cpu_moe:  # -ncmoe makes a pattern of each layer, and compiles them all again for every tensor
+            layers = "|".join(map(str, range(settings.cpu_moe)))
+            overrides = filter(None, (settings.override_tensor, rf"blk\.({layers}){EXPERTS}=CPU"))
+            settings = replace(settings, cpu_moe=0, override_tensor=",".join(overrides))
         is_turned_off = not self.pipelined and not settings.override_tensor
         split = ",".join(map(str, (*self.layers, 1)))
         flags = launch.flags(settings, split, flash=self.flash, turns_pipelining_off=is_turned_off)
@@ -79,8 +84,7 @@ class Questions:
         new = list({each.flags: each for each in questions if each.flags not in self._answers}.values())
         for start in range(0, len(new), _AT_ONCE):
             batch = new[start : start + _AT_ONCE]
-            for question, answer in zip(batch, self._put(batch), strict=True):
-                self._answers[question.flags] = self._second_try(question, answer)
+            self._answers |= zip([each.flags for each in batch], self._with_second_tries(batch), strict=True)
         return [self._answers[each.flags] for each in questions]
 
     def per_card(self, question: Question, answer: Sequence[Buffers], head_card: int, tokens: int) -> list[Buffers]:
@@ -97,14 +101,16 @@ class Questions:
         cards[head_card] = Buffers(own.weights + head.weights, own.cache + head.cache, compute)
         return cards
 
-    def _second_try(self, question: Question, answer: Answer) -> Answer:
-        if not isinstance(answer, Refusal):
-            return answer
-        if answer.is_out_of_memory:  # the cards may have room for one run at a time
-            return self._put([question])[0]
-        if self._model.headers.path and not self._answers and not self._uses_real_file:
+    def _with_second_tries(self, batch: Sequence[Question]) -> list[Answer]:
+        answers = self._put(batch)
+        is_all_refused = all(isinstance(each, Refusal) and not each.is_out_of_memory for each in answers)
+        if is_all_refused and not self._answers and self._model.headers.path:
             self._uses_real_file = True  # a few architectures check their tokenizer, which a stand-in lacks
-        return self._put([question])[0] if self._uses_real_file else answer
+            answers = self._put(batch)
+        for position, answer in enumerate(answers):
+            if isinstance(answer, Refusal) and answer.is_out_of_memory and len(batch) > 1:
+                (answers[position],) = self._put([batch[position]])  # the cards may have room for one run at a time
+        return answers
 
     def _needs_server(self, question: Question) -> bool:
         """llama-fit-params has no -kvu."""
