@@ -79,8 +79,9 @@ def _check_is_planned(given: Given) -> None:
     for kind in given.spec_types:
         if kind not in ("draft-simple", "draft-mtp", *_NGRAM_TOKENS):
             raise Unplanned(f"autosplit does not plan llama.cpp with --spec-type {kind}")
-    for variable in filter(os.environ.get, _OLDER_DRAFT_VARIABLES):
-        raise Unplanned(f"Only older builds of llama.cpp read {variable}, and autosplit does not plan their drafts")
+    for variable in _OLDER_DRAFT_VARIABLES:
+        if os.environ.get(variable):
+            raise Unplanned(f"Only older builds of llama.cpp read {variable}, and autosplit does not plan their drafts")
 
 
 def _hub_variables(given: Given, variables: Mapping[str, str]) -> dict[str, str]:
