@@ -15,15 +15,14 @@ from typing import Any
 
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import user_path
-from autosplit.common.split_words import word_in
 from autosplit.common.units import parse_size
 from autosplit.hardware import find_machine
 from autosplit.hosts.environment import STARTUP, with_hook
 from autosplit.hosts.hook.session import Refused
-from autosplit.hosts.llama_server import planned_command, server_position
+from autosplit.hosts.llama_server import planned_command, server_environment, server_span
 from autosplit.hosts.recognition import TABBY, WEBUI, host_in
 from autosplit.loaders.software import software_on
-from autosplit.options import OPTIONS, Options, flag_of, value_of
+from autosplit.options import OPTIONS, Options, flag_of, sizes_of, value_of
 from autosplit.options.table import SIZES
 from autosplit.options.values import size_words
 
@@ -50,14 +49,13 @@ def run(command: Sequence[str], options: Options, warn: Callable[[str], None], *
         "path": [str(Path(entry).absolute()) for entry in (path if own in path else [own, *path])],
         "options": _checked(options),
         "fit_context": fit_context,
+        "reserves": _reserves(options),
     }
-    if (position := server_position(command)) is not None:
+    if span := server_span(command):
         try:
-            command, environment = planned_command(command, position, launch), dict(os.environ)
+            command, environment = planned_command(command, span, launch), server_environment()
         except Refused:
             return 1
-        if word_in(environment.get("LLAMA_ARG_TENSOR_SPLIT")):
-            del environment["LLAMA_ARG_TENSOR_SPLIT"]
     else:
         environment = with_hook(os.environ, launch)
         for warning in _hook_warnings(command):
@@ -113,7 +111,27 @@ def _checked(options: Options) -> dict[str, Any]:
         find_machine(options.get("gpus"), options.get("platform"))
     if "gpus" in checked and os.path.isfile(file := user_path(checked["gpus"])):  # noqa: PTH113 - never raises
         checked["gpus"] = str(file.absolute())  # start scripts change the folder
+    if "llama_cpp" in checked:
+        from autosplit.loaders.llama_cpp.asking.program import program_at
+
+        program_at(checked["llama_cpp"])
+        if os.path.exists(path := user_path(checked["llama_cpp"])):  # noqa: PTH110 - never raises
+            checked["llama_cpp"] = str(path.absolute())
     return checked
+
+
+def _reserves(options: Options) -> list[int]:
+    """The bytes to leave free on each card, for a load that is left to llama.cpp's --fit. One size is for all."""
+    reserve, on_last = options.get("reserve"), value_of(options, "reserve_last") or 0
+    if reserve is None and not on_last:
+        return []
+    try:
+        cards = len(find_machine(options.get("gpus"), options.get("platform")).cards)
+        *others, last = sizes_of(options, "reserve", cards) or [0] * cards
+    except AutosplitError:  # llama.cpp may have cards that we do not see, such as AMD's
+        words = [] if reserve is None else size_words(reserve)
+        return [on_last + max((parse_size(word, "--reserve") for word in words), default=0)]
+    return [*others, last + on_last]
 
 
 def _wait_for(program: str, arguments: Sequence[str], environment: dict[str, str]) -> int:
