@@ -1,8 +1,10 @@
-"""Our figures for llama.cpp, beside the real program's and beside published logs.
+"""Random plans for every architecture that is calculated, in the real llama-server on virtual cards.
 
-    .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT
+    .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT             with no headroom
+    .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT --rivals    the longest context, beside others' longest
+    .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT --experts   the weights left in system RAM, beside --fit's
 
-docs/accuracy.md names the sources.
+The seeds go through the architectures in turn. docs/accuracy.md has the figures.
 """
 
 import argparse
@@ -10,72 +12,92 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import autosplit
-from autosplit.api.request import read_request
-from autosplit.common.units import MIB
-from support.checkpoints.gguf_files import snapshot_of
-from support.costs import compute_buffers
-from support.rig.harness import require_rig
-from support.rig.llama_cpp import random_compute_buffers
+from support.rig import llama_rivals
+from support.rig.harness import MIB, require_rig
+from support.rig.llama_cases import WITH_EXPERTS, differences, draw_case
 
-OLD = {"platform": "linux", "flash_attn": False, "context": 8192}
-# The cards, then the logged weights, cache and compute buffer of each.
-LOGS = [
-    ("3090", [4403.49], [1024], [560]),
-    ("2x3090", [2113.28, 2290.21], [544, 480], [640.01, 640.02]),
-    ("8x4090", [647.03, 483.59, 483.59, 499.06, 483.59, 499.06, 499.06, 808.49], [160, *[128] * 6, 96], [640.01] * 8),
-]
-OUTCOMES = [
-    ("ran", "llama-3-70b", {}, "1,1", {"gpus": "2x3090"}),
-    ("ran", "llama-3-70b", {}, "1,1", {"gpus": "2x4090"}),
-    ("marginal", "llama-3-70b", {"quant": "F16"}, "1,1,1,1,1,1", {"gpus": "6x3090"}),
-    ("out of memory", "command-r-plus", {}, "499,524,523", {"gpus": "3x4090", "context": 512, "reserve": "2GB,0,0"}),
-]
+SHORT_CONTEXT, LONGEST_PROMPT = 2048, 32768  # the rig's time grows with the square of a prompt
 
 
-def errors(ours, theirs):
-    each = sorted(a / MIB / b - 1 for a, b in zip(ours, theirs, strict=True))
-    return " to ".join(dict.fromkeys(f"{error:+.1%}" for error in (each[0], each[-1])))
+def tight_runs(seed):
+    """For each plan: its kind, whether it ran as planned, and by how much each card's peak was below ours."""
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        case, longest = draw_case(seed, first)
+        short = autosplit.plan(case.model, context=SHORT_CONTEXT, **case.machine())
+        plans = {"The longest context": (case, longest), f"{SHORT_CONTEXT:,} tokens": (case, short)}
+        plans["A part in system RAM"] = draw_case(seed, second, offload=True)
+        rows = []
+        for kind, (case, plan) in plans.items():
+            report = case.run_tightly(plan, longest_prompt=LONGEST_PROMPT)
+            found = differences(case, plan, report)
+            print(seed, case.title, *plan.flags, found or "ran", file=sys.stderr, flush=True)
+            peaks = [] if found else zip(plan.gpus, report.peaks, strict=True)
+            rows.append((kind, not found, [(gpu.peak_bytes - peak) / MIB for gpu, peak in peaks if gpu.contents]))
+        return rows
 
 
-def published(file):
-    for gpus, *logged in LOGS:
-        request = read_request(snapshot_of("llama-3-8b", file), OLD | {"gpus": gpus})
-        split = ",".join("1" * len(logged[0]))
-        outcome = request.planner.judge(request.asked_settings, split).shown
-        compute = compute_buffers(request, request.asked_settings, split)
-        ours = [cost.weights for cost in outcome.costs], [cost.cache for cost in outcome.costs], compute
-        print("| Llama-3-8B", gpus, *map(errors, ours, logged), "", sep=" | ")
-    # Nemotron 51B's layers are not published with its log, but its widest are the 70B's.
-    request = read_request(snapshot_of("llama-3-70b", file), OLD | {"gpus": "2x3090", "context": 10016})
-    compute = compute_buffers(request, request.asked_settings, "1,1")
-    print("| Nemotron 51B | 2x3090 | | |", errors(compute, [1335.56, 1335.57]), "|")
-    for outcome, name, changes, split, options in OUTCOMES:
-        plan = autosplit.check(snapshot_of(name, file, **changes), split, **OLD | options)
-        print("|", name, options["gpus"], outcome, min(gpu.headroom_bytes for gpu in plan.gpus) // MIB, "MiB to spare")
+def report_tight_runs(results):
+    rows = [row for each in results for row in each]
+    for kind in dict.fromkeys(row[0] for row in rows):
+        ran = [row[1] for row in rows if row[0] == kind]
+        excess = [size for row in rows if row[0] == kind for size in row[2]]
+        spread = statistics.median(excess), statistics.quantiles(excess, n=10)[-1]
+        print("|", kind, "|", len(ran), "|", sum(ran), "|", " | ".join(f"{size:.0f} MiB" for size in spread), "|")
+    return all(row[1] for row in rows)
 
 
-def random_shapes(seeds, scratch):
-    with ProcessPoolExecutor() as pool:
-        cases = list(pool.map(random_compute_buffers, seeds, [scratch] * len(seeds)))
-    below = 0
-    for title, kinds in (("All on the cards", [False]), ("With a part on the host", [True]), ("Both", [False, True])):
-        sizes = [pair for offloads, pairs in cases if offloads in kinds for pair in pairs]
-        excess, below = [ours / real - 1 for ours, real in sizes], sum(ours < real - 0.01 for ours, real in sizes)
-        spread = (f"{value:+.0%}" for value in (statistics.median(excess), statistics.quantiles(excess, n=10)[-1]))
-        wasted = statistics.median(ours - real for ours, real in sizes)
-        print("|", " | ".join(map(str, [title, f"{len(sizes):,}", below, *spread, f"{wasted:.0f} MiB"])), "|")
-    return below
+def longest_contexts(seed):
+    with tempfile.TemporaryDirectory() as folder:
+        case, plan = draw_case(seed, folder, plain=True)
+        contexts = plan.context, llama_rivals.fit_reaches_further(case, plan), llama_rivals.longest_of_any(case, plan)
+        print(seed, case.title, case.cards, *plan.flags, contexts, file=sys.stderr, flush=True)
+        return contexts
+
+
+def report_longest_contexts(results):
+    beaten = sum(1 for _, is_beaten, _ in results if is_beaten)
+    ratios = sorted(ours / best for ours, _, best in results)
+    print(f"--fit reached further in {beaten} of {len(results)}.")
+    spread = statistics.median(ratios), statistics.quantiles(ratios, n=10)[0], ratios[0]
+    print("Ours against the best split's: median {:.1%}, nine in ten {:.1%}, least {:.1%}".format(*spread))
+    return not beaten
+
+
+def weights_kept(seed):
+    """The MiB that we keep on the cards beyond what --fit does, or None if its load fails."""
+    with tempfile.TemporaryDirectory() as folder:
+        architecture = WITH_EXPERTS[seed % len(WITH_EXPERTS)]
+        case, plan = draw_case(seed, folder, architecture, offload=True, plain=True, with_experts=True)
+        ours, theirs = case.run_tightly(plan, longest_prompt=4096), llama_rivals.run_with_fit(case, plan, plan.context)
+        assert ours.ok, f"The plan of seed {seed} failed."
+        more = sum(ours.mib("model")) - sum(theirs.mib("model")) if theirs.ok else None
+        print(seed, case.title, case.cards, *plan.flags, more, file=sys.stderr, flush=True)
+        return more
+
+
+def report_weights_kept(results):
+    more = sorted(each for each in results if each is not None)
+    print(f"--fit ran {len(more)} of {len(results)}. We left more in system RAM in {sum(each < -1 for each in more)}.")
+    print(
+        f"On the cards we kept {more[0]:+.0f} to {more[-1]:+.0f} MiB, and {statistics.median(more):+.0f} in the median."
+    )
+    return more[0] >= -1
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
+    parser.add_argument("--rivals", action="store_true")
+    parser.add_argument("--experts", action="store_true")
     args = parser.parse_args()
     require_rig()
-    with tempfile.TemporaryDirectory() as scratch:
-        published(Path(scratch, "model.json"))
-        sys.exit(random_shapes(range(args.first, args.first + args.count), scratch) > 0)
+    run, report = tight_runs, report_tight_runs
+    if args.rivals:
+        run, report = longest_contexts, report_longest_contexts
+    elif args.experts:
+        run, report = weights_kept, report_weights_kept
+    with ProcessPoolExecutor() as pool:
+        sys.exit(not report(list(pool.map(run, range(args.first, args.first + args.count)))))

@@ -21,6 +21,18 @@ from support.rig.llama_images import prompt_with
 DRIVER_MIB, MOST_DRAWS = 317, 100
 CACHES = ["fp16"] * 5 + ["q8_0"] * 3 + ["q4_0", "q8_0/q4_0", "q5_1", "bf16", "fp16/q8_0", "f8_e4m3", "q4_1/q5_0"]
 CAPABILITIES = ["8.6"] * 4 + ["6.1", "7.0", "7.5", "8.9", "12.0"]
+WITH_EXPERTS = [
+    "llama",
+    "qwen3moe",
+    "gpt-oss",
+    "glm4moe",
+    "qwen3vlmoe",
+    "minimax-m2",
+    "qwen35moe",
+    "qwen3next",
+    "gemma4",
+]
+WITH_EXPERTS += ["laguna", "step35", "llama4", "nemotron_h_moe", "lfm2moe", "deepseek2", "mistral4", "kimi-linear"]
 OVERRIDES = [
     "exps=CPU",
     r"\.ffn_(up|down)_exps\.=CPU",
@@ -79,12 +91,14 @@ def draw_model(draw, architecture):
             return replace(model, context=262144), size
 
 
-def draw_case(seed, folder, architecture=None, *, offload=False, plain=False):
+def draw_case(seed, folder, architecture=None, *, offload=False, plain=False, with_experts=False):
     """A case, and its plan. A `plain` one has no companions, so that llama.cpp's --fit can be set beside it."""
     draw = random.Random(seed)
     architecture = architecture or list(ARCHITECTURES)[seed % len(ARCHITECTURES)]
     for _ in range(MOST_DRAWS):
         model, size = draw_model(draw, architecture)
+        if with_experts and not model.experts:
+            continue
         options = {"chunk": draw.choice([256, 512, 512, 512, 512, 1024, 2048]), "cache": draw.choice(CACHES)}
         if not plain:
             options |= _draw_extras(draw, model, folder)

@@ -13,7 +13,6 @@ from autosplit.loaders.llama_cpp.pool import cublas_workspace
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 
 _SHIFT_COPIES = 2  # of a layer's keys in FP32, because undoing their rotation cannot work in place
-_EMBEDDING_TENSORS = 4  # the rows of text and of a mixed ubatch, and the input of the latter with its copy
 _SAMPLER_ARRAYS = 6  # as long as the vocabulary: MTP's top-k sorts the logits and their indices, with CUB's scratch
 
 
@@ -68,8 +67,10 @@ class CalculatedCosts(GgufCosts):
         """Of the branches of `build_inp_embd`, on a card to which -ot has moved the embeddings."""
         if self.weights.embeddings_card != card.ordinal:
             return 0
-        spec = self.model.spec
-        return _EMBEDDING_TENSORS * 4 * self.tokens * spec.dimensions.hidden * (1 + spec.declared.deepstack_layers)
+        rows, deeper = 4 * self.tokens * self.model.spec.dimensions.hidden, self.model.spec.declared.deepstack_layers
+        wide = rows * (1 + deeper)
+        # The rows of text and of a mixed ubatch, the latter's input and its copy, and the rows again with padding.
+        return 2 * rows + 2 * wide + (2 * wide if deeper else 0)
 
     def _margin(self, graph: CardGraph) -> int:
         """Room for one more hole, as large as the largest activation.

@@ -76,7 +76,7 @@ def check_settings(model: ModelSpec, settings: LlamaCppSettings, release: Releas
         raise OptionError(f"llama.cpp runs at most {_MOST_SEQUENCES} sequences.", "Lower --batch.")
     if ARCHITECTURES.get(model.architecture, Graph()).needs_even_shares and settings.chunk % settings.slots:
         raise OptionError(
-            f"With {model.architecture}, llama.cpp aborts unless its ubatch is a multiple of its {settings.slots} slots.",
+            f"With {model.architecture}, llama.cpp aborts unless its ubatch divides among its {settings.slots} slots.",
             f"Use --chunk {round_up(settings.chunk, settings.slots)}.",
         )
     if settings.cpu_moe and not has_experts(model):

@@ -6,10 +6,11 @@ function(speed_up)
     foreach(target llama llama-common mtmd server-context)
         target_precompile_headers(${target} PRIVATE ${std})
     endforeach()
-    # These fill the attention masks and plan each graph, which is most of the time that a long prompt takes.
-    set_source_files_properties(src/llama-kv-cache.cpp TARGET_DIRECTORY llama
+    # These read the vocabulary, fill the attention masks and plan each graph, which is most of a run's time.
+    set_source_files_properties(src/llama-vocab.cpp src/llama-kv-cache.cpp TARGET_DIRECTORY llama
                                 PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
-    set_source_files_properties(ggml/src/ggml.c ggml/src/ggml-alloc.c ggml/src/ggml-backend.cpp TARGET_DIRECTORY ggml-base
+    set_source_files_properties(ggml/src/ggml.c ggml/src/ggml-alloc.c ggml/src/ggml-backend.cpp ggml/src/gguf.cpp
+                                TARGET_DIRECTORY ggml-base
                                 PROPERTIES COMPILE_OPTIONS "-O2;-fsemantic-interposition")
     # As in a release. One of its assertions fails on views that lie where an earlier graph had a tensor.
     set_source_files_properties(ggml/src/ggml-alloc.c TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_DEFINITIONS NDEBUG)

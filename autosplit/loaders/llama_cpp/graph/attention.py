@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from autosplit.loaders.llama_cpp.caches import rotation_bytes
 from autosplit.loaders.llama_cpp.families import Graph
-from autosplit.loaders.llama_cpp.graph.recording import Recorder, Size, Tensor
+from autosplit.loaders.llama_cpp.graph.recording import Recorder, Size, Tensor, Where
 from autosplit.loaders.llama_cpp.pool import flash_attention_bytes
 from autosplit.profiler.model.layers import Attention, Latent
 from autosplit.profiler.model.spec import ModelSpec
@@ -121,11 +121,14 @@ def _attend(
     keys = Tensor(cached(TYPES[key_type].nbytes(key_width)), home)
     values = Tensor(cached(TYPES[value_type].nbytes(value_width or key_width)), home)
     mask = graph.shared(f"mask of window {window}", cells.times(ubatch.tokens * (2 if ubatch.flash else 4)))
+    # The kernel follows gpt-oss's sinks, if -ot has put them on another card.
+    follows_sinks = "attn_sinks" in graph.modules and graph.home_of("attn_sinks") is not Where.RAM
+    device = graph.home_of("attn_sinks") if follows_sinks else None
     if ubatch.flash:
         # ggml_cuda_flash_attn_ext_get_alloc_size: FP16 copies of the cache lie behind the output.
         to_convert = sum(width for width, kind in ((key_width, key_type), (value_width, value_type)) if kind != "F16")
         pool = Size(flash_attention_bytes(value_dim, output.fixed, ubatch.capability))
-        result = graph.new(output.plus(cached(2 * to_convert)), queries, keys, values, mask, pool=pool)
+        result = graph.new(output.plus(cached(2 * to_convert)), queries, keys, values, mask, pool=pool, device=device)
         return graph.view(result, heads * value_dim)
     if not value_width:
         values = graph.new(cached(TYPES[key_type].nbytes(value_dim)), values)  # transposed
@@ -133,5 +136,5 @@ def _attend(
     score_count = cells.times(ubatch.tokens * heads)
     scores = graph.new(score_count.times(4), keys, queries, pool=cached(4 * key_width).plus(queries.size))
     pool = score_count.times(2).plus(output).plus(cached(4 * value_width))
-    mixed = graph.new(output, values, graph.elementwise(scores, mask), pool=pool)
+    mixed = graph.new(output, values, graph.elementwise(scores, mask, device=device), pool=pool)
     return mixed if isinstance(mixer, Latent) else graph.new(output, mixed)
