@@ -31,7 +31,7 @@ def tight_runs(seed):
         rows = []
         for kind, (case, plan) in plans.items():
             report = case.run_tightly(plan, longest_prompt=LONGEST_PROMPT)
-            found = differences(case, plan, report)
+            found = differences(plan, report, case.options.get("mmproj"))
             print(seed, case.title, *plan.flags, found or "ran", file=sys.stderr, flush=True)
             peaks = [] if found else zip(plan.gpus, report.peaks, strict=True)
             rows.append((kind, not found, [(gpu.peak_bytes - peak) / MIB for gpu, peak in peaks if gpu.contents]))

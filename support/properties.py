@@ -48,7 +48,7 @@ def draw_case(loader, seed, scratch, most_layers=40):
     draw = random.Random(f"{loader} {seed}")
     while True:
         if loader == "llama.cpp":
-            drawn = gguf_draws.draw_model(draw)
+            drawn = draw.choice([gguf_draws.draw_model, gguf_draws.draw_recent_model])(draw)
             title, headers, options = str(drawn), gguf_files.headers_of(drawn), gguf_draws.draw_options(draw, drawn)
         else:
             name, form = map(draw.choice, _MODELS[loader])

@@ -53,7 +53,8 @@ def _plan_title(plan: Plan) -> str:
     tokens = f"{plan.context:,} tokens"
     if plan.batch > 1:
         tokens = f"{plan.batch} x {tokens}"
-    return title(plan.model, plan.format, loader_named(plan.loader).title, tokens, f"{plan.cache.upper()} cache")
+    settings = [tokens, f"{plan.cache.upper()} cache", *(["MTP"] if plan.mtp else [])]
+    return title(plan.model, plan.format, loader_named(plan.loader).title, *settings)
 
 
 def split_words(loader: str, split: str) -> str:
@@ -93,7 +94,7 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
         if "--no_flash_attn" in plan.flags:
             words += [flag for flag in plan.flags if flag in _KERNEL_SWITCHES]
         yield from continued(" ".join(words))
-    if plan.draft_split and plan.fits:
+    if plan.draft_split and plan.fits and loader_named(plan.loader).webui_flags:  # or else it is among the flags
         yield wrap(f"and for the draft, {plan.draft_model}: {plan.draft_split}", "  ", "  ")
     yield ""
     yield from _gpu_table(plan.gpus)

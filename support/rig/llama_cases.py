@@ -134,7 +134,7 @@ def _draw_extras(draw, model, folder):
     return options
 
 
-def differences(case, plan, report):
+def differences(plan, report, mmproj=None):
     """How a load differs from its plan: in where the layers land, or by more than 1 MiB in weights or caches."""
     if not report.ok:
         return ["it failed"]
@@ -145,7 +145,7 @@ def differences(case, plan, report):
         found.append(f"the layers landed on {report.slots}")
     caches = map(sum, zip(report.mib("KV"), report.mib("RS"), strict=True))
     for gpu, weights, cache in zip(plan.gpus, report.mib("model"), caches, strict=True):
-        projector = _projector_bytes(case, plan) if f"CUDA{gpu.index}" == _value_of("-mmdev", plan) else 0
+        projector = _projector_bytes(mmproj, plan) if f"CUDA{gpu.index}" == _value_of("-mmdev", plan) else 0
         for what, ours, real in (
             ("weights", gpu.weights_bytes - projector, weights),
             ("cache", gpu.cache_bytes, cache),
@@ -159,7 +159,7 @@ def _value_of(flag, plan):
     return plan.flags[plan.flags.index(flag) + 1] if flag in plan.flags else None
 
 
-def _projector_bytes(case, plan):
+def _projector_bytes(mmproj, plan):
     """Its weights are not in the log. test_llama_projectors.py judges them by the card's peak."""
-    spec = describe_projector(read_headers(case.options["mmproj"], None, None))
+    spec = describe_projector(read_headers(mmproj, None, None))
     return projector_cost(spec, USUAL_CAPABILITY, flash=True, ubatch=plan.chunk).weights

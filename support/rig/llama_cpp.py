@@ -63,7 +63,7 @@ def environment(cards, home=HOME, **variables):
     library = home / "vgpu" / "libcuda.so.1"
     base = harness.card_environment(cards, **variables)
     path = f"{library.parent}:{base['LD_LIBRARY_PATH']}"
-    base |= {"GGML_CUDA_DISABLE_GRAPHS": "1", "LLAMA_MEDIA_MARKER": MEDIA_MARKER}
+    base |= {"GGML_CUDA_DISABLE_GRAPHS": "1", "GGML_NO_BACKTRACE": "1", "LLAMA_MEDIA_MARKER": MEDIA_MARKER}
     return base | {"LD_PRELOAD": str(library), "LD_LIBRARY_PATH": path}
 
 

@@ -1,6 +1,5 @@
 """Seeded random cases for every loader: a model, settings, and 1 to 8 unequal cards that are partly in use."""
 
-import json
 import random
 import sys
 import tempfile
@@ -47,9 +46,7 @@ class Case:
             {"name": "Virtual GPU", "total_bytes": size * MIB, "free_bytes": (size - 317 - used) * MIB}
             for size, used in zip(self.cards, self.used, strict=True)
         ]
-        file = self.model.parent / "machine.json"
-        file.write_text(json.dumps({"schema_version": 1, "platform": "linux", "gpus": gpus}))
-        return self.options | options | {"gpus": file}
+        return self.options | options | {"gpus": llama_cpp.machine_file(self.model.parent, gpus)}
 
     def with_more_used(self, more):
         return replace(self, used=[used + each for used, each in zip(self.used, more, strict=True)])
@@ -74,7 +71,7 @@ class Case:
         """With the plan's settings, but another split or "auto", and all of the model on the cards."""
         if self.loader == "llama.cpp":
             flags = dict(zip(plan.flags[::2], plan.flags[1::2], strict=True)) | {"-c": context * plan.batch}
-            flags |= {"-ts": split, "--fit": "off"} if split != "auto" else {"-ts": None, "-ngl": None}
+            flags |= {"-ts": split, "--fit": "off"} if split != "auto" else dict.fromkeys(("-ts", "-ngl", "-ot"))
             words = [str(word) for pair in flags.items() if pair[1] for word in pair]
             command = [llama_cpp.SERVER, "-m", self.model, *words]
             report = llama_cpp.serve(command, self.cards, context - 4, other_mib=self.used, only_on_cards=True)

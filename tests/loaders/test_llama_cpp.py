@@ -5,7 +5,8 @@ import json
 import pytest
 
 import autosplit
-from support.checkpoints.gguf_files import snapshot_of
+from support.checkpoints.gguf_files import model_named, snapshot_of, write_gguf
+from support.checkpoints.gguf_projectors import write_projector
 
 CARDS = ["--gpus", "2x3090", "--platform", "linux"]
 
@@ -70,3 +71,89 @@ def test_a_profile_keeps_the_offload(model, cli):
 def test_refusals(changes, options, words, model, cli):
     result = cli("plan", model("llama-3-8b", **changes), *CARDS, *options)
     assert result.status == 2 and words in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "words"),
+    [
+        ("llama-3-8b", ["--mtp"], "has no prediction layers"),
+        ("llama-3-8b", ["--vision"], "Name it with --mmproj"),
+        ("llama-3-8b", ["--override-tensor", "exps"], "has to end in =CPU"),
+        ("llama-3-8b", ["--override-tensor", "exps=CUDA2"], "a card that is not there"),
+        ("llama-3-8b", ["--override-tensor", "(=CPU"], "no regular expression"),
+        ("glm-4.7-flash", ["--cache", "q8_0/q4_0"], "only one type for keys and values"),
+        ("kimi-linear-48b", ["--batch", "3"], "Use --chunk 513"),
+        ("qwen3.5-27b", ["--assume", "llama-cpp=7880"], "qwen35 for build 7880"),
+    ],
+)
+def test_settings_that_a_model_cannot_have(name, options, words, model, cli):
+    result = cli("plan", model(name), *CARDS, *options)
+    assert result.status == 2 and words in result.err
+
+
+@pytest.mark.parametrize(
+    ("typed", "keys", "values"),
+    [("f16", "f16", "f16"), ("Q8_0/q4_0", "q8_0", "q4_0"), ("q8,q4", "q8_0", "q4_0"), ("bf16", "bf16", "bf16")],
+)
+def test_cache_types_as_people_type_them(typed, keys, values, model):
+    flags = " ".join(autosplit.plan(model("llama-3-8b"), gpus="3090", cache=typed).flags)
+    assert f"-ctk {keys} -ctv {values} " in flags
+
+
+def test_pipelining_is_kept_until_the_context_needs_its_memory(model):
+    options = {"gpus": "2x3090", "platform": "linux"}
+    short = autosplit.plan(model("llama-3-70b"), context=4096, **options)
+    longest = autosplit.plan(model("llama-3-70b"), context=short.memory_max_context, **options)
+    assert "-ot" not in short.flags and not short.warnings
+    assert longest.flags[-2:] == ["-ot", "no-pipelining=CPU"] and "prompts may be slower" in longest.warnings[0]
+
+
+@pytest.mark.parametrize(("name", "option"), [("qwen3.5-122b-a10b", "cpu_moe"), ("llama-3-70b", "gpu_layers")])
+def test_auto_offloads_no_more_than_any_whole_number(name, option, model):
+    options = {"gpus": "3090,3060", "platform": "linux", "context": 16384, "ram": "64GB"}
+    plan = autosplit.plan(model(name), **options, **{option: "auto"})
+    with pytest.raises(autosplit.DoesNotFit) as miss:
+        autosplit.plan(model(name), **options)
+    flag = "--" + option.replace("_", "-")
+    count = next(int(remedy.flags[1]) for remedy in miss.value.plan.remedies if flag in remedy.flags)
+    assert 2**32 < plan.host_bytes <= autosplit.plan(model(name), **options, **{option: count}).host_bytes
+
+
+def test_auto_offloads_nothing_that_fits(model):
+    plan = autosplit.plan(model("qwen3-30b-a3b"), gpus="2x3090", context=8192, cpu_moe="auto", ram="64GB")
+    assert plan.cpu_moe == 0 and not {"-ot", "-ncmoe"} & set(plan.flags)
+
+
+def test_auto_is_held_to_the_ram(model, cli):
+    command = ["plan", model("qwen3.5-122b-a10b"), "--gpus", "3090,3060", "--context", "8k", "--cpu-moe", "auto"]
+    miss, tight, roomy = (cli(*command, "--ram", ram, "--json").json for ram in ("32GB", "48GB", "64GB"))
+    assert not miss["fits"] and "System RAM is short" in miss["problem"]
+    assert tight["flags"][-2] == "--cache-ram" and "--ctx-checkpoints" not in tight["flags"]
+    assert roomy["flags"] == tight["flags"][:-2]
+
+
+@pytest.fixture
+def with_projector(tmp_path):
+    write_projector("qwen3.5", tmp_path / "mmproj-F16.gguf", 5120)
+    return write_gguf(model_named("qwen3.5-27b-mtp"), tmp_path / "Qwen3.5-27B-Q4_K_M.gguf")
+
+
+def test_a_projector_that_is_not_planned_is_named(with_projector):
+    without = autosplit.plan(with_projector, gpus="3090,3060", context=8192)
+    assert "(mmproj-F16.gguf) is not planned" in without.warnings[0] and "--mmproj" not in without.flags
+    plan = autosplit.plan(with_projector, gpus="3090,3060", context=8192, vision=True)
+    assert not plan.warnings
+    assert plan.flags[-4:] == ["--mmproj", str(with_projector.with_name("mmproj-F16.gguf")), "-mmdev", "CUDA1"]
+
+
+def test_a_profile_keeps_the_companions(with_projector, cli):
+    options = ["--gpus", "3090,3060", "--json"]
+    saved = cli("plan", with_projector, "--mtp", "--vision", "--save", "p", *options).json
+    assert saved["mtp"] and saved["vision"]
+    assert cli("plan", "--profile", "p", *options).json["flags"] == saved["flags"]
+
+
+@pytest.mark.parametrize(("width", "status"), [(5120, 0), (2048, 2)])
+def test_a_projector_has_to_be_the_models_own(width, status, model, cli, tmp_path):
+    projector = write_projector("qwen3-vl", tmp_path / "mmproj.gguf", width)
+    assert cli("plan", model("qwen3-vl-32b"), *CARDS, "--mmproj", projector).status == status

@@ -1,64 +1,139 @@
-"""The real llama-server, with our flags."""
+"""The real llama-server, with our flags, on cards that have no room to spare."""
 
-import statistics
 import sys
 
 import pytest
 
 import autosplit
+from autosplit.loaders.llama_cpp.families import ARCHITECTURES
 from support.checkpoints.gguf_files import Model, model_named, write_gguf
-from support.rig import llama_cpp
-from support.rig.harness import MIB, commas, machine_options, no_room
-from support.rig.random_cases import Case, run_tightly
+from support.checkpoints.gguf_projectors import write_projector
+from support.rig import llama_cpp, llama_rivals
+from support.rig.harness import MIB, commas, no_room
+from support.rig.llama_cases import Case, differences, draw_case
+from tests.real_loaders.cases import sample
 
 pytestmark = pytest.mark.rig
+FIRST_SEED = 900_000
 CASES = [
-    ("llama-3-8b", [8192], {}),
     ("llama-3-70b", [24576, 24576], {}),
     ("qwen3-32b", [12288, 6144, 8192], {"cache": "q8_0", "chunk": 1024}),
     ("mixtral-8x7b", [8192, 12288, 5120, 7168], {"cache": "q4_0"}),
-    ("qwen3-30b-a3b", [12288, 8192], {}),
-    ("gemma-3-12b", [6144, 4608], {}),
+    ("gemma-4-26b-a4b", [10240, 8192], {"cache": "q8_0/q4_0"}),
+    ("gemma-4-e4b", [2560, 2560], {}),
     ("gpt-oss-20b", [4096, 6144, 4096], {"batch": 2}),
+    ("glm-4.7-flash-mtp", [12288, 8192], {"mtp": True}),
     ("llama-3.2-1b", [2048, 2048], {"flash_attn": False}),
     ("llama-3-8b", [3072, 3584], {"gpu_layers": 30}),
-    ("qwen3-30b-a3b", [4096, 6144], {"cpu_moe": 30}),
-    ("command-r-plus", [24576, 24576, 16384, 12288], {}),
-    ("llama-3-8b", [4096, 12288], {"cache": "q4_0", "batch": 4}),
+    ("qwen3.5-122b-a10b-mtp", [24576, 12288], {"cpu_moe": "auto", "mtp": True, "context": 32768, "ram": "64GB"}),
+    ("llama-3-70b", [24576, 12288], {"gpu_layers": "auto", "context": 16384, "ram": "64GB"}),
+    ("nemotron-3-nano", [16384, 10240], {"batch": 3}),
 ]
 
 
-def assert_as_planned(plan, report):
-    assert report.ok, report.log[-2000:]
-    assert not report.gave_up_pipelining
-    counts = map(int, plan.split.split(","))
-    assert report.slots[-plan.gpu_layers :] == [card for card, count in enumerate(counts) for _ in range(count)]
-    assert set(report.slots[: -plan.gpu_layers]) <= {None}
-    assert report.mib("model") == pytest.approx([gpu.weights_bytes / MIB for gpu in plan.gpus], abs=1)
-    assert report.mib("KV") == pytest.approx([gpu.cache_bytes / MIB for gpu in plan.gpus], abs=1)
+def case_of(model, cards, folder, capability="8.6", **options):
+    file = write_gguf(model_named(model) if isinstance(model, str) else model, folder / "m.gguf", words=True)
+    return Case(str(model), file, options, cards, [capability] * len(cards))
+
+
+def assert_runs(case, plan, **more):
+    report = case.run_tightly(plan, **more)
+    assert not differences(plan, report, case.options.get("mmproj")), report.log[-2000:]
+    return report
 
 
 @pytest.mark.parametrize(("name", "cards", "options"), CASES, ids=str)
-def test_the_longest_plan_runs_with_no_room_to_spare(name, cards, options, tmp_path):
-    model = write_gguf(model_named(name), tmp_path / "m.gguf", words=True)
-    plan = autosplit.plan(model, **machine_options(cards) | options)
-    assert_as_planned(plan, llama_cpp.run_plan(plan, model, cards, other_mib=no_room(plan)))
+def test_the_longest_plan_reads_a_full_prompt(name, cards, options, tmp_path):
+    case = case_of(name, cards, tmp_path, **options)
+    assert_runs(case, autosplit.plan(case.model, **case.machine()))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_architecture_in_a_random_size(architecture, tmp_path):
+    seed = FIRST_SEED + list(ARCHITECTURES).index(architecture)
+    assert_runs(*draw_case(seed, tmp_path, architecture), longest_prompt=2500)
+
+
+@pytest.mark.parametrize("architecture", sample(ARCHITECTURES, *range(0, len(ARCHITECTURES), 4)))
+def test_every_architecture_with_a_part_in_ram(architecture, tmp_path):
+    seed = FIRST_SEED + list(ARCHITECTURES).index(architecture)
+    assert_runs(*draw_case(seed, tmp_path, architecture, offload=True), longest_prompt=2500)
+
+
+@pytest.mark.parametrize("is_full", sample([False, True], 0))
+def test_qwen35_with_mtp_and_the_largest_image_on_a_3090_and_a_3060(is_full, tmp_path):
+    projector = write_projector("qwen3.5", tmp_path / "mmproj-F16.gguf", 5120)
+    case = case_of("qwen3.5-27b-mtp", [24576, 12288], tmp_path, mtp=True, mmproj=projector)
+    plan = autosplit.plan(case.model, **case.machine())
+    assert 200_000 < plan.context == plan.memory_max_context
+    report = assert_runs(case, plan, image=(2048, 2048), longest_prompt=None if is_full else 8192)
+    assert "n_tokens = 4096" in report.log
+
+
+def test_a_draft(tmp_path):
+    draft = write_gguf(model_named("llama-3.2-1b"), tmp_path / "draft.gguf", words=True)
+    case = case_of("llama-3-70b", [24576, 20480], tmp_path, draft=draft, cache="q8_0")
+    assert_runs(case, autosplit.plan(case.model, **case.machine()))
+
+
+@pytest.mark.parametrize(("chunk", "context"), [(512, 8192), (2048, 8192)])
+def test_an_image_with_deeper_features(chunk, context, tmp_path):
+    projector = write_projector("qwen3-vl", tmp_path / "p.gguf", 5120)
+    options = {"mmproj": projector, "chunk": chunk, "context": context, "strategy": "spread"}
+    case = case_of(model_named("qwen3-vl-32b", layers=12), [24576, 24576], tmp_path, **options)
+    assert_runs(case, autosplit.plan(case.model, **case.machine()), image=(2048, 1024), longest_prompt=2500)
 
 
 @pytest.mark.parametrize(
-    ("gpus", "size", "capability", "quant"),
-    [("2xP40", 24576, "6.1", "IQ1_M"), ("2xV100 16GB", 16384, "7.0", "Q4_K_M"), ("2x5070", 12227, "12.0", "F16")],
+    ("model", "split", "override_tensor"),
+    [
+        # A layer's end runs on the card of the next layer with a convolution.
+        ("nemotron-nano-9b", "8,49", None),
+        ("granite-4-h-small", "34,7", None),
+        ("lfm2-24b-a2b", "20,21", None),
+        ("gpt-oss-20b", "11,14", "exps=CPU,.*=CUDA0"),  # attention follows its sinks, and copies the cache
+        ("gemma-3-12b", "25,24", r"^output\.weight=CPU"),  # a tied head has the embeddings' name
+        ("gemma-3-12b", "25,24", "token_embd=CUDA0"),
+        ("llama-3-8b", "0,33", "token_embd=CUDA0"),
+        (Model("glm4", 40, 2048, 8960, 16, 16, 32000, quant="F16"), "20,21", None),  # products in FP32
+    ],
+    ids=str,
 )
-def test_other_cards_and_types_have_other_temporaries(gpus, size, capability, quant, tmp_path):
-    model = write_gguf(model_named("llama-3-8b", quant=quant), tmp_path / "m.gguf", parts=2, words=True)
-    plan = autosplit.plan(model, context=4096, strategy="spread", **machine_options([size] * 2) | {"gpus": gpus})
-    assert_as_planned(plan, llama_cpp.run_plan(plan, model, [size] * 2, other_mib=no_room(plan), capability=capability))
+def test_splits_that_once_failed(model, split, override_tensor, tmp_path):
+    case = case_of(model, [24576, 24576], tmp_path, context=32768, override_tensor=override_tensor)
+    plan = autosplit.check(case.model, split, **case.machine())
+    assert_runs(case, plan, longest_prompt=2500)
 
 
-def test_the_compute_buffers_are_a_close_upper_bound(tmp_path):
-    sizes = [pair for seed in range(900_000, 900_060) for pair in llama_cpp.random_compute_buffers(seed, tmp_path)[1]]
-    assert all(ours >= real - 0.01 for ours, real in sizes)
-    assert statistics.median(ours / real for ours, real in sizes) < 1.2
+def test_pipelining_is_turned_off_where_it_would_abort(tmp_path):
+    """The buffers that llama.cpp reserves fit with it, so it does not retry, but its pool does not."""
+    case = case_of("llama-3-8b", [24576, 24576], tmp_path, context=32768)
+    pipelined = autosplit.check(case.model, "16,17", **case.machine())
+    assert "-ot" not in pipelined.flags
+    peak = assert_runs(case, pipelined, longest_prompt=600).peaks[0]
+    short = (pipelined.gpus[0].available_bytes - peak) // MIB + 4
+    aborted = case.serve([*pipelined.flags, "--fit", "off"], 600, other_mib=[short, 0])
+    assert "CUDA error" in aborted.log and not aborted.gave_up_pipelining
+
+    plan = autosplit.check(case.model, "16,17", reserve=f"{short}MB,0", **case.machine())
+    assert plan.fits and "prompts may be slower" in plan.warnings[0]
+    assert case.serve([*plan.flags, "--fit", "off"], 600, other_mib=[short + no_room(plan)[0], 0]).ok
+
+
+@pytest.mark.parametrize(("name", "cards"), sample([("qwen3-32b", [24576, 12288]), ("gemma-4-31b", [12288, 12288])], 0))
+def test_no_rival_reaches_much_further(name, cards, tmp_path):
+    case = case_of(model_named(name, context=262144), cards, tmp_path)
+    plan = autosplit.plan(case.model, **case.machine())
+    assert not llama_rivals.fit_reaches_further(case, plan)
+    assert plan.context >= 0.97 * llama_rivals.longest_of_any(case, plan)
+
+
+def test_no_more_experts_in_ram_than_fit_leaves(tmp_path):
+    case = case_of("qwen3-30b-a3b", [8192, 6144], tmp_path, cpu_moe="auto", context=16384, ram="64GB")
+    plan = autosplit.plan(case.model, **case.machine())
+    theirs = llama_rivals.run_with_fit(case, plan, plan.context)
+    assert theirs.ok
+    assert sum(assert_runs(case, plan).mib("model")) >= sum(theirs.mib("model"))
 
 
 @pytest.mark.parametrize("flags", ["", "--swa-full -ub 1024 -np 2 -kvu"])
@@ -84,17 +159,3 @@ def test_shifting_a_quantized_cache(tmp_path):
 
     report = llama_cpp.serve([*run, llama_cpp.SERVER, "-m", model, *flags], [10240], whole, with_a_gap)
     assert report.ok and "applying K-shift" in report.log
-
-
-def test_products_in_fp32(tmp_path):
-    model = write_gguf(Model("glm4", 40, 2048, 8960, 16, 16, 32000, quant="F16"), tmp_path / "m.gguf", words=True)
-    case = Case("glm4", model, {"loader": "llama.cpp"}, [4513, 3908, 2549, 3597], [1104, 0, 0, 1109])
-    assert run_tightly(case, autosplit.plan(model, context=9216, **case.machine()))[0]
-
-
-def test_the_partial_sums_of_wide_heads(tmp_path):
-    gemma = Model("gemma", 63, 1536, 6400, 6, 2, 49152, head_dim=256, tied=True, quant="IQ3_XXS")
-    model = write_gguf(gemma, tmp_path / "m.gguf", words=True)
-    cards, used = [1134, 2122, 1155, 1249, 1336, 1410, 1241, 2645], [0, 776, 0, 0, 0, 160, 0, 1407]
-    case = Case("gemma", model, {"loader": "llama.cpp", "chunk": 256, "cache": "q8_0"}, cards, used)
-    assert run_tightly(case, autosplit.plan(model, context=34048, **case.machine()))[0]

@@ -52,6 +52,9 @@ _RECENT_LLAMA_CPP = {
     "kimi": Case(model_named("kimi-linear-48b"), context=4096),
     "short-convolution": Case(model_named("lfm2-2.6b"), context=4096, gpu_layers=20),
     "deepstack": Case(model_named("qwen3-vl-32b", layers=6), context=4096),
+    "embeddings-on-a-card": Case(model_named("qwen3-vl-32b", layers=6), context=4096, override_tensor="embd=CUDA0"),
+    "sinks": Case(model_named("gpt-oss-20b", layers=6), context=4096, override_tensor="sinks=CUDA0"),
+    "early-history": Case(model_named("nemotron-nano-9b"), context=4096),
     "rescaled": Case(model_named("laguna-xs"), context=4096, cache="bf16"),
     "chunked": Case(model_named("llama-4-scout", layers=8), context=32768),
 }

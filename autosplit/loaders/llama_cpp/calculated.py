@@ -68,9 +68,9 @@ class CalculatedCosts(GgufCosts):
         if self.weights.embeddings_card != card.ordinal:
             return 0
         rows, deeper = 4 * self.tokens * self.model.spec.dimensions.hidden, self.model.spec.declared.deepstack_layers
-        wide = rows * (1 + deeper)
+        wide, indices = rows * (1 + deeper), (4 + 4 + 8) * self.tokens
         # The rows of text and of a mixed ubatch, the latter's input and its copy, and the rows again with padding.
-        return 2 * rows + 2 * wide + (2 * wide if deeper else 0)
+        return indices + 2 * rows + 2 * wide + (2 * wide if deeper else 0)
 
     def _margin(self, graph: CardGraph) -> int:
         """Room for one more hole, as large as the largest activation.

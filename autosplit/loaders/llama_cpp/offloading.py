@@ -79,11 +79,11 @@ def prompt_cache(costs: GgufCosts, spare: int) -> PromptCache:
     if (most := size + count * each) <= spare:
         return PromptCache()
     flags: list[str] = []
-    if settings.checkpoints is None and each:  # these get half, since no prompt can be reused without one
-        count = min(count, spare // 2 // each)
+    if settings.checkpoints is None and count * each > spare // 2:  # they get half: no prompt is reused without one
+        count = spare // 2 // each
         flags += ["--ctx-checkpoints", str(count)]
-    if settings.prompt_cache is None:
-        size = min(size, max(0, spare - count * each))
+    if settings.prompt_cache is None and size + count * each > spare:
+        size = max(0, spare - count * each)
         flags += ["--cache-ram", str(size // MIB)]
     facts = f"The server's prompt cache can grow to {format_size(most)}, with {format_size(spare)} of RAM left for it"
     if size + count * each <= spare:
