@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from autosplit.api.result import DoesNotFit, DraftPlan, GpuPlan, Plan
     from autosplit.api.saving import load_profile, save_profile
     from autosplit.api.verification import GpuMeasurement, PeerCopy, Verification, verify
-    from autosplit.common.errors import AutosplitError
+    from autosplit.common.errors import AutosplitError, Unsupported
     from autosplit.profiles.format import Profile
     from autosplit.solver.remedies import Remedy
 
@@ -26,6 +26,7 @@ __all__ = [
     "Plan",
     "Profile",
     "Remedy",
+    "Unsupported",
     "Verification",
     "check",
     "load",
@@ -37,7 +38,7 @@ __all__ = [
 ]
 # A name is imported when it is first used, so that planning waits for nothing else.
 _MODULES = {
-    "common.errors": ("AutosplitError",),
+    "common.errors": ("AutosplitError", "Unsupported"),
     "solver.remedies": ("Remedy",),
     "profiles.format": ("Profile",),
     "api.result": ("DoesNotFit", "DraftPlan", "GpuPlan", "Plan"),

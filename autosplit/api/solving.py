@@ -59,12 +59,13 @@ def confirmed(attempt: Callable[[], Solution]) -> Solution:
 
 
 def _promised(solution: Solution) -> Iterator[Verdict]:
-    """The plan itself, and those behind its longest contexts and its remedies."""
+    """The plan itself, and those behind its longest context and its remedies."""
     request, verdict = solution.request, solution.verdict
     yield verdict
     at_longest = verdict.settings if request.planner.policy.free_offloads else request.settings
-    for context in {solution.max_context, solution.memory_max_context} - {0}:
-        yield request.planner.plan(request.loader.leanest(replace(at_longest, context=context)))
+    is_longest = verdict.fits and solution.max_context == verdict.settings.context
+    if solution.max_context and not is_longest:
+        yield request.planner.plan(request.loader.leanest(replace(at_longest, context=solution.max_context)))
     for remedy in solution.remedies:
         if remedy.flags:
             yield request.planner.plan(with_flags(verdict.settings, remedy.flags))

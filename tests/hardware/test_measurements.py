@@ -29,6 +29,13 @@ def test_it_belongs_to_one_card_driver_and_torch():
     assert planned_mib(replace(MACHINE, driver="590.1")) == planned_mib(replace(MACHINE, live=False)) == 512
 
 
+def test_a_program_without_torch_has_its_own():
+    Measurements(MACHINE).remember_program_overhead(CARDS[0], "llama.cpp", 900 * MIB)
+    Measurements(MACHINE).remember_overhead(CARDS[1], "2.14.1", 1200 * MIB)
+    assert [Measurements(MACHINE).overhead_to_plan(card, None, "llama.cpp") // MIB for card in CARDS] == [964, 512]
+    assert planned_mib(torch=None) == 512
+
+
 def test_peer_results_have_a_direction_and_a_fault_is_not_forgotten():
     for result in ("ok", "corrupt", "ok", "not tested"):
         Measurements(MACHINE).remember_peer(*CARDS, result)

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants, snapshot_download
+from huggingface_hub.utils import filter_repo_objects
 
 from autosplit import AutosplitError
 from autosplit.profiler import read_model
@@ -197,6 +198,18 @@ def test_each_quant_is_listed_with_whether_it_fits(server, quants, cli):
 def test_a_split_quant_in_a_folder(quants, name):
     assert read_model(name).nbytes == read_model(quants / "F32").nbytes
     assert "It has tiny-Q2_K, tiny-Q4_K_M and tiny-F32" in message("some/model:Q6_K")
+
+
+def test_only_the_chosen_quant_is_downloaded(quants, monkeypatch):
+    def download(repo, *, revision, **patterns):
+        names = (file.relative_to(quants).as_posix() for file in quants.rglob("*"))
+        fetched.append((repo, sorted(filter_repo_objects(names, **patterns))))
+        return quants
+
+    fetched = []
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    hub.download(read_model("some/model:F32").headers)
+    assert fetched == [("some/model", [f"F32/tiny-F32-0000{part}-of-00002.gguf" for part in (1, 2)])]
 
 
 def test_offline(server, monkeypatch):

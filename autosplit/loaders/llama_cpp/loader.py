@@ -174,7 +174,7 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         if self._asked:
             return Notes([f"{self._asked.why}, so it asked your llama.cpp for the buffers. Other builds can differ."])
         calculated = f"The buffers are calculated for llama.cpp's {self._release.checked_as}. Others can differ."
-        confirmed = self._confirmation.notes(settings.context) if self._confirmation else Notes()
+        confirmed = self._confirmation.notes() if self._confirmation else Notes()
         return Notes([calculated, *confirmed.assumptions], confirmed.warnings)
 
     def companion_notes(self, role: str, companion: AnyLoader, settings: LlamaCppSettings, *, hosted: bool) -> Notes:

@@ -10,12 +10,12 @@ from autosplit.common.units import format_size
 from autosplit.loaders.contract.cost import Cost
 from autosplit.loaders.contract.layout import Device, Placement, Shard, runs, shards_of
 from autosplit.loaders.contract.loader import Notes
-from autosplit.loaders.llama_cpp.asking.corrections import Corrections
 from autosplit.loaders.llama_cpp.asking.exact import exact_buffers
+from autosplit.loaders.llama_cpp.asking.excess import Excess
 from autosplit.loaders.llama_cpp.asking.failures import NoAnswer, Refusal
 from autosplit.loaders.llama_cpp.asking.questions import Buffers, Questions
 from autosplit.loaders.llama_cpp.calculated import CalculatedCosts
-from autosplit.loaders.llama_cpp.cost import GgufCosts
+from autosplit.loaders.llama_cpp.cost import GgufCosts, with_attention
 from autosplit.loaders.llama_cpp.graph.card import PIPELINE_COPIES
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 
@@ -23,23 +23,25 @@ from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 class ConfirmedCosts(CalculatedCosts):
     """With what the user's build was found to need beyond them."""
 
-    excess: Corrections
+    excess: Sequence[Excess]  # of each card
 
     def cost(self, device: Device, shards: tuple[Shard, ...]) -> Cost | None:
         cost = super().cost(device, shards)
-        if cost is None or not cost.total:
+        if cost is None or not cost.total or device.ordinal is None:
             return cost
-        return cost._replace(persistent=cost.persistent + self.excess.at(device.ordinal, self.cells))
+        excess = self.excess[device.ordinal].at(len(with_attention(shards)), self.cells)
+        return cost._replace(persistent=cost.persistent + excess)
 
     def kind_of(self, device: Device) -> Hashable:
-        return super().kind_of(device), self.excess.at(device.ordinal, self.cells)
+        return device.ordinal if any(self.excess) else super().kind_of(device)
 
 
 class Confirmation:
     def __init__(self, questions: Questions, cards: Sequence[Device], *, is_old: bool) -> None:
-        self.excess = Corrections()
+        self.excess = [Excess() for _ in cards]
+        self._in_plan: list[int] = []  # each card's excess in the plan that was confirmed last
         self._questions, self._cards = questions, cards
-        self._failure, self._is_confirmed = "", False
+        self._failure = ""
         if is_old or not questions.program.fit_params:  # a server is not started just for this
             self._failure = f"{questions.program} has no llama-fit-params with --fit-print."
 
@@ -61,25 +63,26 @@ class Confirmation:
             return False
         if isinstance(answers[0], Refusal):
             self._failure = answers[0].message
-        is_news = False
+            return False
+        is_news, sizes_of_cases = False, []
         for (costs, placement), answer in zip(cases, answers, strict=True):
             if isinstance(answer, Refusal):
                 continue
-            self._is_confirmed = True
-            for card, run, buffers in zip(
-                self._cards, runs(placement, costs.weights.first_on_cards), answer, strict=True
-            ):
-                if (size := _excess(costs, card, run, buffers)) and self.excess.learn(card.ordinal, costs.cells, size):
+            on_cards = runs(placement, costs.weights.first_on_cards)
+            sizes = [_excess(costs, *each) for each in zip(self._cards, on_cards, answer, strict=True)]
+            for excess, run, size in zip(self.excess, on_cards, sizes, strict=True):
+                if excess.learn(len(run), costs.cells, size):
                     is_news = True
+            sizes_of_cases.append(sizes)
+        self._in_plan = sizes_of_cases[0]
         return is_news
 
-    def notes(self, context: int) -> Notes:
+    def notes(self) -> Notes:
         if self._failure:
             return Notes(warnings=[f"The plan is calculated, and your llama.cpp did not confirm it. {self._failure}"])
-        sizes = ((card.ordinal, self.excess.at(card.ordinal, context)) for card in self._cards)
-        if more := [f"{format_size(size)} more on GPU {card}" for card, size in sizes if size]:
+        if more := [f"{format_size(size)} more on GPU {card}" for card, size in enumerate(self._in_plan) if size]:
             return Notes(warnings=[f"Your llama.cpp needs {listed(more)} than calculated. The plan allows for that."])
-        return Notes(["Your llama.cpp confirmed the calculated buffers."] if self._is_confirmed else [])
+        return Notes(["Your llama.cpp confirmed the calculated buffers."] if self._in_plan else [])
 
 
 def _excess(costs: GgufCosts, card: Device, run: range, printed: Buffers) -> int:

@@ -1,4 +1,4 @@
-"""By how much the program's answers have exceeded our own figures."""
+"""By how much the program's answers have exceeded a survey's guesses."""
 
 from __future__ import annotations
 

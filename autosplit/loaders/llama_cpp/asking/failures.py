@@ -36,7 +36,8 @@ def failure_in(log: str, program: str, model: ModelSpec) -> Refusal:
         return Refusal(f"The cards have no room for {program} to start. Close a program that uses them.", True)
     error = _ERROR.search(log)
     said = (error[1] or error[2] if error else log.strip().rpartition("\n")[2]).strip()[:_LONGEST_QUOTE]
-    message = f"{program} gave no figures, and said: {said.rstrip('.')}." if said else f"{program} ended in silence."
+    what = f"gave no figures, and said: {said.rstrip('.')}" if said else "ended without a message"
+    message = f"{program} {what}. See that it can load this model, or update it."
     if model.headers.path is None and model.headers.revision is None:
         message += " A snapshot may lack a setting that it needs, so try the model's file or hub id."
     return Refusal(message)
