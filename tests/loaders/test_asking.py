@@ -104,6 +104,14 @@ def test_the_longest_context_holds_when_it_is_asked_for(novel, llama):
     assert autosplit.plan(novel, llama_cpp=llama(), context=longest, **CARDS).fits
 
 
+def test_the_remedy_for_weights_that_are_too_large_takes_few_questions(llama, tmp_path):
+    model, tool = snapshot_of("llama-3-70b", tmp_path / "m.json", architecture="novel"), llama()
+    with pytest.raises(autosplit.DoesNotFit) as miss:
+        autosplit.plan(model, llama_cpp=tool, context=4096, **CARDS)
+    assert any("--gpu-layers" in remedy.flags for remedy in miss.value.plan.remedies)
+    assert not any("q8_0" in run or "-ub 256" in run for run in runs_of(tool))
+
+
 @pytest.mark.parametrize("given", ["llama.cpp", "llama.cpp/bin", "llama.cpp/bin/llama-server", None])
 def test_ways_to_name_the_program(given, novel, llama, tmp_path, monkeypatch):
     tool, server = llama(), llama("exit 1", "llama-server")

@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 import autosplit
+from autosplit.profiler import read_model
+from autosplit.profiler.sources.snapshot import write_snapshot
 from support.checkpoints.gguf_files import model_named, write_gguf
 from support.rig import llama_cpp
 from support.rig.harness import MIB, card_environment, machine_options, no_room, run_command
@@ -87,6 +89,16 @@ def test_our_own_build_confirms_a_calculated_plan_unchanged(name, cards, options
     calculated, confirmed = autosplit.plan(model, **options), autosplit.plan(model, llama_cpp=PROGRAMS, **options)
     assert (confirmed.basis, confirmed.flags, confirmed.gpus) == ("calculated", calculated.flags, calculated.gpus)
     assert "Your llama.cpp confirmed the calculated buffers." in confirmed.assumptions
+
+
+def test_the_headers_alone_give_the_same_plan(one_card, tmp_path):
+    """As for a hub id. This family has lists of 64-bit numbers, whose type its values do not tell."""
+    model, snapshot = with_words("qwen3.8-flash-next", tmp_path, layers=8), tmp_path / "m.json"
+    options = {"llama_cpp": PROGRAMS, "context": 8192, **machine_options([12288, 8192])}
+    write_snapshot(read_model(model).headers, snapshot)
+    local = autosplit.plan(model, **options)
+    model.unlink()
+    assert autosplit.plan(snapshot, **options).gpus == local.gpus
 
 
 def test_an_architecture_that_the_build_does_not_know(one_card, tmp_path):

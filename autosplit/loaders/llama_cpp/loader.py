@@ -124,6 +124,10 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         ways = [self.offloads(settings, {"gpu_layers"})]
         if support.has_experts(self.model):
             ways.insert(0, self.offloads(settings, {"cpu_moe", "gpu_layers"}))
+        on_cards = self._gguf.weights(settings).of_run(self._on_cards(settings))
+        if self._asked and on_cards > sum(card.total_bytes for card in self.target.cards):
+            # Only offloading can help, and each other variant would take questions.
+            return super().variants(settings)._replace(chunks=[], caches=[], offloads=ways)
         caches = cache_types.smaller_than(settings.cache)
         flash = self._uses_flash(settings)
         return (

@@ -148,6 +148,8 @@ class Questions:
     def _command(self, question: Question, file: Path) -> list[str]:
         if self.program.hangs:
             raise self._timeout()
+        if question.devices > MOST_DEVICES:
+            raise NoAnswer(f"It can be asked about at most {MOST_DEVICES - 1} cards. Plan for fewer.")
         if not self._needs_server(question):
             return [*self.program.fit_params, "-m", str(file), *question.flags, "--fit-print", "on"]
         if not self.program.server:
