@@ -20,6 +20,7 @@ _LISTENING = re.compile(rf"listening on http://{re.escape(LOOPBACK)}:([1-9]\d*)\
 _FREE = re.compile(r"using device CUDA(\d+) .* - (\d+) MiB free")
 _FAILED_BUFFER = re.compile(r"allocating [\d.]+ MiB on device (\d+): cudaMalloc failed.*")
 _FAILED_CALL = re.compile(r"(CUDA error: (?:out of memory|.*allocation failed))\s+.*current device: (\d+)")
+_DROPPED_DRAFT = re.compile(r"failed to initialize speculative decoding.*|speculative decoding not supported.*")
 _ERROR = re.compile(r"^[\d.]+ E (.+)|(GGML_ASSERT.+|\berror\b.+)", re.MULTILINE)
 
 
@@ -65,11 +66,13 @@ class LlamaServer(Server):
         """A draft's load prints them again, so the first count."""
         return {int(card): int(size) * MIB for card, size in reversed(_FREE.findall(log))}
 
-    def shortage_in(self, log: str) -> Failure | None:
+    def fault_in(self, log: str) -> Failure | None:
         if call := _FAILED_CALL.search(log):
             return Failure(call[1], True, int(call[2]))
         if buffer := _FAILED_BUFFER.search(log):
             return Failure(buffer[0].strip(), True, int(buffer[1]))
+        if draft := _DROPPED_DRAFT.search(log):
+            return Failure(draft[0].strip())
         return None
 
     def last_words(self, log: str) -> str:

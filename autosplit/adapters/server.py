@@ -40,8 +40,8 @@ class Server(ABC):
         """The bytes that it found free on each card, with CUDA started and nothing loaded."""
 
     @abstractmethod
-    def shortage_in(self, log: str) -> Failure | None:
-        """Where GPU memory ran out, even if the server found a way to go on."""
+    def fault_in(self, log: str) -> Failure | None:
+        """A lack of GPU memory, or a part of the plan that it left out, even if it found a way to go on."""
 
     @abstractmethod
     def last_words(self, log: str) -> str:

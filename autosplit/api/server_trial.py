@@ -91,7 +91,7 @@ def run_server_trial(server: Server, plan: Plan, announce: Callable[[str], None]
         except RequestFailed as error:
             failure = Failure(str(error))
         log = watch.log
-    if failure := server.shortage_in(log) or failure:
+    if failure := server.fault_in(log) or failure:
         trial |= {"failure": failure.words, "out_of_memory": failure.out_of_memory, "card": failure.card}
     return trial | _memory(plan, server.free_at_start(log), list(watch.readings))
 
@@ -101,7 +101,7 @@ def _load_and_fill(server: Server, watch: _Watch, requests: ThreadPoolExecutor, 
     watch.until(lambda: server.port_in(watch.log))
     port = server.port_in(watch.log) or 0
     watch.until(lambda: server.is_ready(port))
-    if server.shortage_in(watch.log):
+    if server.fault_in(watch.log):
         return
     begin("reading a full prompt")
     prompt = requests.submit(server.fill_context, port)

@@ -47,7 +47,7 @@ def case(name, cards, options, *marks, **changes):
         case("glm-5.3-flash", [16384, 12288], {"context": 8192, "cache": "q8_0"}, layers=8),
         case("deepseek-v4-flash", [8192, 6144], {"context": 4096, **AUTO}, layers=4),
         case("qwen3.8-flash-next", [24576, 24576, 12288], {"context": 32768, **AUTO}, thorough),
-        case("qwen3.8-flash-next", [49152, 32768], {"context": 16384, "batch": 2, "chunk": 1024}, thorough),
+        case("qwen3.8-flash-next", [49152, 32768, 8192], {"context": 16384, "batch": 2, "chunk": 1024}, thorough),
         case("glm-5.3-flash", [81920, 49152, 32768, 32768], {"context": 32768}, thorough),
         case("glm-5.3-flash", [24576, 32768, 12288, 16384], {"context": 16384, **AUTO}, thorough),
         case("deepseek-v4-flash", [98304, 49152, 24576], {"context": 32768}, thorough),
@@ -109,7 +109,6 @@ def test_an_architecture_that_the_build_does_not_know(one_card, tmp_path):
 
 @thorough
 def test_nearly_every_architecture_gets_a_plan(one_card, tmp_path):
-    """It takes `test-llama-archs`, a further target of llama_build/setup.sh."""
     subprocess.run([PROGRAMS / "test-llama-archs", "-o", tmp_path], check=True, capture_output=True)
     files, refusals = sorted(tmp_path.glob("*.gguf")), []
     for file in files:
@@ -142,6 +141,14 @@ def test_verify_fills_every_slot_and_measures_each_card(tmp_path):
         assert gpu["measured_overhead_bytes"] == 300 * MIB
         assert 0 <= gpu["predicted_peak_bytes"] - gpu["measured_peak_bytes"] < 100 * MIB
     assert autosplit.load_profile("daily").verified
+
+
+@pytest.mark.parametrize(("vocabulary", "is_kept"), [(32000, True), (48000, False)])
+def test_verify_notices_whether_the_draft_is_kept(vocabulary, is_kept, tmp_path):
+    model = with_words("llama-3-8b", tmp_path, vocabulary=32000)
+    draft = with_words("llama-3.2-1b", tmp_path, vocabulary=vocabulary)
+    report = verify(watched([8192], tmp_path), model, "--context", "2k", "--draft", draft)
+    assert report["ok"] == is_kept and ("speculative" in (report["error"] or "")) != is_kept
 
 
 def test_a_costly_context_fails_once_and_then_is_planned_for(tmp_path):
