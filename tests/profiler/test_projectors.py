@@ -36,7 +36,7 @@ def described(name, folder, width=2816, **changes):
 )
 def test_the_file_that_llama_cpp_downloads(names, tag, chosen):
     files = ["README.md", *(f"{name}.gguf" for name in names.split())]
-    assert llama_cpp_choice(files, tag) == (chosen and f"{chosen}.gguf")
+    assert llama_cpp_choice(sorted(files), tag) == (chosen and f"{chosen}.gguf")
 
 
 def test_drafts_are_no_quants_but_can_be_named(tmp_path):
@@ -81,7 +81,7 @@ def test_a_hub_models_projector_can_be_read_again(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PROJECTORS)
 def test_every_kind_is_described_and_sized(name, tmp_path):
     spec = described(name, tmp_path)
-    assert spec.output_width == 2816
+    assert spec.has_width(2816) and not spec.has_width(5376)
     assert spec.kinds == tuple(filter(None, (PROJECTORS[name].kind, PROJECTORS[name].audio)))
     cost = projector_cost(spec, (8, 6), flash=True, ubatch=512)
     assert cost.weights >= (tmp_path / "mmproj.gguf").stat().st_size - 2**20

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
+from autosplit.common.units import round_up
 from autosplit.loaders.llama_cpp import cache_types
-from autosplit.loaders.llama_cpp.families import ARCHITECTURES
+from autosplit.loaders.llama_cpp.families import ARCHITECTURES, Graph
+from autosplit.loaders.llama_cpp.pool import FLASH_HEAD_DIMS
 from autosplit.loaders.llama_cpp.releases import Release
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 from autosplit.profiler.model.layers import Attention, Latent, LayerSpec, UnknownFeedForward, UnsizedMixer
@@ -16,7 +18,6 @@ _NOT_ON_CUDA = {"TQ1_0", "TQ2_0"}
 _MOST_SEQUENCES = 256
 _QUANTIZATION_BLOCK = 32  # elements, in every quantized type of cache
 # ggml_cuda_get_best_fattn_kernel. The wider heads need each key head to serve a multiple of so many query heads.
-_FLASH_HEADS = (40, 64, 72, 80, 96, 112, 128, 256)
 _GROUPED_FLASH_HEADS = {(512, 512): 2, (576, 512): 2, (320, 256): 32}
 
 
@@ -48,7 +49,7 @@ def heads_without_flash(model: ModelSpec) -> int | None:
             is_grouped_enough = (
                 least_group is not None and group >= 2 and (least_group == 2 or group % least_group == 0)
             )
-            if not (key_dim == value_dim and key_dim in _FLASH_HEADS) and not is_grouped_enough:
+            if not (key_dim == value_dim and key_dim in FLASH_HEAD_DIMS) and not is_grouped_enough:
                 return key_dim
     return None
 
@@ -73,6 +74,11 @@ def check_settings(model: ModelSpec, settings: LlamaCppSettings, release: Releas
         raise OptionError(problem, "Use --cache fp16.")
     if settings.slots > _MOST_SEQUENCES:
         raise OptionError(f"llama.cpp runs at most {_MOST_SEQUENCES} sequences.", "Lower --batch.")
+    if ARCHITECTURES.get(model.architecture, Graph()).needs_even_shares and settings.chunk % settings.slots:
+        raise OptionError(
+            f"With {model.architecture}, llama.cpp aborts unless its ubatch is a multiple of its {settings.slots} slots.",
+            f"Use --chunk {round_up(settings.chunk, settings.slots)}.",
+        )
     if settings.cpu_moe and not has_experts(model):
         raise OptionError(f"{model.name} has no experts.", "Use --gpu-layers instead of --cpu-moe.")
     if not release.has_lean_graph:
