@@ -20,7 +20,7 @@ _LISTENING = re.compile(rf"listening on http://{re.escape(LOOPBACK)}:([1-9]\d*)\
 _FREE = re.compile(r"using device CUDA(\d+) .* - (\d+) MiB free")
 _FAILED_BUFFER = re.compile(r"allocating [\d.]+ MiB on device (\d+): cudaMalloc failed.*")
 _FAILED_CALL = re.compile(r"(CUDA error: (?:out of memory|.*allocation failed))\s+.*current device: (\d+)")
-_DROPPED_DRAFT = re.compile(r"failed to initialize speculative decoding.*|speculative decoding not supported.*")
+_DROPPED_DRAFT = re.compile(r"failed to initialize speculative decoding.*")
 _ERROR = re.compile(r"^[\d.]+ E (.+)|(GGML_ASSERT.+|\berror\b.+)", re.MULTILINE)
 
 

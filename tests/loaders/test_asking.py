@@ -33,6 +33,10 @@ for layers in $(echo $split | tr , ' '); do
     device=$((device + 1))
 done
 """
+LOSES_ITS_REASON = """
+case "$*" in *--fit-print*) echo "terminate called after throwing";; *) echo "unknown model architecture";; esac
+exit 1
+"""
 HANGS = 'sleep 600 & echo $! >> "$0.pids"; wait'
 
 
@@ -167,6 +171,7 @@ def test_an_old_build_gets_the_old_arithmetic_and_no_question(known, llama):
         ("echo 'CUDA error: out of memory'; exit 1", "Close a program"),
         ("echo 'model.cpp:1: GGML_ASSERT(n_rot > 0) failed'; exit 134", "GGML_ASSERT(n_rot > 0) failed"),
         ("printf '\\377\\376 CUDA0 1'", "gave no figures"),
+        (LOSES_ITS_REASON, "does not know the architecture"),
         ("kill -KILL $$", "ended without a message"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autosplit.profiler.model.spec import ModelSpec
 
-_ERROR = re.compile(r"^[\d.]+ E (.+)|(GGML_ASSERT.+|error.+)", re.MULTILINE)
+_ERROR = re.compile(r"^[\d.]+ E (.+)|(GGML_ASSERT.+|\berror\b.+)", re.MULTILINE)
 _LONGEST_QUOTE = 300
 
 
@@ -20,6 +20,7 @@ class Refusal(NamedTuple):
 
     message: str
     is_out_of_memory: bool = False
+    has_aborted: bool = False  # on an uncaught exception, which can lose the last lines of its log
 
 
 def failure_in(log: str, program: str, model: ModelSpec) -> Refusal:
@@ -40,4 +41,4 @@ def failure_in(log: str, program: str, model: ModelSpec) -> Refusal:
     message = f"{program} {what}. See that it can load this model, or update it."
     if model.headers.path is None and model.headers.revision is None:
         message += " A snapshot may lack a setting that it needs, so try the model's file or hub id."
-    return Refusal(message)
+    return Refusal(message, has_aborted="terminate called" in log or not error)

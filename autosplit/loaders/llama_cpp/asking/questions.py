@@ -27,6 +27,7 @@ _AT_ONCE = 3  # each run opens a CUDA context on every card
 _POLL_SECONDS = 0.01
 _PRINTED_ROW = re.compile(r"^CUDA(\d+) (\d+) (\d+) (\d+)\s*$", re.MULTILINE)
 _TABLE_ROW = re.compile(r"- CUDA(\d+) .*\( *\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)")
+_FIT_PRINT = ("--fit-print", "on")
 _TABLE_END = "- Host "
 # The server prints its table before it allocates, and is stopped there.
 _FOR_SERVER = ("--fit", "on", "-v", "--host", "127.0.0.1", "--port", "0", "--offline")
@@ -110,13 +111,21 @@ class Questions:
         for position, answer in enumerate(answers):
             if isinstance(answer, Refusal) and answer.is_out_of_memory and len(batch) > 1:
                 (answers[position],) = self._put([batch[position]])  # the cards may have room for one run at a time
+        return self._with_the_reason(batch, answers)
+
+    def _with_the_reason(self, batch: Sequence[Question], answers: list[Answer]) -> list[Answer]:
+        """With --fit-print a failed load aborts, often before its reason is written. Without that it ends in order."""
+        for position, answer in enumerate(answers):
+            if isinstance(answer, Refusal) and answer.has_aborted:
+                (answers[position],) = self._put([batch[position]], prints=False)
+                break  # only the first refusal is ever shown
         return answers
 
     def _needs_server(self, question: Question) -> bool:
         """llama-fit-params has no -kvu."""
         return bool(question.settings.sequences) or not self.program.fit_params
 
-    def _put(self, batch: Sequence[Question]) -> list[Answer]:
+    def _put(self, batch: Sequence[Question], *, prints: bool = True) -> list[Answer]:
         with ExitStack() as stack:
             try:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
@@ -131,7 +140,7 @@ class Questions:
                 log, env = folder / f"{position}.log", program.environment(folder)
                 env["GGML_CUDA_DEVICES"] = str(question.devices)  # presents the real cards as so many
                 try:
-                    runs[log] = stack.enter_context(running(self._command(question, file), env, log))
+                    runs[log] = stack.enter_context(running(self._command(question, file, prints), env, log))
                 except OSError as error:
                     raise NoAnswer(f"{self.program} cannot be started: {error.strerror}.") from None
             self._wait(dict(runs))
@@ -145,13 +154,13 @@ class Questions:
         write_stand_in(headers, self._model.dimensions.vocabulary, folder / "stand-in.gguf")
         return folder / "stand-in.gguf"
 
-    def _command(self, question: Question, file: Path) -> list[str]:
+    def _command(self, question: Question, file: Path, prints: bool) -> list[str]:
         if self.program.hangs:
             raise self._timeout()
         if question.devices > MOST_DEVICES:
             raise NoAnswer(f"It can be asked about at most {MOST_DEVICES - 1} cards. Plan for fewer.")
         if not self._needs_server(question):
-            return [*self.program.fit_params, "-m", str(file), *question.flags, "--fit-print", "on"]
+            return [*self.program.fit_params, "-m", str(file), *question.flags, *(_FIT_PRINT if prints else ())]
         if not self.program.server:
             raise NoAnswer(f"Only llama-server can size slots that share a cache, and none is beside {self.program}.")
         return [*self.program.server, "-m", str(file), *question.flags, *_FOR_SERVER]
