@@ -19,7 +19,8 @@ def plan_with_least_offload(planner: Planner, settings: Settings) -> Verdict:
     """`Planner.plan`, where the policy leaves the offload to us. If nothing fits, it is the miss with the most offload.
 
     The loader's steps move whole layers or all their experts, which can leave almost a layer free on every card. So we
-    then go back a step at a time, and make up for it with a part of one layer on each card.
+    then go back a step at a time, and make up for it with a part of one layer on each card. Last, a card that still has
+    room takes parts of other cards' layers.
     """
     offloads = planner.loader.offloads(settings, planner.policy.free_offloads)
     if not offloads or planner.fits(settings):
@@ -33,6 +34,9 @@ def plan_with_least_offload(planner: Planner, settings: Settings) -> Verdict:
             break
         if verdict.fits and planner.ram_bytes(verdict.settings) < planner.ram_bytes(best.settings):
             best = verdict
+    for card in range(len(planner.budgets)):
+        while fuller := _with_part_from_ram(planner, best, card):
+            best = fuller
     return best
 
 
@@ -66,4 +70,17 @@ def _least_part_in_ram(planner: Planner, coarse: Verdict, settings: Settings, ca
     for size in sorted(size for size in by_size if size >= shortfall):
         if planner.main_beside(coarse, by_size[size].settings).holds(card, run):
             return by_size[size].settings
+    return None
+
+
+def _with_part_from_ram(planner: Planner, verdict: Verdict, card: int) -> Verdict | None:
+    """The same placement, with the largest part that the card has room for. Unused cards are left alone."""
+    shown = verdict.shown
+    if not (cost := shown.costs[card]) or not cost.weights:
+        return None
+    for part in planner.loader.parts_from_ram(verdict.settings, card):
+        if part.nbytes <= (shown.headroom[card] or 0):
+            fuller = planner.main_beside(verdict, part.settings).ask_for(shown.placement)
+            if fuller.fits:
+                return fuller._replace(companions=verdict.companions)
     return None

@@ -42,8 +42,8 @@ class Variants(NamedTuple):
     offloads: Sequence[Sequence[Settings]] = ()  # each way of using system RAM, from the least of it to the most
 
 
-class PartInRam(NamedTuple):
-    """Settings that leave a part of one block in system RAM."""
+class MovedPart(NamedTuple):
+    """Settings that move a part of one block between a card and system RAM."""
 
     nbytes: int
     settings: Settings
@@ -145,8 +145,12 @@ class Loader(ABC, Generic[OwnSettings]):
         """The settings with more and more in system RAM, by way of the options that are `free` to change."""
         return ()
 
-    def parts_in_ram(self, settings: OwnSettings, block: int) -> Sequence[PartInRam]:
+    def parts_in_ram(self, settings: OwnSettings, block: int) -> Sequence[MovedPart]:
         """The ways to leave only a part of this block there."""
+        return ()
+
+    def parts_from_ram(self, settings: OwnSettings, card: int) -> Sequence[MovedPart]:
+        """The ways to bring a small part of what `offloads` left there to this card, the largest first."""
         return ()
 
     def in_ram(self, settings: OwnSettings) -> str:

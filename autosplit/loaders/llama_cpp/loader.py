@@ -11,7 +11,7 @@ from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
 from autosplit.loaders.contract.cost import Component, Cost
 from autosplit.loaders.contract.layout import CPU, Block, Device, Placement
-from autosplit.loaders.contract.loader import AnyLoader, CannotPlan, Launch, Loader, Notes, PartInRam, Variants
+from autosplit.loaders.contract.loader import AnyLoader, CannotPlan, Launch, Loader, MovedPart, Notes, Variants
 from autosplit.loaders.contract.settings import Target
 from autosplit.loaders.contract.versions import version_of
 from autosplit.loaders.llama_cpp import INFO, PROGRAM_OPTION, cache_types, launch, offloading, support
@@ -117,8 +117,11 @@ class LlamaCpp(Loader[LlamaCppSettings]):
     def offloads(self, settings: LlamaCppSettings, free: Collection[str]) -> list[LlamaCppSettings]:
         return offloading.offloads(self._gguf, settings, free)
 
-    def parts_in_ram(self, settings: LlamaCppSettings, block: int) -> list[PartInRam]:
+    def parts_in_ram(self, settings: LlamaCppSettings, block: int) -> list[MovedPart]:
         return offloading.parts_in_ram(self._gguf, settings, block) if self._release.has_lean_graph else []
+
+    def parts_from_ram(self, settings: LlamaCppSettings, card: int) -> list[MovedPart]:
+        return offloading.parts_from_ram(self._gguf, settings, card) if self._release.has_lean_graph else []
 
     def variants(self, settings: LlamaCppSettings) -> Variants:
         ways = [self.offloads(settings, {"gpu_layers"})]

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from autosplit.common.text import listed
 from autosplit.common.units import MIB, format_size
-from autosplit.loaders.contract.loader import PartInRam
+from autosplit.loaders.contract.loader import MovedPart
 from autosplit.loaders.llama_cpp.cost import GgufCosts
 from autosplit.loaders.llama_cpp.model import GgufModel
+from autosplit.loaders.llama_cpp.overrides import parse_overrides
 from autosplit.loaders.llama_cpp.settings import USUAL_CHECKPOINTS, USUAL_PROMPT_CACHE, LlamaCppSettings
 from autosplit.loaders.llama_cpp.support import has_experts
 
@@ -30,7 +31,7 @@ def offloads(model: GgufModel, settings: LlamaCppSettings, free: Collection[str]
     return steps
 
 
-def parts_in_ram(model: GgufModel, settings: LlamaCppSettings, index: int) -> list[PartInRam]:
+def parts_in_ram(model: GgufModel, settings: LlamaCppSettings, index: int) -> list[MovedPart]:
     """Every choice among a layer's experts' matrices, or else its MLP's, that are still on a card."""
     weights = model.weights(settings)
     block, moved = weights.blocks[index], dict(weights.moved.get(index, ()))
@@ -40,11 +41,27 @@ def parts_in_ram(model: GgufModel, settings: LlamaCppSettings, index: int) -> li
     matrices = [name for name in matrices if name not in moved]
     parts = []
     for chosen in (each for count in range(len(matrices)) for each in combinations(matrices, count + 1)):
-        # The dots are left as they are. They match only themselves here, and no shell has to be told about them.
-        overrides = [settings.override_tensor, *(f"{block.full_name(name)}=CPU" for name in chosen)]
         size = sum(block.sizes[name] for name in chosen)
-        parts.append(PartInRam(size, replace(settings, override_tensor=",".join(filter(None, overrides)))))
+        parts.append(MovedPart(size, _with_overrides(settings, [f"{block.full_name(name)}=CPU" for name in chosen])))
     return sorted(parts, key=lambda part: part.nbytes)
+
+
+def parts_from_ram(model: GgufModel, settings: LlamaCppSettings, card: int) -> list[MovedPart]:
+    """One matrix of each size that --n-cpu-moe leaves in system RAM, from the last layer that has one."""
+    weights, overrides = model.weights(settings), parse_overrides(settings.override_tensor, model.cards)
+    by_size = {}
+    for block in weights.blocks[weights.first_on_cards : settings.cpu_moe]:
+        for name in filter(_MATRIX.fullmatch, block.sizes):
+            full_name = block.full_name(name)
+            if "_exps" in name and not any(each.pattern.search(full_name) for each in overrides):
+                by_size[block.sizes[name]] = full_name
+    sizes = sorted(by_size, reverse=True)
+    return [MovedPart(size, _with_overrides(settings, [f"{by_size[size]}=CUDA{card}"])) for size in sizes]
+
+
+def _with_overrides(settings: LlamaCppSettings, overrides: list[str]) -> LlamaCppSettings:
+    """The dots in names are left as they are. They match only themselves here, and need no quotes in a shell."""
+    return replace(settings, override_tensor=",".join(filter(None, [settings.override_tensor, *overrides])))
 
 
 def in_ram_in_words(model: GgufModel, settings: LlamaCppSettings) -> str:
@@ -56,12 +73,10 @@ def in_ram_in_words(model: GgufModel, settings: LlamaCppSettings) -> str:
         parts.append(f"the experts of {with_experts} more")
     elif with_experts:
         parts.append(f"the experts of {with_experts} {'layers' if with_experts > 1 else 'layer'}")
-    if (
-        settings.override_tensor
-        and (more := weights.in_ram - model.weights(replace(settings, override_tensor="")).in_ram) > 0
-    ):
+    more = weights.in_ram - model.weights(replace(settings, override_tensor="")).in_ram
+    if more > 0:
         parts.append(f"{format_size(more)} of {'other' if parts else 'its'} weights")
-    return listed(parts)
+    return f"{listed(parts)} less {format_size(-more)}" if parts and more < 0 else listed(parts)
 
 
 class PromptCache(NamedTuple):
