@@ -16,14 +16,22 @@ def first_that_fits(steps: Sequence[Settings], fits: Callable[[Settings], bool])
 
 
 def plan_with_least_offload(planner: Planner, settings: Settings) -> Verdict:
-    """`Planner.plan`, where the policy leaves the offload to us. If nothing fits, it is the miss with the most offload.
+    """`Planner.plan`, where the policy leaves the offload to us. A miss is the one with the most offload."""
+    if planner.fits(settings):
+        return planner.plan(settings)
+    starts = settings, *planner.loader.offload_starts(settings, planner.policy.free_offloads)
+    verdicts = [_least_offload_from(planner, start) for start in starts]
+    fitting = [verdict for verdict in verdicts if verdict.fits]
+    return min(fitting, key=lambda verdict: planner.ram_bytes(verdict.settings), default=verdicts[0])
 
-    The loader's steps move whole layers or all their experts, which can leave almost a layer free on every card. So we
-    then go back a step at a time, and make up for it with a part of one layer on each card. Last, a card that still has
-    room takes parts of other cards' layers.
+
+def _least_offload_from(planner: Planner, settings: Settings) -> Verdict:
+    """The loader's steps move whole layers or all their experts, which can leave almost a layer free on every card.
+
+    So we then go back a step at a time, and make up for it with a part of one layer on each card. Last, a card that
+    still has room takes parts of other cards' layers.
     """
-    offloads = planner.loader.offloads(settings, planner.policy.free_offloads)
-    if not offloads or planner.fits(settings):
+    if not (offloads := planner.loader.offloads(settings, planner.policy.free_offloads)):
         return planner.plan(settings)
     position = first_that_fits(offloads, planner.fits)
     best = coarse = planner.plan(offloads[position])

@@ -157,3 +157,12 @@ def test_a_profile_keeps_the_companions(with_projector, cli):
 def test_a_projector_has_to_be_the_models_own(width, status, model, cli, tmp_path):
     projector = write_projector("qwen3-vl", tmp_path / "mmproj.gguf", width)
     assert cli("plan", model("qwen3-vl-32b"), *CARDS, "--mmproj", projector).status == status
+
+
+def test_auto_keeps_the_first_experts_of_a_hybrid_on_the_card(model):
+    """With -ncmoe alone, the mask lands where the experts are copied to, and GPU 0 needs 582 MiB more."""
+    options = {"gpus": "3090,3060", "platform": "linux", "context": 32768, "ram": "64GB"}
+    plan = autosplit.plan(model("qwen3.5-122b-a10b"), cpu_moe="auto", **options)
+    assert plan.override_tensor.startswith("blk.[0-3].ffn_.*_exps=CUDA0")
+    plain = autosplit.plan(model("qwen3.5-122b-a10b"), cpu_moe=plan.cpu_moe, **options)
+    assert plain.gpus[0].working_bytes - plan.gpus[0].working_bytes > 500 * 2**20

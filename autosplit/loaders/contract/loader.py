@@ -145,6 +145,10 @@ class Loader(ABC, Generic[OwnSettings]):
         """The settings with more and more in system RAM, by way of the options that are `free` to change."""
         return ()
 
+    def offload_starts(self, settings: OwnSettings, free: Collection[str]) -> Sequence[OwnSettings]:
+        """Other settings from which `offloads` may end with less in system RAM."""
+        return ()
+
     def parts_in_ram(self, settings: OwnSettings, block: int) -> Sequence[MovedPart]:
         """The ways to leave only a part of this block there."""
         return ()

@@ -79,7 +79,7 @@ class CalculatedCosts(GgufCosts):
         RAM, and a ubatch of another length packs differently. Where our graph is only close to the real one, the hole
         may be that of weights that are copied in.
         """
-        if self._graphs.is_approximate:
+        if self._graphs.family.is_approximate:
             return max(graph.largest_activation, graph.largest_copy)
         return graph.largest_activation
 

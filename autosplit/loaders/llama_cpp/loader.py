@@ -117,6 +117,10 @@ class LlamaCpp(Loader[LlamaCppSettings]):
     def offloads(self, settings: LlamaCppSettings, free: Collection[str]) -> list[LlamaCppSettings]:
         return offloading.offloads(self._gguf, settings, free)
 
+    def offload_starts(self, settings: LlamaCppSettings, free: Collection[str]) -> list[LlamaCppSettings]:
+        has_replay = self._release.has_lean_graph and self.basis == "calculated"
+        return offloading.with_first_experts_kept(self._gguf, settings) if has_replay and "cpu_moe" in free else []
+
     def parts_in_ram(self, settings: LlamaCppSettings, block: int) -> list[MovedPart]:
         return offloading.parts_in_ram(self._gguf, settings, block) if self._release.has_lean_graph else []
 

@@ -16,8 +16,10 @@ from autosplit.loaders.llama_cpp.model import GgufModel
 from autosplit.loaders.llama_cpp.overrides import parse_overrides
 from autosplit.loaders.llama_cpp.settings import USUAL_CHECKPOINTS, USUAL_PROMPT_CACHE, LlamaCppSettings
 from autosplit.loaders.llama_cpp.support import has_experts
+from autosplit.loaders.llama_cpp.weights import GgufBlock, Weights
 
 _MATRIX = re.compile(r"ffn_(gate|up|gate_up|down)(_exps)?\.weight")
+_LAST_WITH_ONE_DIGIT = 9
 
 
 def offloads(model: GgufModel, settings: LlamaCppSettings, free: Collection[str]) -> list[LlamaCppSettings]:
@@ -29,6 +31,19 @@ def offloads(model: GgufModel, settings: LlamaCppSettings, free: Collection[str]
         last, on_cards = (steps or [settings])[-1], model.block_count - model.weights(settings).first_on_cards
         steps += [replace(last, gpu_layers=count) for count in range(on_cards - 1, 0, -1)]
     return steps
+
+
+def with_first_experts_kept(model: GgufModel, settings: LlamaCppSettings) -> list[LlamaCppSettings]:
+    """For a model with several kinds of layer, settings that keep the experts on GPU 0 until each kind has run.
+
+    A layer's mask is copied to the card when it is first read, and stays. If experts from system RAM have been there by
+    then, it lands in the hole that they left, and the next ones need as much room again.
+    """
+    first_of_kind = {(layer.kind, layer.window): layer.index for layer in reversed(model.spec.trunk)}
+    last_kept = max(first_of_kind.values())
+    if not has_experts(model.spec) or not 0 < last_kept <= _LAST_WITH_ONE_DIGIT:
+        return []
+    return [_with_overrides(settings, [f"blk.[0-{last_kept}].ffn_.*_exps=CUDA0"])]
 
 
 def parts_in_ram(model: GgufModel, settings: LlamaCppSettings, index: int) -> list[MovedPart]:
@@ -67,16 +82,28 @@ def _with_overrides(settings: LlamaCppSettings, overrides: list[str]) -> LlamaCp
 def in_ram_in_words(model: GgufModel, settings: LlamaCppSettings) -> str:
     layers, weights = model.spec.trunk, model.weights(settings)
     whole = min(weights.first_on_cards, len(layers))
-    with_experts = sum(1 for layer in layers[whole : settings.cpu_moe] if "ffn_down_exps" in layer.modules)
+    on_cards = weights.blocks[weights.first_on_cards :]
+    experts = [_experts_in_ram(weights, block) for block in on_cards]
+    with_experts = sum(1 for size in experts if size)
     parts = [f"{whole} of the {len(layers)} layers"] if whole else []
     if with_experts and whole:
         parts.append(f"the experts of {with_experts} more")
     elif with_experts:
         parts.append(f"the experts of {with_experts} {'layers' if with_experts > 1 else 'layer'}")
-    more = weights.in_ram - model.weights(replace(settings, override_tensor="")).in_ram
-    if more > 0:
+    if more := sum(_moved_to_ram(weights, block) for block in on_cards) - sum(experts):
         parts.append(f"{format_size(more)} of {'other' if parts else 'its'} weights")
-    return f"{listed(parts)} less {format_size(-more)}" if parts and more < 0 else listed(parts)
+    return listed(parts)
+
+
+def _moved_to_ram(weights: Weights, block: GgufBlock) -> int:
+    return sum(block.sizes[name] for name, card in weights.moved.get(block.index, ()) if card is None)
+
+
+def _experts_in_ram(weights: Weights, block: GgufBlock) -> int:
+    """The bytes of a layer's experts if all of them are in system RAM, and otherwise 0."""
+    in_ram = {name for name, card in weights.moved.get(block.index, ()) if card is None}
+    names = {name for name in block.sizes if "_exps" in name}
+    return sum(block.sizes[name] for name in names) if names <= in_ram else 0
 
 
 class PromptCache(NamedTuple):

@@ -98,6 +98,7 @@ def _declared(metadata: Metadata) -> Declared:
         normalized_routing=bool(metadata.value("expert_weights_norm")),
         scaled_routing=metadata.value("expert_weights_scale") not in (None, 0, 1),
         expert_groups=metadata.number("expert_group_count"),
+        active_expert_groups=metadata.number("expert_group_used_count"),
     )
 
 

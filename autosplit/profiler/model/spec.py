@@ -45,6 +45,7 @@ class Declared(NamedTuple):
     normalized_routing: bool = False  # GGUF: the weights of the chosen experts are made to sum to 1
     scaled_routing: bool = False  # GGUF: and are then multiplied by a constant
     expert_groups: int = 0  # GGUF: the router first chooses among so many groups of experts
+    active_expert_groups: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autosplit.hardware.generations import TURING
 from autosplit.loaders.llama_cpp.families import Graph
-from autosplit.loaders.llama_cpp.graph.recording import Recorder, Tensor, Where
+from autosplit.loaders.llama_cpp.graph.recording import Recorder, Size, Tensor, Where
 from autosplit.profiler.model.spec import Declared
 from autosplit.profiler.sources.gguf import TYPES
 
@@ -66,8 +66,8 @@ def _route(
     probabilities = scores = graph.elementwise(logits)
     if "exp_probs_b" in graph.modules:
         scores = graph.with_part(probabilities, "exp_probs_b", "bias")
-    if declared.expert_groups > 1:  # the scores outside the best groups are masked
-        scores = graph.new(scores.size, scores, graph.new(scores.size, scores))
+    if declared.expert_groups > 1:
+        scores = _within_best_groups(graph, graph.view(scores), declared)
     chosen = graph.view(graph.new(logits.size, scores))
     weights = graph.new(graph.values(graph.active_experts), probabilities, chosen)
     if family.normalizes_routing or declared.normalized_routing:
@@ -78,6 +78,17 @@ def _route(
     if declared.expert_groups <= 1:
         graph.fuse_since(first, through_next=keeps_longer)
     return chosen, graph.view(weights)
+
+
+def _within_best_groups(graph: Recorder, scores: Tensor, declared: Declared) -> Tensor:
+    """A group counts by its two best experts. The scores of the groups that lose are masked."""
+    groups = declared.expert_groups
+    best_two = graph.new(graph.values(2 * groups), scores, graph.new(scores.size, scores))
+    order = graph.new(graph.values(groups), graph.new(graph.values(groups), best_two))
+    kept = graph.new(graph.values(graph.width(scores) // groups * declared.active_expert_groups), scores, order)
+    masked = graph.new(scores.size, scores)
+    graph.new(Size(), masked, kept, order)  # writes the kept scores into it
+    return graph.view(masked)
 
 
 def _activations(graph: Recorder, normed: Tensor, suffix: str, chosen: Tensor | None = None) -> Tensor:

@@ -30,7 +30,6 @@ class ModelGraphs:
         early = (layer.mixer for layer in model.layers if isinstance(layer.mixer, StateSpace | ShortConvolution))
         self._history_size = max(map(history_elements, early), default=0)
         self._early_reads = _early_reads(model.trunk)
-        self.is_approximate = self.family.is_approximate or model.declared.expert_groups > 1
         self._programs: dict[Hashable, Program] = {}
         self._cards: dict[Hashable, CardGraph] = {}
 
