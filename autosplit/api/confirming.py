@@ -1,4 +1,4 @@
-"""Putting a solution to the loader's own program, where it has one that can be asked."""
+"""A second look at a solution: by the loader, and by the loader's own program, where it has one that can be asked."""
 
 from __future__ import annotations
 
@@ -21,5 +21,11 @@ def costs_changed(planner: Planner, verdicts: Sequence[Verdict]) -> bool:
         if member.loader.can_ask and member.loader.confirm(cases):
             changed = True
     if changed:
+        planner.forget_costs()
+    return changed
+
+
+def costs_changed_on_a_closer_look(planner: Planner, verdict: Verdict) -> bool:
+    if changed := verdict.fits and planner.loader.reexamine(verdict.settings, verdict.shown.placement):
         planner.forget_costs()
     return changed

@@ -10,7 +10,15 @@ from autosplit.api.presenting import present
 from autosplit.api.profile_changes import changes_since
 from autosplit.api.request import Request, read_request
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.api.solving import Solution, confirmed, solution_of, solve, within_ram
+from autosplit.api.solving import (
+    Solution,
+    check_split_suffices,
+    confirmed,
+    judge_profile,
+    solution_of,
+    solve,
+    within_ram,
+)
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.info import SplitKind
@@ -38,7 +46,8 @@ def check(
     request = read_request(model, options)
     cards, syntax, saved = len(request.machine.cards), request.loader.info.split, request.profile
     warnings, device_map, companion_splits = [], None, {}
-    if saved and gpu_split is None:
+    is_saved_split = gpu_split is None
+    if saved and is_saved_split:
         gpu_split = saved.profile.split
         if changes := list(changes_since(saved, request)):
             warnings.append(f"Since the profile was saved, {listed(changes)}.")
@@ -50,7 +59,9 @@ def check(
     split = syntax.parse("" if gpu_split is None else gpu_split, cards)
 
     def judge() -> Solution:
-        if request.planner.policy.free_offloads:
+        if request.planner.policy.free_offloads and saved and is_saved_split:
+            verdict = judge_profile(request, request.asked_settings, saved)
+        elif request.planner.policy.free_offloads:
             verdict = within_ram(request, judge_with_least_offload(request.planner, request.asked_settings, split.text))
         else:
             verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
@@ -63,8 +74,8 @@ def check(
 
 def fitting_plan(request: Request, *, whole_plan: bool = True) -> Plan:
     """Raises DoesNotFit."""
-    if request.planner.policy.free_offloads and not whole_plan:
-        raise AutosplitError("A split alone cannot say what `auto` keeps in system RAM. Take the plan's flags instead.")
+    if not whole_plan:
+        check_split_suffices(request)
     result = present(solve(request, whole_plan=whole_plan))
     if not result.fits:
         raise DoesNotFit(result)

@@ -25,9 +25,11 @@ def present(solution: Solution) -> Plan:
     request, verdict = solution.request, solution.verdict
     loader, info, deployment = request.loader, request.loader.info, request.planner.deployment
     launch, gpus = loader.launch(verdict.settings, verdict.split), gpu_plans(request.planner, verdict)
-    notes = loader.notes(verdict.settings, hosted=request.hosted is not None)
     settings, recipe, draft = launch.settings, _recipe(request, verdict, launch), verdict.companion("draft")
     split = verdict.split if verdict.fits or solution.checked else None
+    # With no split there are no flags, so what the search chose needs no explaining.
+    described = verdict.settings if split else replace(request.settings, context=settings.context)
+    notes = loader.notes(described, hosted=request.hosted is not None)
     peer_fix = info.peer_fix if recipe.peer_fix else PeerFix()
     max_memory = dict(enumerate(f"{number}GiB" for number in verdict.split.split(",")))
     costs = request.planner.costs(verdict.settings)

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from autosplit.api.budgets import policy_from
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request
+from autosplit.common.split_words import AUTO
 from autosplit.common.text import listed
 from autosplit.loaders import loader_named
-from autosplit.options import SETTINGS, Options, flag_of, settings_from, sizes_of, value_of
+from autosplit.options import SETTINGS, Options, flag_of, free_offloads, settings_from, sizes_of, value_of
 
 
 def changes_since(saved: ProfileInUse, request: Request) -> Iterator[str]:
@@ -54,6 +55,7 @@ def _meaning(options: Options, request: Request) -> dict[str, object]:
     policy = policy_from(options, cards_differ=True)
     return {
         **{name: getattr(settings, name) for name in SETTINGS},
+        **dict.fromkeys(free_offloads(options), AUTO),
         "mmproj": os.fspath(options.get("mmproj") or ""),
         "reserve": sizes_of(options, "reserve", cards) or [0] * cards,
         "overhead": sizes_of(options, "overhead", cards),

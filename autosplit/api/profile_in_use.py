@@ -16,6 +16,7 @@ from autosplit.hardware.machine import Card, Machine
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.layout import Placement
 from autosplit.loaders.contract.loader import AnyLoader
+from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.split_text import parse_split
 from autosplit.options import OPTIONS, Options, PathLike
 from autosplit.options.table import SIZES
@@ -77,6 +78,13 @@ class ProfileInUse(NamedTuple):
         blocks = self.profile.blocks or ()
         is_usable = len(blocks) == cards and sum(blocks) == len(loader.blocks)
         return tuple(accumulate(blocks)) if is_usable and loader.info.split.kind is SplitKind.DEVICE_MAP else None
+
+    def with_chosen_offload(self, settings: Settings) -> Settings:
+        """With what `auto` chose when the profile was saved, unless other overrides have been given since."""
+        offload, overrides = self.profile.offload, self.profile.settings.override_tensor or ""
+        return (
+            replace(settings, **offload.model_dump()) if offload and settings.override_tensor == overrides else settings
+        )
 
     def companion_splits(self, cards: int) -> dict[str, str]:
         text = self.profile.draft_split

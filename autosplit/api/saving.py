@@ -12,7 +12,7 @@ from autosplit.common.files import user_path
 from autosplit.loaders import loader_named
 from autosplit.loaders.contract.layout import runs
 from autosplit.loaders.software import find_interpreter
-from autosplit.options import OPTIONS, PathLike, value_of
+from autosplit.options import OPTIONS, PathLike, free_offloads, value_of
 from autosplit.options.table import SIZE, SIZES
 from autosplit.options.values import size_words
 from autosplit.profiler.model.spec import ModelSpec
@@ -40,7 +40,7 @@ def load_profile(profile: PathLike) -> Profile:
 
 
 def profile_of(plan: Plan) -> Profile:
-    from autosplit.profiles.format import Profile, SavedCard, SavedLoader, SavedModel, SavedSettings
+    from autosplit.profiles.format import Profile, SavedCard, SavedLoader, SavedModel, SavedOffload, SavedSettings
 
     if not plan.fits or plan.split is None:
         raise DoesNotFit(plan)
@@ -52,7 +52,13 @@ def profile_of(plan: Plan) -> Profile:
             name=headers.name, source=headers.source, revision=headers.revision, fingerprint=model.fingerprint
         )
 
+    offload = None
+    if free_offloads(origin.options):
+        offload = SavedOffload(
+            gpu_layers=plan.gpu_layers or 0, cpu_moe=plan.cpu_moe or 0, override_tensor=plan.override_tensor or ""
+        )
     return Profile(
+        offload=offload,
         split=plan.split,
         draft_split=plan.draft_split,
         verified=plan.verified,
@@ -76,15 +82,16 @@ def _settings_to_save(plan: Plan) -> dict[str, Any]:
             settings[name] = ",".join(size_words(options[name])) if is_size else value_of(options, name)
     if "cache_tokens" in settings or plan._origin.has_longer_cache:
         settings["cache_tokens"] = plan._origin.recipe.cache_tokens
-    if "gpu_layers" in settings:
+    free = free_offloads(options)
+    if "gpu_layers" in settings and "gpu_layers" not in free:
         settings["gpu_layers"] = plan.gpu_layers
+    if not free:
+        settings["cpu_moe"] = plan.cpu_moe or None
     python, assume = settings.get("python"), settings.get("assume")
     return settings | {
         "context": plan.context,
         "cache": plan.cache,
         "batch": plan.batch,
-        "cpu_moe": plan.cpu_moe or None,
-        "override_tensor": plan.override_tensor,
         "mmproj": _absolute(settings["mmproj"]) if "mmproj" in settings else None,
         "vision": plan.vision or None,
         "peer_fix": "auto" if settings.get("peer_fix") is None else settings["peer_fix"],

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from autosplit.api.confirming import can_ask, costs_changed
+from autosplit.api.confirming import can_ask, costs_changed, costs_changed_on_a_closer_look
 from autosplit.api.profile_changes import changes_since, is_still_verified
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.request import Request
@@ -17,7 +17,7 @@ from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.split_text import parse_split
 from autosplit.options import with_flags
 from autosplit.solver.longest import longest_context, plan_or_enlarge_cache
-from autosplit.solver.offload import plan_with_least_offload
+from autosplit.solver.offload import most_offload_within_ram, plan_with_least_offload
 from autosplit.solver.remedies import CheckedSplit, Remedy, find_remedies, remedies_for_ram
 from autosplit.solver.verdict import Verdict
 
@@ -49,10 +49,12 @@ def solve(request: Request, *, whole_plan: bool = True) -> Solution:
 
 
 def confirmed(attempt: Callable[[], Solution]) -> Solution:
-    """Where a loader's own program can be asked, it is attempted again until that has nothing to add."""
+    """It is attempted again until neither the loader nor its own program has anything to add."""
     for _ in range(_MOST_ROUNDS):
         solution = attempt()
         planner = solution.request.planner
+        if costs_changed_on_a_closer_look(planner, solution.verdict):
+            continue
         if not (can_ask(planner) and costs_changed(planner, list(_promised(solution)))):
             return solution
     raise AutosplitError(f"{planner.loader.info.title} needed more each time it was asked. Try another build of it.")
@@ -62,7 +64,7 @@ def _promised(solution: Solution) -> Iterator[Verdict]:
     """The plan itself, and those behind its longest context and its remedies."""
     request, verdict = solution.request, solution.verdict
     yield verdict
-    at_longest = verdict.settings if request.planner.policy.free_offloads else request.settings
+    at_longest = _with_offload_of(request, verdict)
     is_longest = verdict.fits and solution.max_context == verdict.settings.context
     if solution.max_context and not is_longest:
         yield request.planner.plan(request.loader.leanest(replace(at_longest, context=solution.max_context)))
@@ -96,6 +98,12 @@ def _search(request: Request, settings: Settings, whole_plan: bool) -> Solution:
     )
 
 
+def check_split_suffices(request: Request) -> None:
+    """For a caller that takes only the split."""
+    if request.planner.policy.free_offloads:
+        raise AutosplitError("A split alone cannot say what `auto` keeps in system RAM. Take the plan's flags instead.")
+
+
 def best_verdict(request: Request, settings: Settings, *, whole_plan: bool = True) -> Verdict:
     planner = request.planner
     if planner.policy.free_offloads:
@@ -107,7 +115,8 @@ def within_ram(request: Request, verdict: Verdict) -> Verdict:
     """An offload that the user asks for may be read from disk, with a warning. One that we choose has to fit in RAM."""
     loader = request.loader
     if (
-        loader.in_ram(verdict.settings) == loader.in_ram(request.settings)
+        not request.planner.policy.free_offloads
+        or loader.in_ram(verdict.settings) == loader.in_ram(request.settings)
         or (ram := loader.target.available_ram()) is None
     ):
         return verdict
@@ -117,26 +126,37 @@ def within_ram(request: Request, verdict: Verdict) -> Verdict:
 def judge_profile(request: Request, settings: Settings, saved: ProfileInUse) -> Verdict:
     cards = len(request.machine.cards)
     split = saved.device_map(request.loader, cards) or parse_split(saved.profile.split, cards, shares=True).text
-    return request.planner.judge(settings, split, saved.companion_splits(cards))
+    with_offload = saved.with_chosen_offload(settings) if request.planner.policy.free_offloads else settings
+    return within_ram(request, request.planner.judge(with_offload, split, saved.companion_splits(cards)))
 
 
 def solution_of(request: Request, verdict: Verdict, *, checked: bool = False, of_saved_map: bool = False) -> Solution:
     """Adds the longest context to a verdict and, for a miss, the remedies."""
     remedies, syntax = [], request.loader.info.split
-    if verdict.fits_on_cards and verdict.ram_shortfall:
-        remedies = remedies_for_ram(replace(request.settings, context=verdict.settings.context), verdict)
-    elif not verdict.fits:
+    if not verdict.fits:
         split = None
         if checked and not of_saved_map:
             split = CheckedSplit(verdict.split, syntax.flag, may_be_fixed=syntax.kind is SplitKind.DEVICE_MAP)
-        remedies = find_remedies(request.planner, verdict.settings, split)
+        if verdict.ram_shortfall:
+            asked = replace(request.settings, context=verdict.settings.context)
+            remedies = remedies_for_ram(request.planner, asked, _with_offload_of(request, verdict), verdict, split)
+        else:
+            remedies = find_remedies(request.planner, verdict.settings, split)
     longest = longest_with_offload_of(request, verdict)
     return Solution(request, verdict, remedies, max_context(request, longest), longest, checked, of_saved_map)
 
 
 def longest_with_offload_of(request: Request, verdict: Verdict) -> int:
-    chose_offload = request.planner.policy.free_offloads
-    return longest_context(request.planner, verdict.settings if chose_offload else request.settings)
+    return longest_context(request.planner, _with_offload_of(request, verdict))
+
+
+def _with_offload_of(request: Request, verdict: Verdict) -> Settings:
+    """The request's settings with the offload that we chose, or with the most that system RAM has room for."""
+    if not request.planner.policy.free_offloads:
+        return request.settings
+    if not verdict.ram_shortfall:
+        return verdict.settings
+    return most_offload_within_ram(request.planner, replace(request.settings, context=verdict.settings.context))
 
 
 def max_context(request: Request, longest: int) -> int:

@@ -30,6 +30,9 @@ _PLANNING = (
     "cache",
     "batch",
     "chunk",
+    "mtp",
+    "mmproj",
+    "llama_cpp",
     "reserve",
     "overhead",
 )

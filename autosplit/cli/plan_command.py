@@ -10,7 +10,7 @@ from autosplit.api.planning import miss_without_map
 from autosplit.api.presenting import present
 from autosplit.api.request import read_request
 from autosplit.api.result import DoesNotFit, Plan
-from autosplit.api.solving import solve
+from autosplit.api.solving import check_split_suffices, solve
 from autosplit.cli import reports
 from autosplit.cli.output import note, show, show_json
 from autosplit.common.errors import AutosplitError
@@ -65,6 +65,8 @@ def show_plan(options: Options, model: str | None, save: str | None, only: str |
             from autosplit.cli.quant_list import show_quants
 
             show_quants(several, options, as_json)
+        if only == "split":
+            check_split_suffices(request)
         # A bare split has nowhere to say which context it was made for, so it gets the loader's default.
         result = present(solve(request, whole_plan=only != "split"))
     save_if_it_fits(save, result)

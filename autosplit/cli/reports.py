@@ -76,6 +76,8 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
         yield wrap(f"{verdict} {plan.problem}", "  ", "  ")
     elif judged:
         yield f"  {_split_words(plan)} fits."
+        if loader_named(plan.loader).split.kind is SplitKind.SHARES:  # it may hold only with the other flags
+            yield from ("", *continued(command_line(plan.flags)))
     elif plan.device_map:
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"

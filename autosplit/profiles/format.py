@@ -31,6 +31,14 @@ class SavedLoader(Document):
     release: str | None = None
 
 
+class SavedOffload(Document):
+    """What `auto` chose to leave in system RAM. It goes with the split, and the settings keep the word."""
+
+    gpu_layers: int = Field(ge=0)
+    cpu_moe: int = Field(ge=0)
+    override_tensor: str = ""
+
+
 if TYPE_CHECKING:  # a type checker cannot see the fields that come from the table
 
     class SavedSettings(Document):
@@ -60,6 +68,7 @@ class Profile(Document):
     draft_split: _Split | None = None
     verified: bool = False
     blocks: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # how many each card has, if the plan is a device map
+    offload: SavedOffload | None = None
     model: SavedModel
     draft: SavedModel | None = None
     loader: SavedLoader

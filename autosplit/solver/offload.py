@@ -48,6 +48,12 @@ def _least_offload_from(planner: Planner, settings: Settings) -> Verdict:
     return best
 
 
+def most_offload_within_ram(planner: Planner, settings: Settings) -> Settings:
+    steps = [settings, *planner.loader.offloads(settings, planner.policy.free_offloads)]
+    ram = planner.loader.target.available_ram() or 0
+    return steps[last_true(lambda position: planner.ram_bytes(steps[position]) <= ram, 0, len(steps) - 1)]
+
+
 def judge_with_least_offload(planner: Planner, settings: Settings, split: str) -> Verdict:
     """For a given split. More offload can move its blocks to other cards, so every step is tried in turn."""
     for step in (settings, *planner.loader.offloads(settings, planner.policy.free_offloads)):

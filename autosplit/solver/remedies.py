@@ -58,12 +58,23 @@ def find_remedies(planner: Planner, settings: Settings, checked: CheckedSplit | 
     return remedies or [Remedy("Add a card, or use a smaller model or quantization")]
 
 
-def remedies_for_ram(asked: Settings, verdict: Verdict) -> list[Remedy]:
-    """For an offload that the cards have room for, and system RAM does not."""
-    flags = tuple(changed_flags(asked, verdict.settings))
+def remedies_for_ram(
+    planner: Planner, asked: Settings, within_ram: Settings, verdict: Verdict, checked: CheckedSplit | None
+) -> list[Remedy]:
+    """For an offload that we chose, and that system RAM has no room for. `within_ram` is the most that it holds."""
+    search, remedies = _RemedySearch(planner, within_ram, None), list[Remedy]()
+    if checked is None:  # for a given split, the least offload may be another
+        remedies += [*search.with_smaller_chunks(), *search.without_reserve(), *search.without_other_programs()]
+        remedies += search.with_less_cache()
+    if not verdict.fits_on_cards:
+        return remedies or [Remedy("Add a card and RAM, or use a smaller model or quantization")]
     return [
+        *remedies,
         Remedy(f"Free {format_size(verdict.ram_shortfall)} more of RAM, or use a smaller quantization"),
-        Remedy("Run it all the same, reading weights from disk for every token", flags),
+        Remedy(
+            "Run it all the same, reading weights from disk for every token",
+            tuple(changed_flags(asked, verdict.settings)),
+        ),
     ]
 
 

@@ -115,7 +115,9 @@ def draw_case(seed, folder, architecture=None, *, offload=False, plain=False, wi
         except (autosplit.DoesNotFit, OptionError):  # too large, or settings that this model cannot have
             continue
         is_bound_by_memory = plan.host_bytes > size * MIB / 20 if offload else plan.context < model.context
-        if is_bound_by_memory:
+        # Weights in system RAM are never read, but a cache there takes this machine's memory.
+        cache_in_ram = plan.cache_bytes_per_token * plan.cache_tokens - sum(gpu.cache_bytes for gpu in plan.gpus)
+        if is_bound_by_memory and cache_in_ram < 4096 * MIB:
             return case, plan
     raise RuntimeError(f"Seed {seed} gave no case for {architecture}.")
 
@@ -128,7 +130,7 @@ def _draw_extras(draw, model, folder):
         options |= {"mmproj": write_projector(_PROJECTORS[model.architecture], Path(folder, "p.gguf"), model.hidden)}
     if model.predicting and draw.random() < 0.7:
         return options | {"mtp": True}
-    if draw.random() < 0.12:
+    if draw.random() < 0.12 and not ("mmproj" in options and model.architecture.startswith("qwen")):  # for M-RoPE
         draft = model_named("llama-3.2-1b", layers=draw.randint(4, 12), vocabulary=model.vocabulary, context=262144)
         return options | {"draft": write_gguf(draft, Path(folder, "draft.gguf"), words=True)}
     return options

@@ -140,7 +140,7 @@ def with_projector(tmp_path):
 
 def test_a_projector_that_is_not_planned_is_named(with_projector):
     without = autosplit.plan(with_projector, gpus="3090,3060", context=8192)
-    assert "(mmproj-F16.gguf) is not planned" in without.warnings[0] and "--mmproj" not in without.flags
+    assert "(mmproj-F16.gguf), and is not planned" in without.warnings[0] and "--mmproj" not in without.flags
     plan = autosplit.plan(with_projector, gpus="3090,3060", context=8192, vision=True)
     assert not plan.warnings
     assert plan.flags[-4:] == ["--mmproj", str(with_projector.with_name("mmproj-F16.gguf")), "-mmdev", "CUDA1"]

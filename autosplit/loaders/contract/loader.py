@@ -109,6 +109,10 @@ class Loader(ABC, Generic[OwnSettings]):
         """Puts a plan, and then those that it mentions, to the loader's own program. True if the costs have changed."""
         return False
 
+    def reexamine(self, settings: OwnSettings, placement: Placement) -> bool:
+        """Costs a finished plan more closely than a search can afford to. True if the costs have changed."""
+        return False
+
     def companion_file(self, role: str) -> str | None:
         """Where to read a part of the model that a switch asks for, or None if it lies among the model's weights."""
         return None

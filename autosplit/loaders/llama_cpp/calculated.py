@@ -25,22 +25,23 @@ class CalculatedCosts(GgufCosts):
     def working(self, card: Device, shards: tuple[Shard, ...]) -> Working:
         run = with_attention(shards)
         graph = self.graph(card, run)
-        embedding = self._embedding_bytes(card)
-        if graph.is_empty:
-            return Working(embedding)
-        compute = max(graph.compute_buffer(self.cells), self.shift_buffer(run, _SHIFT_COPIES))
-        # Other models have the same graph for images. Embeddings that are made on another card are copied as they are.
-        if self.model.spec.declared.deepstack_layers and (
-            self.settings.vision or self.weights.embeddings_card is not None
-        ):
-            compute = max(compute, self.graph(card, run, image=True).compute_buffer(self.cells))
-        others = [graph.pool(self.cells), cublas_workspace(card.capability), self.rotation_bytes(run)]
-        margin = self._margin(graph)
-        if self.settings.mtp and run.stop > len(self.model.spec.trunk):
-            mtp = self.graph(card, run, mtp=True)
-            others += self._beside_mtp_graph(card, mtp)
+        compute, margin, others = self._embedding_bytes(card), 0, []
+        if not graph.is_empty:
+            compute += self._compute_buffer(card, run, graph)
+            margin += self._margin(graph)
+            others += [graph.pool(self.cells), cublas_workspace(card.capability), self.rotation_bytes(run)]
+        # GPU 0 has a part in the prediction layers too, if some of their weights are in system RAM.
+        if self.settings.mtp and not (mtp := self.graph(card, run, mtp=True)).is_empty:
             margin += self._margin(mtp)
-        return Working(compute + embedding, margin, others)
+            others += self._beside_mtp_graph(card, mtp, has_layers=run.stop > len(self.model.spec.trunk))
+        return Working(compute, margin, others)
+
+    def packs_worse_within_a_prompt(self, card: Device, run: range) -> bool:
+        """By more than the margin. It takes weights that are copied in, whose holes are large."""
+        graph = self.graph(card, run)
+        if not graph.largest_copy:
+            return False
+        return graph.largest_compute_buffer(self.cells) > graph.compute_buffer(self.cells) + self._margin(graph)
 
     def packing_swing(self, device: Device, run: range) -> int:
         return self.graph(device, run).largest_activation + ROUNDING_SWING
@@ -63,6 +64,16 @@ class CalculatedCosts(GgufCosts):
         )
         return self._graphs.of_card(card.ordinal or 0, run, self.weights, ubatch, mtp=mtp)
 
+    def _compute_buffer(self, card: Device, run: range, graph: CardGraph) -> int:
+        sizes = [graph.compute_buffer(self.cells), self.shift_buffer(run, _SHIFT_COPIES)]
+        if graph.largest_copy and self._graphs.replays_whole_prompts:
+            sizes.append(graph.largest_compute_buffer(self.cells))
+        # Other models have the same graph for images. Embeddings that are made on another card are copied as they are.
+        comes_embedded = self.settings.vision or self.weights.embeddings_card is not None
+        if self.model.spec.declared.deepstack_layers and comes_embedded:
+            sizes.append(self.graph(card, run, image=True).compute_buffer(self.cells))
+        return max(sizes)
+
     def _embedding_bytes(self, card: Device) -> int:
         """Of the branches of `build_inp_embd`, on a card to which -ot has moved the embeddings."""
         if self.weights.embeddings_card != card.ordinal:
@@ -83,11 +94,12 @@ class CalculatedCosts(GgufCosts):
             return max(graph.largest_activation, graph.largest_copy)
         return graph.largest_activation
 
-    def _beside_mtp_graph(self, card: Device, graph: CardGraph) -> list[int]:
+    def _beside_mtp_graph(self, card: Device, graph: CardGraph, *, has_layers: bool) -> list[int]:
         """The prediction layers run in a context of their own, which shares no buffer with the main one."""
         dimensions, settings = self.model.spec.dimensions, self.settings
         logits = 4 * dimensions.vocabulary * settings.slots
         pool = max(graph.pool(self.cells), _SAMPLER_ARRAYS * 4 * dimensions.vocabulary)
         # h_nextn_dev_alloc: the main model's last states for a whole batch
         states = 4 * dimensions.hidden * (max(settings.logical_batch, settings.chunk) + settings.slots)
-        return [graph.compute_buffer(self.cells) + logits, pool, cublas_workspace(card.capability), states]
+        buffers = [graph.compute_buffer(self.cells) + logits, pool, cublas_workspace(card.capability)]
+        return [*buffers, states] if has_layers else buffers

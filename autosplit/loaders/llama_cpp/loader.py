@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
 from autosplit.loaders.contract.cost import Component, Cost
-from autosplit.loaders.contract.layout import CPU, Block, Device, Placement
+from autosplit.loaders.contract.layout import CPU, Block, Device, Placement, runs
 from autosplit.loaders.contract.loader import AnyLoader, CannotPlan, Launch, Loader, MovedPart, Notes, Variants
 from autosplit.loaders.contract.settings import Target
 from autosplit.loaders.contract.versions import version_of
@@ -84,6 +84,15 @@ class LlamaCpp(Loader[LlamaCppSettings]):
             return False
         askable = self._confirmation.askable
         return self._confirmation.confirm([(self.cost_models(askable(each))[0], where) for each, where in cases])
+
+    def reexamine(self, settings: LlamaCppSettings, placement: Placement) -> bool:
+        (costs,) = self.cost_models(settings)
+        if not isinstance(costs, CalculatedCosts) or self._graphs.replays_whole_prompts:
+            return False
+        cards = (Device.of(ordinal, card) for ordinal, card in enumerate(self.target.cards))
+        on_cards = runs(placement, costs.weights.first_on_cards)
+        self._graphs.replays_whole_prompts = any(map(costs.packs_worse_within_a_prompt, cards, on_cards))
+        return self._graphs.replays_whole_prompts
 
     def companion_file(self, role: str) -> str:
         if not self.model.headers.projectors:
@@ -175,7 +184,10 @@ class LlamaCpp(Loader[LlamaCppSettings]):
             names = listed(
                 [each.replace("\\", "/").rpartition("/")[2] for each in projectors], most=_MOST_PROJECTORS_NAMED
             )
-            warnings.append(f"The projector beside the model ({names}) is not planned. For images, add --vision.")
+            warnings.append(
+                f"A projector lies beside the model ({names}), and is not planned. "
+                "If it is the model's own, --vision adds it."
+            )
         if warning := self._prompt_cache(settings).warning:
             warnings.append(warning)
         basis = self._notes_on_basis(settings)
@@ -189,7 +201,18 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         return Notes([calculated, *confirmed.assumptions], confirmed.warnings)
 
     def companion_notes(self, role: str, companion: AnyLoader, settings: LlamaCppSettings, *, hosted: bool) -> Notes:
-        return companion.notes(settings, hosted=hosted)
+        notes = companion.notes(settings, hosted=hosted)
+        if (
+            role == "draft"
+            and settings.vision
+            and companion.model.declared.position_axes < self.model.declared.position_axes
+        ):
+            warning = (
+                f"llama-server will fail every request with an image, because {companion.name} has no image positions "
+                "(M-RoPE). Use a draft of the model's own family, or leave the draft out."
+            )
+            return notes._replace(warnings=[*notes.warnings, warning])
+        return notes
 
     @cached_property
     def _graphs(self) -> ModelGraphs:

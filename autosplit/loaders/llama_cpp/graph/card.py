@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
 from autosplit.common.units import round_up
+from autosplit.loaders.llama_cpp import CELL_STEP
 from autosplit.loaders.llama_cpp.graph.allocator import ALIGNMENT, NO_SPAN, Allocator, Span
 from autosplit.loaders.llama_cpp.graph.scheduling import HISTORY, STATE, Action, Program, Step
 
@@ -23,6 +24,7 @@ class CardGraph:
         self.largest_activation = max((program.largest_activation for program in kinds), default=0)
         self.largest_copy = max((program.largest_copy for program in kinds), default=0)
         self.is_empty = not self.largest_activation
+        self._peaks: list[int] = []  # up to each multiple of CELL_STEP
         self._pipeline_inputs: list[Step] = []
         self._layers = self._joined(programs, pipelined=pipelined)
 
@@ -33,6 +35,13 @@ class CardGraph:
     def compute_buffer(self, cells: int) -> int:
         inputs = sum(round_up(step.size.at(cells), ALIGNMENT) for step in self._pipeline_inputs)
         return PIPELINE_COPIES * inputs + self._replay(cells)
+
+    def largest_compute_buffer(self, cells: int) -> int:
+        """At any point of a prompt. The graph reads only the cells in use, and fewer of them may pack worse."""
+        peaks = self._peaks
+        for count in range((len(peaks) + 1) * CELL_STEP, cells + 1, CELL_STEP):
+            peaks.append(max([*peaks[-1:], self.compute_buffer(count)]))
+        return peaks[cells // CELL_STEP - 1]
 
     def _joined(self, programs: Sequence[Program], *, pipelined: bool) -> list[Steps]:
         """Each layer's steps. A split can span many layers, and the copies for all of them come at its start."""

@@ -30,6 +30,8 @@ class ModelGraphs:
         early = (layer.mixer for layer in model.layers if isinstance(layer.mixer, StateSpace | ShortConvolution))
         self._history_size = max(map(history_elements, early), default=0)
         self._early_reads = _early_reads(model.trunk)
+        # Replaying every point of a prompt is slow, so it waits until one plan has shown that this model needs it.
+        self.replays_whole_prompts = False
         self._programs: dict[Hashable, Program] = {}
         self._cards: dict[Hashable, CardGraph] = {}
 
