@@ -83,6 +83,7 @@ def test_refusals(changes, options, words, model, cli):
         ("llama-3-8b", ["--override-tensor", "(=CPU"], "no regular expression"),
         ("glm-4.7-flash", ["--cache", "q8_0/q4_0"], "only one type for keys and values"),
         ("kimi-linear-48b", ["--batch", "3"], "Use --chunk 513"),
+        ("kimi-linear-48b", ["--cache", "q8_0"], "states values of 72 elements"),
         ("qwen3.5-27b", ["--assume", "llama-cpp=7880"], "qwen35 for build 7880"),
     ],
 )
@@ -166,3 +167,39 @@ def test_auto_keeps_the_first_experts_of_a_hybrid_on_the_card(model):
     assert plan.override_tensor.startswith("blk.[0-3].ffn_.*_exps=CUDA0")
     plain = autosplit.plan(model("qwen3.5-122b-a10b"), cpu_moe=plan.cpu_moe, **options)
     assert plain.gpus[0].working_bytes - plan.gpus[0].working_bytes > 500 * 2**20
+
+
+def test_a_profile_keeps_auto_and_what_it_chose(model, cli):
+    small = ["--gpus", "3060,8GB", "--json"]
+    saved = cli("plan", model("qwen3.5-35b-a3b"), "--cpu-moe", "auto", "--context", "32k", "--save", "p", *small).json
+    assert saved["cpu_moe"] and saved["override_tensor"]
+    for command in ("plan", "check"):
+        again = cli(command, "--profile", "p", *small).json
+        assert again["flags"] == saved["flags"] and not any("Since the profile" in each for each in again["warnings"])
+    assert cli("plan", "--profile", "p", "--context", "128k", *small).json["host_bytes"] > saved["host_bytes"]
+    roomy = cli("plan", "--profile", "p", "--gpus", "2x3090", "--json").json
+    assert (roomy["cpu_moe"], roomy["override_tensor"]) == (0, None)
+    assert not cli("plan", "--profile", "p", "--cpu-moe", "0", *small).json["fits"]
+
+
+@pytest.mark.parametrize(("cards", "ram"), [("3060", "16GB"), ("3090,3060", "8GB"), ("3090,3060", "40GB")])
+def test_remedies_and_the_longest_context_hold_in_the_ram_too(cards, ram, model, cli):
+    command = ["plan", model("glm-4.5-air"), "--gpus", cards, "--cpu-moe", "auto", "--ram", ram, "--json"]
+    miss = cli(*command, "--context", "128k").json
+    assert not miss["fits"] and miss["remedies"]
+    assert bool(miss["max_context"]) == (ram == "40GB")
+    changes = [remedy["flags"] for remedy in miss["remedies"] if remedy["flags"]]
+    for flags in [*changes, *([["--context", miss["max_context"]]] if miss["max_context"] else [])]:
+        assert cli(*command, "--context", "128k", *flags).json["fits"], flags
+
+
+def test_auto_needs_more_than_a_split(model, cli):
+    command = [model("llama-3-70b"), "--gpus", "3090,3060", "--gpu-layers", "auto", "--context", "8k"]
+    assert "Take the plan's flags" in cli("plan", *command, "--print", "split").err
+    assert "-ngl " in cli("check", *command, "--tensor-split", "2,1").out
+
+
+def test_a_draft_without_image_positions(with_projector, model):
+    draft = model("llama-3.2-1b", vocabulary=248320)
+    plan = autosplit.plan(with_projector, gpus="2x3090", context=8192, vision=True, draft=draft)
+    assert any("will fail every request with an image" in warning for warning in plan.warnings)

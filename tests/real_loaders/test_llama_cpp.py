@@ -105,6 +105,23 @@ def test_splits_that_once_failed(model, split, override_tensor, tmp_path):
     assert_runs(case, plan, longest_prompt=2500)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("glm-4.5-air-mtp", {"cpu_moe": "all"}), ("qwen3.5-27b-mtp", {"override_tensor": "ffn_(up|down|gate)=CPU"})],
+)
+def test_mtp_with_its_weights_in_ram_has_a_buffer_on_the_first_card(name, options, tmp_path):
+    case = case_of(name, [12288, 12288], tmp_path, mtp=True, context=16384, strategy="spread", **options)
+    assert_runs(case, autosplit.plan(case.model, **case.machine()), longest_prompt=2500)
+
+
+def test_a_buffer_that_is_largest_in_the_middle_of_a_prompt(tmp_path):
+    gemma = Model("gemma", 31, 4096, 18432, 64, 16, 32000, head_dim=256, tied=True, quant="F16")
+    options = {"cache": "bf16", "chunk": 256, "context": 8192, "gpu_layers": 19}
+    case = case_of(gemma, [24576, 24576], tmp_path, **options)
+    report = assert_runs(case, autosplit.check(case.model, "5,14", **case.machine()))
+    assert "CUDA0 compute buffer size of 392.0" in report.log and report.mib("compute")[0] < 330
+
+
 def test_pipelining_is_turned_off_where_it_would_abort(tmp_path):
     """The buffers that llama.cpp reserves fit with it, so it does not retry, but its pool does not."""
     case = case_of("llama-3-8b", [24576, 24576], tmp_path, context=32768)

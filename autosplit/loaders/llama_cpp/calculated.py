@@ -84,15 +84,23 @@ class CalculatedCosts(GgufCosts):
         return indices + 2 * rows + 2 * wide + (2 * wide if deeper else 0)
 
     def _margin(self, graph: CardGraph) -> int:
-        """Room for one more hole, as large as the largest activation.
+        """Room for one more hole in the compute buffer.
 
-        llama.cpp packs the buffer again whenever the graph changes shape, as after each answer if weights are in system
-        RAM, and a ubatch of another length packs differently. Where our graph is only close to the real one, the hole
-        may be that of weights that are copied in.
+        Where llama.cpp packs it only once, our replay is exact but for the order of the small operations around
+        attention, so the hole is one of their tensors. Otherwise it may be the largest activation, because a ubatch of
+        another length packs differently.
         """
-        if self._graphs.family.is_approximate:
-            return max(graph.largest_activation, graph.largest_copy)
+        if self._is_packed_once and self.flash and not self._graphs.is_approximate:
+            return min(graph.largest_activation, 4 * self.tokens * self._graphs.widest_around_attention)
         return graph.largest_activation
+
+    @property
+    def _is_packed_once(self) -> bool:
+        """It is packed again whenever the graph changes shape, as after each answer if weights are in system RAM."""
+        settings = self.settings
+        is_whole = not (self.weights.first_on_cards or settings.cpu_moe or settings.override_tensor)
+        has_other_graphs = settings.slots > 1 or settings.draft_tokens or settings.vision or settings.context_shift
+        return is_whole and not has_other_graphs
 
     def _beside_mtp_graph(self, card: Device, graph: CardGraph, *, has_layers: bool) -> list[int]:
         """The prediction layers run in a context of their own, which shares no buffer with the main one."""

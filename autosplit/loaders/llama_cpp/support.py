@@ -66,6 +66,8 @@ def cache_problem(model: ModelSpec, cache: str, *, flash: bool) -> str | None:
         return "A quantized cache needs flash attention in llama.cpp, and heads of a multiple of 32."
     if any(isinstance(layer.mixer, Latent) for layer in model.layers) and (keys != values or keys == "F8_E4M3"):
         return "With latent attention llama.cpp takes only one type for keys and values, and not FP8."
+    if (length := model.declared.latent_value_length) % TYPES[values].block:  # Kimi Linear's converter leaves it so
+        return f"llama.cpp refuses a quantized cache for this file, because it states values of {length} elements."
     return None
 
 

@@ -99,6 +99,9 @@ def _declared(metadata: Metadata) -> Declared:
         scaled_routing=metadata.value("expert_weights_scale") not in (None, 0, 1),
         expert_groups=metadata.number("expert_group_count"),
         active_expert_groups=metadata.number("expert_group_used_count"),
+        latent_value_length=metadata.number("attention.value_length")
+        if metadata.number("attention.kv_lora_rank")
+        else 0,
     )
 
 

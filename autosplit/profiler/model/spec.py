@@ -46,6 +46,7 @@ class Declared(NamedTuple):
     scaled_routing: bool = False  # GGUF: and are then multiplied by a constant
     expert_groups: int = 0  # GGUF: the router first chooses among so many groups of experts
     active_expert_groups: int = 0
+    latent_value_length: int = 0  # GGUF: what a model with latent attention states as the size of a value
 
 
 @dataclass(frozen=True)

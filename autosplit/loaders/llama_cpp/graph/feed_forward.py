@@ -30,8 +30,8 @@ def experts_and_shared(graph: Recorder, normed: Tensor, declared: Declared, fami
         graph.fuse_since(first, normed, chosen)
     factors = None
     if family.rescales_activations:
-        largest = graph.new(graph.values(graph.active_experts), graph.new(activations.size, activations))
-        factors = graph.new(largest.size, graph.view(largest))
+        magnitudes = graph.new(activations.size, activations)
+        factors = graph.new(graph.values(graph.active_experts), magnitudes)
         activations = graph.elementwise(activations, factors)
     output = _sum_of_experts(graph, activations, chosen, None if family.weighs_before_experts else weights, factors)
     if "ffn_latent_up" in modules:
@@ -125,10 +125,10 @@ def _sum_of_experts(
     graph: Recorder, activations: Tensor, chosen: Tensor, weights: Tensor | None, factors: Tensor | None = None
 ) -> Tensor:
     each = graph.expert_matmul("ffn_down_exps", activations, chosen)
-    if factors is not None:
-        each = graph.elementwise(each, factors)
     width = graph.width(each) // graph.active_experts
     weighted, scales = _scaled(graph, each, "ffn_down_exps", chosen)
+    if factors is not None:
+        weighted, scales = graph.elementwise(weighted, factors), [*scales, factors]
     first = len(graph.operations)
     if weights is not None:
         weighted = graph.elementwise(weighted, weights)

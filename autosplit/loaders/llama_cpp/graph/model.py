@@ -29,6 +29,9 @@ class ModelGraphs:
         self._model, self.family = model, ARCHITECTURES[model.architecture]
         early = (layer.mixer for layer in model.layers if isinstance(layer.mixer, StateSpace | ShortConvolution))
         self._history_size = max(map(history_elements, early), default=0)
+        self.is_approximate = self.family.is_approximate or any(map(_has_approximate_attention, model.layers))
+        outputs = (layer.modules["attn_output"].inputs for layer in model.layers if "attn_output" in layer.modules)
+        self.widest_around_attention = max([model.dimensions.hidden, *outputs])  # the state, or the queries
         self._early_reads = _early_reads(model.trunk)
         # Replaying every point of a prompt is slow, so it waits until one plan has shown that this model needs it.
         self.replays_whole_prompts = False
@@ -115,6 +118,12 @@ class ModelGraphs:
             graph.history = Tensor(size, place.layer) if place.has_history else None
             graph.early_read = EarlyRead(_last_point(block.layer), size) if place.next_layer else None
         return state, record_layer(graph, state, block.layer, self._model, self.family)
+
+
+def _has_approximate_attention(layer: LayerSpec) -> bool:
+    """Each family takes a fused projection apart in its own way, and a shared cache changes the scheduler's splits."""
+    mixer = layer.mixer
+    return isinstance(mixer, Attention) and ("attn_qkv" in layer.modules or mixer.shares_cache_with is not None)
 
 
 def _is_skipped(name: str, block: GgufBlock) -> bool:
