@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -102,9 +103,17 @@ def serve(command, cards, *prompts, only_on_cards=False, **variables):
                 and all(_complete(address, each(loaded.slot_context) if callable(each) else each) for each in prompts)
             )
         finally:
-            server.terminate()
-            server.wait()
+            _stop(server)
         return Report(ok, log.read_text(errors="replace"), len(cards))
+
+
+def _stop(server):
+    """Its signal handler takes a lock, and so hangs now and then. A second signal makes it exit at once."""
+    for stop in (server.terminate, server.terminate, server.kill):
+        stop()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(timeout=20)
+            return
 
 
 def _complete(address, prompt):

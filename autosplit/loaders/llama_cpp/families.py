@@ -25,14 +25,14 @@ class Graph(NamedTuple):
 _BY_FILE = Graph(normalizes_routing=False)
 _GLM4 = _BY_FILE._replace(fp32_products=("attn_output", "ffn_down", "ffn_down_shexp"))
 _NEMOTRON = _BY_FILE._replace(rope=False, takes_back_states=True, is_approximate=True)
-_LFM2 = Graph(is_approximate=True, sums_in_state=True, takes_back_states=True)
+_LFM2 = Graph(sums_in_state=True, takes_back_states=True)
 _REQUIRED = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_qkv", "attn_output", "ffn_norm", "nextn.eh_proj")
 _QWEN35 = Graph(takes_back_states=True, has_mtp=True)
 
 # Each was checked against the real program. Another may slide, share its cache or keep larger temporaries.
 OLDER_ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral3", "deci", "internlm2"), Graph()),
-    **dict.fromkeys(("granite", "granitemoe", "smollm3"), Graph(is_approximate=True)),
+    **dict.fromkeys(("llama", "mistral3", "deci", "granite", "granitemoe", "internlm2"), Graph()),
+    "smollm3": Graph(is_approximate=True),
     **dict.fromkeys(("exaone", "ernie4_5", "seed_oss", "qwen2", "qwen3", "qwen3moe", "phi3", "olmo2"), Graph()),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "command-r"), Graph()),
     "cohere2": Graph(keys_before_values=True, is_approximate=True),
@@ -46,14 +46,14 @@ ARCHITECTURES = {
     **dict.fromkeys(("qwen35", "qwen35moe"), _QWEN35),
     "qwen3next": Graph(has_mtp=True),
     "gemma4": Graph(keys_before_values=True, normalizes_values=True, experts_beside_mlp=True),
-    "laguna": _BY_FILE._replace(rescales_activations=True, is_approximate=True, keys_before_values=True),
+    "laguna": _BY_FILE._replace(rescales_activations=True, keys_before_values=True),
     "step35": _BY_FILE._replace(has_mtp=True, skips_only=_REQUIRED, is_approximate=True),
-    "llama4": _BY_FILE._replace(keys_before_values=True, weighs_before_experts=True, is_approximate=True),
+    "llama4": _BY_FILE._replace(keys_before_values=True, weighs_before_experts=True),
     "nemotron_h": _NEMOTRON,
     "nemotron_h_moe": _NEMOTRON._replace(has_mtp=True),
-    "granitehybrid": Graph(rope=False, is_approximate=True),
+    "granitehybrid": Graph(rope=False),
     **dict.fromkeys(("lfm2", "lfm2moe"), _LFM2),
     "deepseek2": _BY_FILE._replace(has_mtp=True),
-    "mistral4": _BY_FILE._replace(rescales_activations=True, is_approximate=True),
+    "mistral4": _BY_FILE._replace(rescales_activations=True),
     "kimi-linear": Graph(rope=False, needs_even_shares=True),
 }
