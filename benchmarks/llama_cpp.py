@@ -3,6 +3,7 @@
     .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT             with no headroom
     .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT --rivals    the longest context, beside others' longest
     .venv/bin/python -m benchmarks.llama_cpp FIRST_SEED COUNT --experts   the weights left in system RAM, beside --fit's
+    .venv/bin/python -m benchmarks.llama_cpp 0 10 --published           as --rivals, for real models and cards
 
 The seeds go through the architectures in turn. docs/accuracy.md has the figures.
 """
@@ -12,13 +13,27 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import autosplit
+from support.checkpoints.gguf_files import model_named, write_gguf
 from support.rig import llama_rivals
 from support.rig.harness import MIB, require_rig
-from support.rig.llama_cases import WITH_EXPERTS, differences, draw_case
+from support.rig.llama_cases import WITH_EXPERTS, Case, differences, draw_case
 
 SHORT_CONTEXT, LONGEST_PROMPT = 2048, 32768  # the rig's time grows with the square of a prompt
+PUBLISHED = [  # the model, the cards in GiB, and the cache
+    ("llama-3-70b", [24, 24], "fp16"),
+    ("llama-3-70b", [24, 24], "q8_0"),
+    ("qwen3-32b", [24, 12], "fp16"),
+    ("qwen3-32b", [24, 12], "q8_0"),
+    ("qwen3-30b-a3b", [24, 12], "fp16"),
+    ("qwen3.5-27b", [12, 12], "fp16"),
+    ("qwen3.5-35b-a3b", [16, 8], "fp16"),
+    ("gemma-4-31b", [16, 12], "fp16"),
+    ("gemma-4-26b-a4b", [12, 8], "fp16"),
+    ("glm-4.7-flash", [12, 12], "fp16"),
+]
 
 
 def tight_runs(seed):
@@ -50,10 +65,21 @@ def report_tight_runs(results):
 
 def longest_contexts(seed):
     with tempfile.TemporaryDirectory() as folder:
-        case, plan = draw_case(seed, folder, plain=True)
-        contexts = plan.context, llama_rivals.fit_reaches_further(case, plan), llama_rivals.longest_of_any(case, plan)
-        print(seed, case.title, case.cards, *plan.flags, contexts, file=sys.stderr, flush=True)
-        return contexts
+        return _beside_rivals(seed, *draw_case(seed, folder, plain=True))
+
+
+def longest_contexts_of_published(position):
+    name, sizes, cache = PUBLISHED[position]
+    with tempfile.TemporaryDirectory() as folder:
+        file = write_gguf(model_named(name, context=2**20), Path(folder, "m.gguf"), words=True)
+        case = Case(name, file, {"cache": cache}, [1024 * size for size in sizes], ["8.6"] * len(sizes))
+        return _beside_rivals(position, case, autosplit.plan(file, **case.machine()))
+
+
+def _beside_rivals(number, case, plan):
+    contexts = plan.context, llama_rivals.fit_reaches_further(case, plan), llama_rivals.longest_of_any(case, plan)
+    print(number, case.title, case.cards, *plan.flags, contexts, file=sys.stderr, flush=True)
+    return contexts
 
 
 def report_longest_contexts(results):
@@ -92,11 +118,14 @@ if __name__ == "__main__":
     parser.add_argument("count", type=int)
     parser.add_argument("--rivals", action="store_true")
     parser.add_argument("--experts", action="store_true")
+    parser.add_argument("--published", action="store_true")
     args = parser.parse_args()
     require_rig()
     run, report = tight_runs, report_tight_runs
     if args.rivals:
         run, report = longest_contexts, report_longest_contexts
+    elif args.published:
+        run, report = longest_contexts_of_published, report_longest_contexts
     elif args.experts:
         run, report = weights_kept, report_weights_kept
     with ProcessPoolExecutor() as pool:
