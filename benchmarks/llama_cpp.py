@@ -92,24 +92,24 @@ def report_longest_contexts(results):
 
 
 def weights_kept(seed):
-    """The MiB that we keep on the cards beyond what --fit does, or None if its load fails."""
+    """Whether our plan ran, and the MiB that we keep on the cards beyond what --fit does, or None if its load fails."""
     with tempfile.TemporaryDirectory() as folder:
         architecture = WITH_EXPERTS[seed % len(WITH_EXPERTS)]
         case, plan = draw_case(seed, folder, architecture, offload=True, plain=True, with_experts=True)
         ours, theirs = case.run_tightly(plan, longest_prompt=4096), llama_rivals.run_with_fit(case, plan, plan.context)
-        assert ours.ok, f"The plan of seed {seed} failed."
         more = sum(ours.mib("model")) - sum(theirs.mib("model")) if theirs.ok else None
-        print(seed, case.title, case.cards, *plan.flags, more, file=sys.stderr, flush=True)
-        return more
+        print(seed, case.title, case.cards, *plan.flags, ours.ok, more, file=sys.stderr, flush=True)
+        return ours.ok, more
 
 
 def report_weights_kept(results):
-    more = sorted(each for each in results if each is not None)
+    ran, more = sum(1 for ok, _ in results if ok), sorted(each for _, each in results if each is not None)
+    print(f"Ours ran {ran} of {len(results)}.")
     print(f"--fit ran {len(more)} of {len(results)}. We left more in system RAM in {sum(each < -1 for each in more)}.")
     print(
         f"On the cards we kept {more[0]:+.0f} to {more[-1]:+.0f} MiB, and {statistics.median(more):+.0f} in the median."
     )
-    return more[0] >= -1
+    return ran == len(results) and more[0] >= -1
 
 
 if __name__ == "__main__":

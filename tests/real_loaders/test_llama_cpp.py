@@ -122,6 +122,12 @@ def test_a_buffer_that_is_largest_in_the_middle_of_a_prompt(tmp_path):
     assert "CUDA0 compute buffer size of 392.0" in report.log and report.mib("compute")[0] < 330
 
 
+def test_an_approximate_graph_may_need_room_for_a_second_matrix(tmp_path):
+    """This Step 3.5 has a fused projection, and its buffer on GPU 0 grows from 712 to 1,106 MiB at the first prompt."""
+    case, plan = draw_case(690006, tmp_path, "step35", offload=True, plain=True, with_experts=True)
+    assert_runs(case, plan, longest_prompt=4096)
+
+
 def test_pipelining_is_turned_off_where_it_would_abort(tmp_path):
     """The buffers that llama.cpp reserves fit with it, so it does not retry, but its pool does not."""
     case = case_of("llama-3-8b", [24576, 24576], tmp_path, context=32768)

@@ -88,9 +88,12 @@ class CalculatedCosts(GgufCosts):
 
         Where llama.cpp packs it only once, our replay is exact but for the order of the small operations around
         attention, so the hole is one of their tensors. Otherwise it may be the largest activation, because a ubatch of
-        another length packs differently.
+        another length packs differently. Where our graph is only close to the real one, it may even be that of weights
+        that are copied in.
         """
-        if self._is_packed_once and self.flash and not self._graphs.is_approximate:
+        if self._graphs.is_approximate:
+            return max(graph.largest_activation, graph.largest_copy)
+        if self._is_packed_once and self.flash:
             return min(graph.largest_activation, 4 * self.tokens * self._graphs.widest_around_attention)
         return graph.largest_activation
 
