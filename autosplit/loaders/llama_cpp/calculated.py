@@ -100,8 +100,8 @@ class CalculatedCosts(GgufCosts):
     @property
     def _is_packed_once(self) -> bool:
         """It is packed again whenever the graph changes shape, as after each answer if weights are in system RAM."""
-        settings = self.settings
-        is_whole = not (self.weights.first_on_cards or settings.cpu_moe or settings.override_tensor)
+        settings, weights = self.settings, self.weights
+        is_whole = not (weights.first_on_cards or weights.moved or weights.named_cards)
         has_other_graphs = settings.slots > 1 or settings.draft_tokens or settings.vision or settings.context_shift
         return is_whole and not has_other_graphs
 
