@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +11,9 @@ from support.checkpoints import add_tokenizer, write_folder, write_snapshot_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 OUTSIDE_INFLUENCES = (
     "CUDA_VISIBLE_DEVICES",

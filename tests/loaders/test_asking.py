@@ -1,6 +1,5 @@
 """Asking a llama.cpp: a script that answers or fails like one. tests/real_loaders/test_asking.py has the real one."""
 
-import functools
 import json
 import os
 import signal
@@ -248,9 +247,7 @@ def test_an_interrupted_command_ends_the_program(name, novel, llama):
     tool, number = llama(HANGS), getattr(signal, name)
     command = [sys.executable, "-m", "autosplit", "plan", novel, *FLAGS, "--llama-cpp", tool]
     pids = tool.with_name(f"{tool.name}.pids")
-    # A shell's background jobs ignore SIGINT, and their children inherit that.
-    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=heed) as child:
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
         while child.poll() is None and not (pids.exists() and len(pids.read_text().split()) == 3):
             time.sleep(0.02)
         child.send_signal(number)
