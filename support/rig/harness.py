@@ -89,6 +89,14 @@ def run_command(environment, *args):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
+def run_verify(environment, *args):
+    """The report of `autosplit verify`, whose exit status has to agree with it."""
+    done = run_command(environment, "verify", *args, "--json")
+    report = json.loads(done.stdout)
+    assert done.returncode == (0 if report["ok"] else 1)
+    return report
+
+
 def program_environment(cards, libraries=None, **variables):
     """Virtual cards, PyTorch and the stand-ins for any program in the rig's Python, and for its children.
 

@@ -15,7 +15,7 @@ from autosplit.profiler import read_model
 from autosplit.profiler.sources.snapshot import write_snapshot
 from support.checkpoints.gguf_files import model_named, write_gguf
 from support.rig import llama_cpp
-from support.rig.harness import MIB, card_environment, machine_options, no_room, run_command
+from support.rig.harness import MIB, card_environment, machine_options, no_room, run_command, run_verify
 
 pytestmark = pytest.mark.rig
 thorough = pytest.mark.thorough
@@ -126,10 +126,7 @@ def watched(cards, tmp_path, **variables):
 
 
 def verify(environment, *args):
-    done = run_command(environment, "verify", *args, "--llama-cpp", PROGRAMS, "--json")
-    report = json.loads(done.stdout)
-    assert done.returncode == (0 if report["ok"] else 1)
-    return report
+    return run_verify(environment, *args, "--llama-cpp", PROGRAMS)
 
 
 def test_verify_fills_every_slot_and_measures_each_card(tmp_path):

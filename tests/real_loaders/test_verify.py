@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.checkpoints import GUANACO, write_folder
-from support.rig.harness import MIB, PYTHON, program_environment, run_command
+from support.rig.harness import MIB, PYTHON, program_environment, run_command, run_verify
 from tests.real_loaders.cases import sample
 
 pytestmark = pytest.mark.rig
@@ -14,10 +14,7 @@ TWO_3090S = [24576, 24576]
 
 
 def verify(environment, *args):
-    done = run_command(environment, "verify", *args, "--python", PYTHON, "--json")
-    report = json.loads(done.stdout)
-    assert done.returncode == (0 if report["ok"] else 1)
-    return report
+    return run_verify(environment, *args, "--python", PYTHON)
 
 
 def test_a_costly_context_fails_once_and_then_is_planned_for(folder):

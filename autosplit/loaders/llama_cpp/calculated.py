@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from autosplit.loaders.contract.layout import Device, Shard
 from autosplit.loaders.llama_cpp.cache_types import ggml_types
-from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, GgufCosts, Working, with_attention
+from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, SHIFT_COPIES, GgufCosts, Working, with_attention
 from autosplit.loaders.llama_cpp.graph.card import CardGraph
 from autosplit.loaders.llama_cpp.graph.model import ModelGraphs
 from autosplit.loaders.llama_cpp.graph.recording import Ubatch
@@ -12,7 +12,6 @@ from autosplit.loaders.llama_cpp.model import GgufModel
 from autosplit.loaders.llama_cpp.pool import cublas_workspace
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 
-_SHIFT_COPIES = 2  # of a layer's keys in FP32, because undoing their rotation cannot work in place
 _SAMPLER_ARRAYS = 6  # as long as the vocabulary: MTP's top-k sorts the logits and their indices, with CUB's scratch
 
 
@@ -65,7 +64,7 @@ class CalculatedCosts(GgufCosts):
         return self._graphs.of_card(card.ordinal or 0, run, self.weights, ubatch, mtp=mtp)
 
     def _compute_buffer(self, card: Device, run: range, graph: CardGraph) -> int:
-        sizes = [graph.compute_buffer(self.cells), self.shift_buffer(run, _SHIFT_COPIES)]
+        sizes = [graph.compute_buffer(self.cells), self.shift_buffer(run, SHIFT_COPIES)]
         if graph.largest_copy and self._graphs.replays_whole_prompts:
             sizes.append(graph.largest_compute_buffer(self.cells))
         # Other models have the same graph for images. Embeddings that are made on another card are copied as they are.

@@ -18,6 +18,7 @@ from autosplit.memory.allocator import GRANULE
 
 _MOST_CELLS = 2**31  # over all streams, since it counts them in an int32
 ROUNDING_SWING = 4 * GRANULE  # four allocations depend on the context: two caches, the compute buffer and the pool
+SHIFT_COPIES = 2  # of a layer's keys in FP32 in today's builds, where undoing their rotation cannot work in place
 _SHIFT_INPUTS = 8  # values for each cell: up to four copies of its distance, on either side of the keys
 
 

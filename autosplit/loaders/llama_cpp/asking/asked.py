@@ -20,7 +20,7 @@ from autosplit.loaders.llama_cpp.asking.exact import exact_buffers
 from autosplit.loaders.llama_cpp.asking.failures import NoAnswer, Refusal
 from autosplit.loaders.llama_cpp.asking.questions import Buffers, Questions
 from autosplit.loaders.llama_cpp.asking.survey import Mode, Survey, take_survey
-from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, GgufCosts, Working, with_attention
+from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, SHIFT_COPIES, GgufCosts, Working, with_attention
 from autosplit.loaders.llama_cpp.model import GgufModel
 from autosplit.loaders.llama_cpp.pool import cublas_workspace
 from autosplit.loaders.llama_cpp.releases import Release
@@ -30,7 +30,6 @@ from autosplit.memory.allocator import GRANULE
 
 _PRINTED_ROUNDING = 5 * MIB  # of a card's three figures, and the head's two
 _CACHE_BUFFERS = 6  # the most that the program adds up in its one figure. The driver rounds each
-_SHIFT_COPIES = 2  # of a layer's keys in FP32
 _IMPOSSIBLE = 2**50  # the cost of settings that the program refuses, so that no remedy offers them
 
 
@@ -139,7 +138,7 @@ class AskedCosts(GgufCosts):
         if card.ordinal == 0:
             margin = max(margin, self._largest_copy)
         others = [pool, cublas_workspace(card.capability), self.rotation_bytes(run)]
-        return Working(self.shift_buffer(run, _SHIFT_COPIES), margin, others)
+        return Working(self.shift_buffer(run, SHIFT_COPIES), margin, others)
 
     def guess(self, card: int, run: range) -> Buffers:
         survey = self._asked.survey(self._surveyed, self._mode, self.flash)

@@ -20,10 +20,9 @@ class Corrections:
         sizes = (size * context // at if at > _LONG_CONTEXT else size for at, size in self._found.get(key, ()))
         return max(sizes, default=0)
 
-    def learn(self, key: Hashable, context: int, difference: int) -> bool:
-        """Whether it is news. Each rise overshoots twice as far as the last, or a search could creep for long."""
+    def learn(self, key: Hashable, context: int, difference: int) -> None:
+        """Each rise overshoots twice as far as the last, or a search could creep for long."""
         if key in self._found and difference <= self.at(key, context):
-            return False
+            return
         found = self._found.setdefault(key, [])
         found.append((context, difference + (MIB << len(found))))
-        return True
