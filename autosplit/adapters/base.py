@@ -71,18 +71,30 @@ class Adapter(ABC):
         """Load the vision tower, for loaders that treat it as a separate model."""
         return None
 
+    def load_prediction_head(self) -> dict[str, Any]:
+        """The same for the model's own prediction layers, which then take the place of a draft and its cache."""
+        return {}
+
     def load_all(self, progress: Progress | None) -> dict[str, Any]:
         """Load the vision tower, the draft and the main model, in the order that the hosts use.
 
         The keys of the result are fields of `Loaded`.
         """
         models = {"vision_model": self.load_vision() if self.recipe.vision else None}
+        models |= self.load_prediction_head()
         if self.draft:
             models["draft_model"] = self.draft.load_model(progress)
             models["draft_cache"] = self.draft.make_cache(models["draft_model"])
         models["model"] = self.load_model(progress)
         models["cache"] = self.make_cache(models["model"])
         return models
+
+    def run_all(self, models: dict[str, Any]) -> Iterator[str]:
+        """`fill_context` for what `load_all` has returned."""
+        if self.draft:
+            for phase in self.draft.fill_context(models["draft_model"], models["draft_cache"]):
+                yield f"{phase} with the draft"
+        yield from self.fill_context(models["model"], models["cache"])
 
     def fill_context(self, model: Any, cache: Any) -> Iterator[str]:
         """Run a full-length prompt and generate one token. Yields the name of each phase before it begins."""

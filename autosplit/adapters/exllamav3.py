@@ -20,6 +20,7 @@ _NO_DIRECT_COPIES = "EXLLAMA_NO_P2P_COPY"
 # ExLlamaV3 reads that variable on import and keeps it in one of these module attributes, depending on the release.
 _SWITCHES = {"exllamav3.util.device_copy": "FORCED", "exllamav3.modules.module": "no_p2p_copy"}
 _STATE_OPTIONS = {"slots": "max_batch_size", "history": "max_history"}
+_ANSWER_TOKENS, _USUAL_DRAFT_TOKENS = 2, 4
 
 
 class ExLlamaV3Adapter(Adapter):
@@ -41,6 +42,11 @@ class ExLlamaV3Adapter(Adapter):
     def cache_kwargs(self) -> dict[str, Any]:
         quantized = {"layer_type": _import().CacheLayer_quant} if self.recipe.cache != "fp16" else {}
         return self._plain_cache_kwargs() | quantized
+
+    def configure(self, config: Any) -> None:
+        super().configure(config)
+        if layers := self.recipe.options.get("cpu_moe"):
+            config.infer_params.moe_cpu_offload = layers
 
     def start_cuda(self) -> None:
         """Also set the peer-copy switch in place, if ExLlamaV3 has already read its variable during import."""
@@ -79,6 +85,14 @@ class ExLlamaV3Adapter(Adapter):
         tower.load(device=self._first_card)
         return tower
 
+    def load_prediction_head(self) -> dict[str, Any]:
+        if "mtp" not in self.recipe.options:
+            return {}
+        head = self._build("mtp")
+        cache = _import().Cache(head, **self._of_prediction_head.cache_kwargs())
+        head.load(device=self._first_card)
+        return {"draft_model": head, "draft_cache": cache}
+
     def make_cache(self, model: Any) -> Any:
         if self._cache is not None and self._cache.model is model:
             return self._cache
@@ -87,10 +101,39 @@ class ExLlamaV3Adapter(Adapter):
     def make_tokenizer(self, model: Any) -> Any:
         return _import().Tokenizer.from_config(model.config)
 
+    def run_all(self, models: dict[str, Any]) -> Iterator[str]:
+        """Through the generator, which alone drafts and lets the cards read different chunks at the same time.
+
+        It prefills one prompt at a time, so one sequence is run whatever the batch size.
+        """
+        exllamav3, recipe, model = _import(), self.recipe, models["model"]
+        drafting = {name: models[name] for name in ("draft_model", "draft_cache") if name in models}
+        ahead = int(recipe.options.get("history", _USUAL_DRAFT_TOKENS)) if drafting else 0
+        length = min(recipe.context, models["cache"].max_num_tokens) - _ANSWER_TOKENS - ahead - 1
+        if length < 1 or not self.has_tokenizer():
+            yield from super().run_all(models)
+            return
+        generator = exllamav3.Generator(
+            model, models["cache"], self.make_tokenizer(model), max_chunk_size=recipe.chunk, **drafting
+        )
+        prompt = cuda.torch().ones((1, length), dtype=cuda.torch().long)
+        generator.enqueue(exllamav3.Job(prompt, max_new_tokens=_ANSWER_TOKENS, sampler=exllamav3.ArgmaxSampler()))
+        phase = "reading a full prompt"
+        yield phase
+        while generator.num_remaining_jobs():
+            for result in generator.iterate():
+                if isinstance(error := result.get("error"), Exception):
+                    raise error
+                if result.get("curr_progress", 0) >= length - 1 and phase != "generating a token":
+                    phase = "generating a token"
+                    yield phase
+
     def fill_context(self, model: Any, cache: Any) -> Iterator[str]:
-        """Run one sequence whatever the batch size, because ExLlamaV3's generator prefills one prompt at a time."""
+        """Chunk by chunk, which needs no tokenizer."""
         torch, last = cuda.torch(), self.recipe.context - 1
         params: dict[str, Any] = {}
+        if model.config.architecture == "DeepseekV4ForCausalLM":  # the others make their own
+            params["recurrent_states"] = [torch.inference_mode(cache.get_new_state)()]
         shape = (1, round_up(self.recipe.context, PAGE_TOKENS))
         yield "reading a full prompt"
         for past in [*range(0, last, self.recipe.chunk), last]:
@@ -123,7 +166,8 @@ class ExLlamaV3Adapter(Adapter):
                 cuda.torch().cuda.set_per_process_memory_fraction(1.0, card)
 
     def placement(self, model: Any) -> list[int | None]:
-        blocks = [module for module in model.modules if hasattr(module, "mlp")] + model.modules[-1:]
+        blocks = [module for module in model.modules if hasattr(module, "mlp") or hasattr(module, "ple_embedding")]
+        blocks += model.modules[-1:]
         return [getattr(module.device, "index", None) for module in blocks]
 
     def snippet_lines(self, *, tokenizer: bool) -> Iterator[str]:
@@ -137,12 +181,21 @@ class ExLlamaV3Adapter(Adapter):
             yield call_text("vision_model = Model.from_config", "config", component="vision")
             yield call_text("vision_model.load", device=self._first_card)
 
+        if layers := self.recipe.options.get("cpu_moe"):
+            yield f"config.infer_params.moe_cpu_offload = {layers!a}"
+
+        def cache_line(adapter: ExLlamaV3Adapter, prefix: str) -> str:
+            arguments = [f"{prefix}model", *(["layer_type=CacheLayer_quant"] if adapter.recipe.cache != "fp16" else [])]
+            return call_text(f"{prefix}cache = Cache", *arguments, **adapter._plain_cache_kwargs())
+
+        if "mtp" in self.recipe.options:
+            yield call_text("draft_model = Model.from_config", "config", component="mtp")
+            yield cache_line(self._of_prediction_head, "draft_")
+            yield call_text("draft_model.load", device=self._first_card)
+
         def model_lines(adapter: ExLlamaV3Adapter, prefix: str) -> Iterator[str]:
             yield f"{prefix}model = Model.from_config({prefix}config)"
-            arguments = [f"{prefix}model"]
-            if quantized:
-                arguments.append("layer_type=CacheLayer_quant")
-            yield call_text(f"{prefix}cache = Cache", *arguments, **adapter._plain_cache_kwargs())
+            yield cache_line(adapter, prefix)
             yield call_text(f"{prefix}model.load", **adapter.load_kwargs())
 
         if isinstance(self.draft, ExLlamaV3Adapter):
@@ -155,6 +208,11 @@ class ExLlamaV3Adapter(Adapter):
     @property
     def _first_card(self) -> str:
         return f"cuda:{self.recipe.placements[0][0]}"
+
+    @property
+    def _of_prediction_head(self) -> ExLlamaV3Adapter:
+        """For its cache, whose type a host may choose."""
+        return ExLlamaV3Adapter(replace(self.recipe, cache=str(self.recipe.options["mtp"])))
 
     def _plain_cache_kwargs(self) -> dict[str, Any]:
         recipe = self.recipe

@@ -28,10 +28,7 @@ def run(fields: dict[str, Any]) -> Iterator[Event]:
         # plus the slack: memory that stays reserved but unallocated even after the cache has been emptied.
         torch.cuda.empty_cache()
         slack = [torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card) for card in cards]
-        if adapter.draft:
-            for phase in adapter.draft.fill_context(models["draft_model"], models["draft_cache"]):
-                yield {"phase": f"{phase} with the draft"}
-        yield from ({"phase": phase} for phase in adapter.fill_context(models["model"], models["cache"]))
+        yield from ({"phase": phase} for phase in adapter.run_all(models))
         for card in adapter.recipe.used_cards:
             torch.cuda.synchronize(card)
     except Exception as error:

@@ -60,7 +60,7 @@ def present(solution: Solution) -> Plan:
         max_context=solution.max_context,
         model_max_context=request.model_max_context,
         memory_max_context=solution.memory_max_context,
-        cache_bytes_per_token=sum(each.models[0].cache_bytes_per_token for each in costs),
+        cache_bytes_per_token=sum(each.cache_bytes_per_token for each in costs),
         host_bytes=request.planner.ram_bytes(verdict.settings),
         gpus=gpus,
         remedies=[_for_a_new_plan(each) for each in solution.remedies] if solution.of_saved_map else solution.remedies,

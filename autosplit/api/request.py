@@ -179,6 +179,9 @@ def _read(
     companions = tuple(
         _companion(name, options.get(name), loader, settings, hosted, progress) for name in roles.values()
     )
+    for role in loader.own_components(settings):
+        loader.component(role, settings)  # raises if there is no such part
+        companions += (Member(role, loader, has_own_split=False),)
     deployment = Deployment(Member("main", loader), companions)
     planner = Planner(deployment, budgets, policy_from(options, cards_differ=machine.cards_differ))
     return Request(options, machine, measurements, planner, settings, profile, hosted)

@@ -108,17 +108,15 @@ def best_verdict(request: Request, settings: Settings, *, whole_plan: bool = Tru
     planner = request.planner
     if planner.policy.free_offloads:
         return within_ram(request, plan_with_least_offload(planner, settings))
-    return plan_or_enlarge_cache(planner, settings) if whole_plan else planner.plan(settings)
+    return within_ram(request, plan_or_enlarge_cache(planner, settings) if whole_plan else planner.plan(settings))
 
 
 def within_ram(request: Request, verdict: Verdict) -> Verdict:
-    """An offload that the user asks for may be read from disk, with a warning. One that we choose has to fit in RAM."""
+    """An offload has to fit in RAM, unless the user asked for it and the loader can read the rest from disk."""
     loader = request.loader
-    if (
-        not request.planner.policy.free_offloads
-        or loader.in_ram(verdict.settings) == loader.in_ram(request.settings)
-        or (ram := loader.target.available_ram()) is None
-    ):
+    in_ram = loader.in_ram(verdict.settings)
+    is_ours = request.planner.policy.free_offloads and in_ram != loader.in_ram(request.settings)
+    if not in_ram or (loader.pages_from_disk and not is_ours) or (ram := loader.target.available_ram()) is None:
         return verdict
     return verdict._replace(ram_shortfall=max(0, request.planner.ram_bytes(verdict.settings) - ram))
 

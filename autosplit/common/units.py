@@ -21,6 +21,11 @@ _TOKENS = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([km])|(\d{1,12}|\d{1,3}(?:[,_ ]\d{
 _LARGEST_BARE_GIB = 200
 
 
+def next_power_of_two(number: int) -> int:
+    """The number itself if it is one."""
+    return 1 << max(0, number - 1).bit_length()
+
+
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 

@@ -72,6 +72,10 @@ def settings_from(options: Options, loader: LoaderInfo, context: int) -> Setting
     if ("gpu_layers" in given and "gpu_layers" not in loader.options) or (
         given.get("cpu_moe") and "cpu_moe" not in loader.options
     ):
+        if "cpu_moe" in loader.options:
+            raise AutosplitError(
+                f"{loader.title} can keep only experts in system RAM. Use --cpu-moe, not --gpu-layers."
+            )
         raise AutosplitError(
             f"autosplit keeps all of a model on the cards for {loader.title}. Leave --gpu-layers and --cpu-moe out."
         )

@@ -118,7 +118,9 @@ class Options(TypedDict, total=False):
     ]
     cpu_moe: Annotated[
         int | str | bool | None,
-        Option(_LAYERS, "llama.cpp: layers whose experts stay in RAM, all, or auto for the fewest.", saved=True),
+        Option(
+            _LAYERS, "llama.cpp, ExLlamaV3: layers whose experts stay in RAM, all, or auto for the fewest.", saved=True
+        ),
     ]
     override_tensor: Annotated[
         str | None,

@@ -72,6 +72,10 @@ class Costs:
         return self.member.loader.encoding(self.settings, self._components)
 
     @property
+    def cache_bytes_per_token(self) -> int:
+        return self.models[0].cache_bytes_per_token + sum(each.cache_bytes_per_token for each in self._components)
+
+    @property
     def ram(self) -> Cost:
         return self.models[0].cost(CPU, self.in_ram) or Cost()
 

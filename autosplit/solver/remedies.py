@@ -68,14 +68,11 @@ def remedies_for_ram(
         remedies += search.with_less_cache()
     if not verdict.fits_on_cards:
         return remedies or [Remedy("Add a card and RAM, or use a smaller model or quantization")]
-    return [
-        *remedies,
-        Remedy(f"Free {format_size(verdict.ram_shortfall)} more of RAM, or use a smaller quantization"),
-        Remedy(
-            "Run it all the same, reading weights from disk for every token",
-            tuple(changed_flags(asked, verdict.settings)),
-        ),
-    ]
+    remedies.append(Remedy(f"Free {format_size(verdict.ram_shortfall)} more of RAM, or use a smaller quantization"))
+    if planner.loader.pages_from_disk:
+        flags = tuple(changed_flags(asked, verdict.settings))
+        remedies.append(Remedy("Run it all the same, reading weights from disk for every token", flags))
+    return remedies
 
 
 def shortened(planner: Planner, settings: Settings) -> Settings | None:

@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
     split: str
     outcomes: tuple[Outcome, ...]  # for each kernel that may run, and each way in which the blocks may land
     companions: tuple[Verdict, ...] = ()  # of those that have a split of their own
-    ram_shortfall: int = 0  # bytes by which system RAM is too small for an offload that we chose
+    ram_shortfall: int = 0  # bytes by which system RAM is too small for an offload that has to fit in it
 
     @property
     def fits(self) -> bool:

@@ -6,15 +6,18 @@ from pathlib import Path
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.safetensors import Tensor
 from autosplit.profiler.sources.snapshot import write_snapshot
-from support.checkpoints import families, make_checkpoint
+from support.checkpoints import families, make_checkpoint, recent
 
 GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"
 
 
 def description(name):
-    """A model of `models/` or a function of `families`. As 'llama-7b@8' it is cut to that many layers."""
-    if "@" in name:
-        return families.shortened(name.partition("@")[0], int(name.partition("@")[2]))
+    """A model of `models/` or a function of `families` or `recent`. As 'llama-7b@8' it is cut to that many layers."""
+    name, _, layers = name.partition("@")
+    if build := getattr(recent, name, None):
+        return build(int(layers)) if layers else build()
+    if layers:
+        return families.shortened(name, int(layers))
     file = Path(__file__).parent / "models" / f"{name}.json"
     return json.loads(file.read_text()) if file.exists() else getattr(families, name)()
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import exllamav3_driver
 import torch
 
 import standins
@@ -30,6 +31,7 @@ class Run:
     cache_tokens: int | None = None
     slots: int | None = None
     chat: int | None = None  # the seed of a chat that takes the place of the one long prompt
+    prompt: int | None = None
     placement: Callable[[], dict[str, Any]] = field(default=dict)
 
 
@@ -118,39 +120,7 @@ def exllamav2(run: Run) -> Iterator[str]:
 
 def exllamav3(run: Run) -> Iterator[str]:
     standins.exllamav3()
-    import exllamav3 as v3
-
-    model = v3.Model.from_config(v3.Config.from_directory(str(run.model)))
-    kind: dict[str, Any] = {"max_batch_size": run.slots} if run.slots else {}
-    if run.cache != "fp16":
-        bits = [int(word[1:]) for word in run.cache.split("_")]
-        kind |= {"layer_type": v3.CacheLayer_quant, "k_bits": bits[0], "v_bits": bits[-1]}
-    cache = v3.Cache(model, run.cache_tokens or run.context, **kind)
-    chunk = run.chunk or 2048
-    run.placement = lambda: {module.key: module.device for module in model.modules}
-    yield "load"
-    model.load(use_per_device=run.split, max_chunk_size=chunk, **run.options)
-
-    params: dict[str, Any] = {}
-
-    def after(past: int) -> dict[str, Any]:
-        nonlocal params
-        states = {name: params[name] for name in ["recurrent_states"] if name in params}
-        params = {
-            "attn_mode": "flash_attn",
-            "cache": cache,
-            "past_len": past,
-            "batch_shape": (1, run.context),
-            **states,
-        }
-        return params
-
-    yield "prefill"
-    for past in range(0, run.context - 1, chunk):
-        model.prefill(_tokens(min(chunk, run.context - 1 - past)), after(past))
-    yield "decode"
-    model.forward(_tokens(1), after(run.context - 1))
-    yield "done"
+    yield from exllamav3_driver.drive(run)
 
 
 def _accelerate_options(run: Run) -> dict[str, Any]:

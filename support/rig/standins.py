@@ -10,7 +10,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.machinery
-import importlib.metadata
 import sys
 import types
 from collections.abc import Callable
@@ -127,97 +126,17 @@ def exllamav2() -> None:
     )
 
 
-@functools.cache
-def _exl3_buffer(device: torch.device, purpose: str) -> None:
-    """Taken once per card, on first use, and never returned."""
-    raw_alloc(device, {"locks": 4 * (2**20 + 2114), "blas": 16 << 20, "gemv": 16 << 20}[purpose])
-
-
-def _exl3_hgemm(x: Tensor, *args: Any) -> None:
-    _exl3_buffer(x.device, "blas")
-
-
-def _exl3_gemm(x: Tensor, *args: Any) -> None:
-    _exl3_buffer(x.device, "locks")
-    if x.numel() == x.shape[-1]:
-        _exl3_buffer(x.device, "gemv")
-
-
-class _Exl3Module:
-    """Serves for each of the extension's classes. Like them, it keeps the tensors it is given alive."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.held: list[Any] = [args, kwargs]
-
-    def configure_slot(self, *args: Any, **kwargs: Any) -> None:
-        self.held += [args, kwargs]
-
-    def needs_configure(self, *args: Any) -> bool:
-        return len(self.held) == 2
-
-    def run(self, *args: Any) -> None:
-        _exl3_gemm(next(arg for arg in args if isinstance(arg, Tensor)))
-
-    run_bsz1 = run_bszN = run_single_expert = run_single_expert_dq = run
-
-    def run_alloc(self, x: Tensor, columns: int, as_float: bool) -> Tensor:
-        output = x.new_empty((*x.shape[:-1], columns), dtype=torch.float32 if as_float else torch.float16)
-        scratch = torch.empty_like(x) if x.numel() > x.shape[-1] else x
-        _exl3_gemm(scratch)
-        return output
-
-
-def _exl3_route(*args: Any) -> None:
-    """Deal the tokens evenly among the experts. Release 0.0.30 is handed the logits, and later ones the input."""
-    if args[1].dtype != torch.long:
-        torch.empty((2, *args[0].shape), dtype=torch.int8, device=args[0].device)  # the input, as two int8 halves
-        args = args[2:]
-    logits, chosen = args[:2]
-    on_host(chosen).copy_(torch.arange(chosen.numel()).view(chosen.shape) % logits.shape[-1])
-
-
-def _triton() -> None:
+def skip_triton_kernels() -> None:
     """Triton kernels get their memory from their callers, so skip compiling and launching."""
     import triton
 
     facts = types.SimpleNamespace(name="kernel", num_warps=4, shared=0)
-    compiled = types.SimpleNamespace(metadata=facts, asm={"cubin": b""})
+    compiled = types.SimpleNamespace(metadata=facts, asm={"cubin": b""}, n_regs=32, _init_handles=_nothing)
     triton.compile = triton.JITFunction.run = triton.runtime.Autotuner.run = lambda *args, **kwargs: compiled
 
 
 def exllamav3() -> None:
-    _triton()
-    kinds = "LinearEXL3 LinearFP16 MLP GatedMLP BlockSparseMLP Attention GatedRMSNorm GatedDeltaNet GatedDeltaNetSplit"
-    classes = [f"BC_{kind}" for kind in (*kinds.split(), "MLAttention")]
-    extension = register(
-        "exllamav3_ext",
-        "stloader_deferred_cpu stloader_deferred_cuda "
-        "stloader_close_file stloader_deferred_batch reconstruct reconstruct_slice reconstruct_had_slice had_r_128 "
-        "rms_norm rms_norm_res_in rope softcap silu_mul silu_oai_mul gelu_mul relu_mul relu2_mul "
-        "paged_kv_cache_update quant_cache_paged dequant_cache_paged dequant_cache_paged_window "
-        "det_quant_weight exl3_moe_gather had_r_128_batch reconstruct_batch reconstruct_had_batch "
-        "deinterleave_qg mul_sigmoid_ add_sigmoid_gate add_sigmoid_gate_proj gated_rms_norm quant_cache_cont "
-        "gated_delta_net_fused_op gated_delta_net_fused_op_2 cuda_recurrent_gated_delta_rule",
-        HAS_DET_GEMM=True,
-        routing_std=_exl3_route,
-        routing_ds3_nogroup=lambda x, gate, logits, bias, *args: _exl3_route(x, gate, logits, *args),
-        exl3_moe_max_concurrency=lambda device: torch.cuda.get_device_properties(device).multi_processor_count // 8,
-        exl3_moe=_exl3_gemm,
-        hgemm_batched=_exl3_hgemm,
-        stloader_open_file=lambda path: path,
-        stloader_read=read_small,
-        TensorLoadJob=_nothing,
-        exl3_gemv_int8_max_k=lambda device: 6 if torch.cuda.get_device_capability(device)[0] >= 9 else 5,
-        exl3_mgemm=_exl3_gemm,
-        hgemm=_exl3_hgemm,
-        hgemm_recon=_exl3_hgemm,
-        TritonKernel=_Exl3Module,
-        **dict.fromkeys(classes, _Exl3Module),
-    )
-    torch.utils.cpp_extension.load = lambda *args, **kwargs: extension
-    if importlib.metadata.version("exllamav3").startswith("0."):
-        flash_attn()  # which it cannot do without
-        register("exllamav3.generator.filter.formatron", "FormatronFilter")
+    importlib.import_module("exllamav3_standins").install()
 
 
 def _marlin_gemm(x: Tensor, *args: Any) -> Tensor:
@@ -241,7 +160,7 @@ def _make_optional_q_matrix(qweight: Tensor, *args: Any) -> int:
 
 def gptqmodel() -> None:
     """It compiles its kernels on first use, through one module."""
-    _triton()
+    skip_triton_kernels()
     operations = {
         **dict.fromkeys(["gptq_marlin_gemm_fp16", "gptq_marlin_gemm_bf16"], _marlin_gemm),
         **dict.fromkeys(["gptq_marlin_repack", "awq_marlin_repack"], _marlin_repack),

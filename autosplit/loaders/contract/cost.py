@@ -47,6 +47,7 @@ class Component(NamedTuple):
 
     block: int
     cost: Cost
+    cache_bytes_per_token: int = 0
 
 
 def components_beside(run: range, components: Sequence[Component]) -> Cost:
@@ -97,17 +98,19 @@ class CostModel(ABC):
 
 
 class WholeBlockCostModel(CostModel):
-    """The base for loaders that put one run of whole blocks on each card, and leave unused cards alone."""
+    """The base for loaders that put one run of blocks on each card, and leave unused cards alone.
 
-    ram_bytes: int  # of the weights that always stay in system RAM, such as the embeddings
+    The settings decide which experts are in system RAM, so the run says all about a card's shards.
+    """
+
+    ram_bytes: int  # of the weights that stay in system RAM, such as the embeddings
 
     def cost(self, device: Device, shards: tuple[Shard, ...]) -> Cost | None:
         if device == CPU:
             return Cost(weights=self.ram_bytes)
         if not shards:
             return None
-        (shard,) = shards
-        return self.card_cost(device, shard.blocks)
+        return self.card_cost(device, range(shards[0].blocks.start, shards[-1].blocks.stop))
 
     @abstractmethod
     def card_cost(self, card: Device, run: range) -> Cost: ...

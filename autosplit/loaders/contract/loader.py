@@ -80,6 +80,7 @@ class Loader(ABC, Generic[OwnSettings]):
     default_context: int  # what the loader uses when it is told nothing
     basis = "calculated"  # or "asked", where the costs come from the loader's own program
     can_ask = False  # whether `confirm` has a program to ask
+    pages_from_disk = True  # weights that system RAM has no room for are read from their file. If not, the load fails
 
     def __init__(self, model: ModelSpec, target: Target) -> None:
         self.model, self.target = model, target
@@ -125,7 +126,7 @@ class Loader(ABC, Generic[OwnSettings]):
         if role == "vision":
             side = vision_tower_of(self.model).side
             return Notes([f"The vision tower reads one picture at a time, of up to {side} x {side} pixels."])
-        if hosted:
+        if hosted or role != "draft":
             return Notes()
         return Notes(
             ["The draft model loads first, with the main model's context and cache type."],
@@ -134,6 +135,10 @@ class Loader(ABC, Generic[OwnSettings]):
                 "The loader's scripts have no flag for that, and the web UI needs `autosplit run`."
             ],
         )
+
+    def own_components(self, settings: OwnSettings) -> Sequence[str]:
+        """The roles of the components that these settings bring with them, beside those that options name."""
+        return ()
 
     def component(self, role: str, settings: OwnSettings) -> Component:
         raise Unsupported(f"autosplit does not plan --{role} for it")

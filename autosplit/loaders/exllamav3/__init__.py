@@ -28,10 +28,10 @@ INFO = LoaderInfo(
     name="exllamav3",
     title="ExLlamaV3",
     package="exllamav3",
-    checked_releases=("1.6.5", "1.4.1", "0.0.30"),
+    checked_releases=("1.7.4", "1.6.5", "1.4.2", "1.4.1", "0.0.30"),
     formats=("exl3", "unquantized"),
-    options=frozenset({"chunk", "cache_tokens", "draft", "vision"}),
-    mixers=(MixerKind.FULL, MixerKind.SLIDING, MixerKind.LATENT, MixerKind.RECURRENT, MixerKind.NONE),
+    options=frozenset({"chunk", "cache_tokens", "draft", "vision", "mtp", "cpu_moe"}),
+    mixers=tuple(kind for kind in MixerKind if kind not in (MixerKind.CROSS, MixerKind.UNKNOWN)),
     caches=CacheTypes(
         ("fp16", "q8", "q6", "q4"), _quantized_cache, "fp16, q2 to q8, or keys and values apart as in q8_q4"
     ),

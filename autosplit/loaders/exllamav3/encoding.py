@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from autosplit.common.units import GIB, MIB, round_up
+from autosplit.common.units import GIB, round_up
 from autosplit.loaders.contract.cost import Component, Cost, components_beside
 from autosplit.loaders.contract.encoding import (
     UNLIMITED,
@@ -18,13 +18,12 @@ from autosplit.loaders.contract.encoding import (
     shortest_decimal,
 )
 from autosplit.loaders.contract.layout import Placement, runs
-from autosplit.loaders.exllamav3.cost import EXTENSION_BYTES, V3Costs
+from autosplit.loaders.exllamav3.cost import V3Costs
 from autosplit.loaders.exllamav3.trial import Bound, TrialResult
 from autosplit.loaders.exllamav3.weights import SLAB
 from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, segment_for
 from autosplit.memory.kernels import blas_workspace
 
-_LEAST_EXTENSION_BYTES = 16 * MIB  # what the extension surely has by the time of the trial
 _SLAB_PAGES = round_up(SLAB, PAGE) + PAGE  # the pages of an expandable segment that one slab can touch
 _NARROWEST_INTERVAL = 0.01  # GiB
 
@@ -36,6 +35,8 @@ class TrialEncoding(Encoding):
         """The `components` are loaded before the model."""
         self._costs, self._components, self._blocks = costs, components, len(costs.blocks)
         self._release = costs.blocks.model.release
+        # The loader's scripts load a prediction head with the model's split, so the first number has to hold all of it.
+        self._least_first_number = components_beside(range(1), components).between_passes if costs.settings.mtp else 0
 
     def encode(self, placement: Placement, rooms: Sequence[Room]) -> str:
         return ",".join(map(self._number_for, runs(placement), rooms))
@@ -54,7 +55,7 @@ class TrialEncoding(Encoding):
             for card in range(len(stops), len(rooms)):
                 stops = (*stops, stop_of(card, max(stops, default=0), estimate))
             if stops[-1] == self._blocks:
-                return Landing(stops)
+                return Landing(stops, max(0, self._least_first_number - next(filter(None, numbers)) * GIB))
             # The loader gives up. We show the rest on the last card that is listed.
             last = last_listed(numbers)
             rest = range(stops[last - 1] if last else 0, self._blocks)
@@ -79,6 +80,8 @@ class TrialEncoding(Encoding):
         if not run:
             return "0"
         low = (self._trial(run, room).most.reserved + self._counted_before(run, room, "most")) / GIB
+        if run.start == 0:
+            low = max(low, self._least_first_number / GIB)
         if run.stop == self._blocks:
             return str(max(round(room.total / GIB), math.ceil(low)))
         # Too small for one more block, and within the card's budget, so that it is safe even if the loader takes that.
@@ -91,7 +94,7 @@ class TrialEncoding(Encoding):
     def _short(self, run: range, number: float, room: Room, estimate: Estimate) -> float:
         """By how much the number or the card is too small for the loader to accept the run."""
         need: Bound = getattr(self._trial(run, room), estimate)
-        extension = _LEAST_EXTENSION_BYTES if estimate == "least" else EXTENSION_BYTES
+        extension = 0 if estimate == "least" else self._release.extension_bytes
         on_card = max(need.reserved, need.live + self._release.kept_free) + extension + self._beside(run).between_passes
         return max(need.reserved + self._counted_before(run, room, estimate) - number * GIB, on_card - room.usable)
 
@@ -108,13 +111,13 @@ class TrialEncoding(Encoding):
 
     def _most_reserved(self, run: range, number: float, room: Room, kept_free: int = 0) -> int:
         """The most that a trial can reserve, going by its number and by the card."""
-        free = room.usable - kept_free - _LEAST_EXTENSION_BYTES - self._beside(run).between_passes
+        free = room.usable - kept_free - self._beside(run).between_passes
         return min(int(number * GIB) - self._counted_before(run, room, "least"), free)
 
     def _beyond_trial(self, run: range, room: Room) -> int:
         """What a card needs on top of the most that its trial has seen."""
         growth = max(0, self._running(run, room) - self._trial(run, room).most.live)
-        return growth + EXTENSION_BYTES + self._beside(run).between_passes
+        return growth + self._release.extension_bytes + self._beside(run).between_passes
 
     def _leftover(self, run: range, most_reserved: int, room: Room) -> Leftover:
         """The next block is loaded on this card before it is found too large, and its open slabs stay."""

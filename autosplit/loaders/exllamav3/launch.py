@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from autosplit.common.units import format_size
-from autosplit.hardware.generations import AMPERE
+from autosplit.common.units import MIB, format_size
 from autosplit.loaders.contract.loader import Launch
-from autosplit.loaders.contract.settings import Target
 from autosplit.loaders.exllamav3 import INFO, cache_bits
 from autosplit.loaders.exllamav3.releases import Release
 from autosplit.loaders.exllamav3.settings import V3Model, V3Settings
+from autosplit.loaders.software import Software
 from autosplit.memory.allocator import pinned_block
+
+_STREAMING_SLOTS = 2 * 32 * MIB  # in system RAM, from which experts are copied to a card (moe_cpu_host.py)
 
 
 def launch(model: V3Model, settings: V3Settings, split: str, *, has_states: bool) -> Launch:
@@ -23,6 +24,12 @@ def launch(model: V3Model, settings: V3Settings, split: str, *, has_states: bool
     if settings.batch > 1:
         flags += ["--autosplit_max_batch_size", str(settings.batch)]
     options: dict[str, str | int] = {}
+    if settings.cpu_moe:
+        flags += ["--moe_cpu_offload", str(settings.cpu_moe)]
+        options["cpu_moe"] = settings.cpu_moe
+    if settings.mtp:
+        flags.append("--mtp")
+        options["mtp"] = settings.mtp_cache or settings.cache
     if has_states:
         options["slots"] = settings.state_slots or settings.batch
         if settings.draft_tokens:
@@ -30,13 +37,12 @@ def launch(model: V3Model, settings: V3Settings, split: str, *, has_states: bool
     # Each of the generator's jobs pins its tokens and a mask for the logits (job.py).
     per_job = pinned_block(8 * settings.context) + pinned_block(2 * model.dimensions.vocabulary)
     pinned = model.release.pinned_pool + settings.batch * per_job
+    if settings.cpu_moe:
+        pinned += _STREAMING_SLOTS
     return Launch(settings, flags, adapter_options=options, pinned_bytes=pinned)
 
 
-def machine_warnings(target: Target, release: Release, flash_attn: bool | None) -> Iterator[str]:
-    software = target.software
-    if too_old := [card.name for card in target.cards if card.capability and card.capability < AMPERE]:
-        yield f"ExLlamaV3 is made for Ampere and later, and its hosts refuse the {too_old[0]}."
+def software_warnings(software: Software, release: Release, flash_attn: bool | None) -> Iterator[str]:
     # If the loader's release was only assumed, this environment says nothing of flash-attn.
     can_tell = INFO.package not in software.assumed or "flash-attn" in software.assumed
     is_absent = flash_attn is False or (can_tell and software.has("flash-attn", beside=INFO.package) is False)
@@ -52,6 +58,13 @@ def instructions(settings: V3Settings, state_bytes: int) -> Iterator[str]:
         )
     if settings.tokens_cached != settings.context:
         yield f"Give the loader's cache {settings.tokens_cached} tokens: cache_size in TabbyAPI."
+    if settings.cpu_moe:
+        yield f"Keep the experts of {settings.cpu_moe} layers in system RAM: cpu_moe_offload_layers in TabbyAPI."
+    if settings.mtp:
+        yield (
+            "Load the prediction layers first, on the split's first card and with the model's cache type: "
+            "draft_mode: mtp, draft_gpu_split and draft_cache_mode in TabbyAPI."
+        )
     if state_bytes:
         yield (
             f"Give the loader's cache max_batch_size={settings.batch}. Each further sequence takes "

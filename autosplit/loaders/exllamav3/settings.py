@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autosplit.common.units import PAGE_TOKENS, round_up
+from autosplit.hardware.generations import AMPERE, multiprocessors
+from autosplit.hardware.machine import Capability
 from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.exllamav3.families import V3Family
 from autosplit.loaders.exllamav3.releases import Release
@@ -17,6 +19,7 @@ class V3Settings(Settings):
     sequences: int = 0  # that may share the cache at once, if more than `batch`
     state_slots: int = 0  # sequences for which ring caches and recurrent layers have room, if not `batch`
     loads_first: bool = False  # the host loads the main model before its draft and its vision tower
+    mtp_cache: str = ""  # the cache type of the prediction head, if not the model's
 
     def in_whole_pages(self) -> V3Settings:
         """The cache is made of whole pages, and the loader's trial needs a chunk to fit into it."""
@@ -30,6 +33,21 @@ class V3Model(NamedTuple):
     dimensions: Dimensions
     family: V3Family
     release: Release
+
+    @property
+    def state_bytes_per_token(self) -> int:
+        """Of the hidden state that goes from block to block, which is FP32."""
+        return 4 * self.dimensions.streams * self.dimensions.hidden
+
+    @property
+    def prediction_bytes_per_token(self) -> int:
+        """Of the state in FP16 that an MTP head reads. Only Qwen4's gets every stream."""
+        return 2 * self.dimensions.hidden * (self.dimensions.streams if self.family.gated_residuals else 1)
+
+    @property
+    def adds_outputs_in_norms(self) -> bool:
+        """Whether the next norm adds an output to the state, so that the output stays until the layer is done."""
+        return not self.family.post_norms and self.dimensions.streams == 1
 
 
 class CacheSize(NamedTuple):
@@ -48,6 +66,13 @@ class CardSetup(NamedTuple):
 
     cache: CacheSize
     chunk: int
-    multiprocessors: int
-    blas_workspace: int
+    capability: Capability
     expandable: bool  # PyTorch uses expandable segments
+
+    @property
+    def multiprocessors(self) -> int:
+        return multiprocessors(self.capability)
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.capability < AMPERE

@@ -26,6 +26,7 @@ _SPELLINGS = {
     ),
     "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
     "active_experts": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_k", "top_k_experts"),
+    "streams": ("hc_mult", "hc_count"),
     "window": ("sliding_window", "sliding_window_size"),
 }
 MOST_NESTING = 32

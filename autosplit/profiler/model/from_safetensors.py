@@ -19,12 +19,29 @@ from autosplit.profiler.sources.headers import Headers
 
 _LAYER = re.compile(r"((?:.*?\.)??(?:layers|layer|h|blocks))\.(\d{1,6})(?:\.(.*))?", re.ASCII)
 _NOT_TEXT = re.compile(r"vision|visual|audio|(^|\.)mtp\.|multi_modal|projector")
-_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "tok_embeddings", "word_embeddings", "embeddings", "embedding")
+_EMBEDDINGS = (
+    "embed_tokens",
+    "wte",
+    "embed_in",
+    "tok_embeddings",
+    "word_embeddings",
+    "embeddings",
+    "embedding",
+    "embed",
+)
 _POSITIONS = ("wpe", "embed_positions")
 _NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm")
-_HEADS = ("lm_head", "embed_out", "output", "output_layer")
+_HEADS = ("lm_head", "embed_out", "output", "output_layer", "head")
 # Settings with which a model says that its layers are not all built alike.
-_MIXED_LAYERS = ("block_configs", "hybrid_override_pattern", "num_kv_shared_layers", "attention_k_eq_v")
+_MIXED_LAYERS = (
+    "block_configs",
+    "hybrid_override_pattern",
+    "layers_block_type",
+    "num_kv_shared_layers",
+    "attention_k_eq_v",
+    "compress_ratios",
+    "indexer_types",
+)
 
 Stack = dict[int, dict[str, Module]]
 
@@ -95,10 +112,10 @@ def _text_stack(modules: Iterable[Module], headers: Headers) -> tuple[str, Stack
 def _empty_layers(settings: Mapping[str, Any]) -> list[int]:
     """Layers with no tensors: Nemotron's architecture search can remove both halves of one."""
 
-    def removed(block: object, half: str) -> bool:
-        return isinstance(block, dict) and isinstance(block.get(half), dict) and bool(block[half].get("no_op"))
+    def removed(block: Mapping[str, Any], half: str) -> bool:
+        return isinstance(block.get(half), dict) and bool(block[half].get("no_op"))
 
-    blocks = enumerate(settings["block_configs"] if isinstance(settings.get("block_configs"), list) else [])
+    blocks = enumerate(_block_configs(settings))
     return [index for index, block in blocks if removed(block, "attention") and removed(block, "ffn")]
 
 
@@ -138,8 +155,15 @@ def _dimensions(settings: Mapping[str, Any], embedding: Module, first: Mapping[s
         vocabulary=number(settings, "vocabulary") or embedding.outputs,
         max_context=number(settings, "context"),
         experts=number(settings, "experts") or 0,
-        active_experts=number(settings, "active_experts") or 0,
+        active_experts=max(number(each, "active_experts") or 0 for each in (settings, *_block_configs(settings))),
+        streams=number(settings, "streams") or (4 if "attn_hyper_connection.hc_norm" in first else 1),
     )
+
+
+def _block_configs(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Each layer's own settings, in a model that came from Nemotron's architecture search."""
+    blocks = settings.get("block_configs")
+    return [block if isinstance(block, dict) else {} for block in blocks] if isinstance(blocks, list) else []
 
 
 def _format(layers: Sequence[LayerSpec], settings: Mapping[str, Any]) -> str:

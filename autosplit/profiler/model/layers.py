@@ -18,6 +18,7 @@ class MixerKind(Enum):
     FULL = "full attention"
     SLIDING = "sliding-window attention"
     LATENT = "multi-head latent attention (MLA)"
+    INDEXED = "sparse attention with an indexer"
     RECURRENT = "linear attention or recurrent (state-space) layers"
     CROSS = "cross-attention"
     NONE = "layers with no attention"
@@ -42,10 +43,11 @@ class Projections(NamedTuple):
 
     @staticmethod
     def of(modules: Mapping[str, Module]) -> Projections:
+        """Without those of an indexer or a compressor, whose names repeat the mixer's own."""
         matrices = {
             module.role or name.rpartition(".")[2]: Matrix.of(module)
             for name, module in modules.items()
-            if module.in_attention and module.format
+            if module.in_attention and module.format and ".indexer." not in name and ".compressor." not in name
         }
         return Projections(tuple(sorted(matrices.items())))
 
@@ -61,6 +63,15 @@ class Projections(NamedTuple):
         raise Unsupported(f"autosplit cannot find the projection {name} in its attention")
 
 
+class Indexer(NamedTuple):
+    """It scores the cached tokens with small keys of its own, so that attention reads only the best of them."""
+
+    heads: int
+    head_dim: int
+    top_k: int  # how many entries of the cache it chooses
+    pool: int  # tokens that share one of its keys
+
+
 class Attention(NamedTuple):
     """Attention that caches a key and a value for each token."""
 
@@ -70,9 +81,12 @@ class Attention(NamedTuple):
     head_norms: bool = False  # each head's queries and keys are normalized
     head_dim: int = 0  # 0 if every layer has the model's
     shares_cache_with: int | None = None  # an earlier layer whose keys and values it reads, keeping none itself
+    indexer: Indexer | None = None
 
     @property
     def kind(self) -> MixerKind:
+        if self.indexer:
+            return MixerKind.INDEXED
         return MixerKind.SLIDING if self.window else MixerKind.FULL
 
 
@@ -84,10 +98,29 @@ class Latent(NamedTuple):
     rope_dim: int
     key_dim: int  # for one head, without the rotary part
     value_dim: int
+    indexer: Indexer | None = None
 
     @property
     def kind(self) -> MixerKind:
-        return MixerKind.LATENT
+        return MixerKind.INDEXED if self.indexer else MixerKind.LATENT
+
+
+class Compressed(NamedTuple):
+    """DeepSeek V4's attention. All heads share one key, which is also the value.
+
+    It sees a short window token by token, and the whole context as one compressed entry for every `ratio` tokens.
+    """
+
+    projections: Projections
+    head_dim: int
+    rope_dim: int
+    window: int
+    ratio: int  # 0 in a layer that has only the window
+    indexer: Indexer | None
+
+    @property
+    def kind(self) -> MixerKind:
+        return MixerKind.INDEXED
 
 
 class Recurrent(NamedTuple):
@@ -113,6 +146,11 @@ class Recurrent(NamedTuple):
     def state_elements(self) -> int:
         return self.value_width * self.key_dim
 
+    @property
+    def has_decay_for_each_channel(self) -> bool:
+        """Kimi's variant has. The others have one decay for each head."""
+        return self.projections.find("f_b_proj") is not None
+
 
 class StateSpace(NamedTuple):
     """Mamba 2, which also keeps a state of a fixed size."""
@@ -122,6 +160,7 @@ class StateSpace(NamedTuple):
     groups: int
     state_dim: int
     conv_kernel: int
+    projections: Projections = Projections(())
 
     @property
     def kind(self) -> MixerKind:
@@ -155,7 +194,7 @@ class UnsizedMixer(NamedTuple):
 
 
 Stateful = Recurrent | StateSpace | ShortConvolution
-Mixer = Attention | Latent | Stateful | UnsizedMixer | None
+Mixer = Attention | Latent | Compressed | Stateful | UnsizedMixer | None
 
 
 class Dense(NamedTuple):
@@ -217,7 +256,7 @@ class LayerSpec:
     @property
     def shape(self) -> LayerShape:
         """Raises Unsupported if a part of the layer is not understood."""
-        if isinstance(self.mixer, UnsizedMixer | StateSpace | ShortConvolution):
+        if isinstance(self.mixer, UnsizedMixer | Compressed | StateSpace | ShortConvolution):
             raise Unsupported(f"autosplit cannot read the sizes of the {self.kind.value} in layer {self.index}")
         if isinstance(self.feed_forward, UnknownFeedForward):
             raise Unsupported(f"autosplit cannot find the MLP of layer {self.index} under the names that it knows")

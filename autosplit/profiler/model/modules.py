@@ -18,6 +18,7 @@ _COMPANIONS = {
     "trellis": (),
 }
 _ATTENTION = re.compile(r"(?:^|\.)(?:self_attn|self_attention|attn|attention|linear_attn)\.")
+_NEMOTRON_H_MIXER = re.compile(r"mixer\.([qkvo]_proj|in_proj|out_proj|conv1d|norm)")  # its MLPs are "mixer" too
 _ATTENTION_ROLES = {
     "q": "q_proj wq",
     "k": "k_proj wk",
@@ -92,8 +93,8 @@ def is_expert(name: str) -> bool:
 @lru_cache(maxsize=8192)
 def role_of(name_in_layer: str) -> tuple[bool, str | None]:
     """Whether a module belongs to the attention block, and which projection it is."""
-    in_attention = bool(_ATTENTION.search(name_in_layer))
-    word = name_in_layer.rpartition(".")[2]
+    in_attention = bool(_ATTENTION.search(name_in_layer) or _NEMOTRON_H_MIXER.fullmatch(name_in_layer))
+    word = name_in_layer.replace("router.proj", "router").rpartition(".")[2]
     roles = _ATTENTION_ROLES if in_attention else _MLP_ROLES
     return in_attention, next((role for role, words in roles.items() if word in words.split()), None)
 
@@ -114,6 +115,8 @@ def _read_packing(module: Module) -> None:
     if "q_weight" in parts:
         module.format = "exl2"
         (module.inputs,), (_, module.outputs) = parts["q_invperm"].shape, parts["q_weight"].shape
+    elif "trellis" in parts and len(parts["trellis"].shape) == 2:  # a table of embeddings, quantized row by row
+        module.outputs = parts["trellis"].shape[0]
     elif "trellis" in parts:
         rows, columns, _ = parts["trellis"].shape
         module.format, module.inputs, module.outputs = "exl3", 16 * rows, 16 * columns

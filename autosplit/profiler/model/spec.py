@@ -26,6 +26,7 @@ class Dimensions(NamedTuple):
     max_context: int | None
     experts: int
     active_experts: int
+    streams: int = 1  # copies of the hidden state that run side by side (hyper-connections)
 
 
 class Declared(NamedTuple):
@@ -130,7 +131,9 @@ class ModelSpec:
     @property
     def unusual_mixers(self) -> list[MixerKind]:
         """The kinds of layer in this model that do not cache a key and a value for each token."""
-        return list(dict.fromkeys(layer.kind for layer in self.layers if not isinstance(layer.mixer, Attention)))
+        usual = (MixerKind.FULL, MixerKind.SLIDING)
+        unusual = (layer for layer in self.layers if layer.kind not in usual or not isinstance(layer.mixer, Attention))
+        return list(dict.fromkeys(layer.kind for layer in unusual))
 
     @property
     def cache_bytes_per_token(self) -> int | None:

@@ -31,7 +31,9 @@ def install():
 
 def install_for(package):
     importlib.import_module("torch")
+    sys.path.insert(0, str(Path(__file__).parent.parent))
     getattr(sys.modules["standins"], ON_DEMAND[package])()
+    del sys.path[0]
 
 
 class Finder:
