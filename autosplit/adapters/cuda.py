@@ -13,6 +13,8 @@ from typing import Any
 from autosplit.adapters.recipe import Recipe
 from autosplit.common.errors import AutosplitError
 
+_CACHE_DEPTH = 3  # the most containers around a cached tensor: a dict, a tensor's attributes, and a dict by device
+
 
 def torch() -> Any:
     return importlib.import_module("torch")
@@ -102,6 +104,28 @@ def drop_locals(error: BaseException | None) -> None:
     while error:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
+
+
+def clear_tensor_caches(package: str) -> None:
+    """Empty the dicts in which a package's modules keep GPU tensors for good. None of its models may be in use.
+
+    The tensors are tiny, such as ExLlamaV3's block tables, but each can keep a 2 MiB segment from being released.
+    """
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{package}."):
+            for variable, value in list(getattr(module, "__dict__", {}).items()):
+                if type(value) is dict and not variable.startswith("__") and _holds_gpu_tensor(value, _CACHE_DEPTH):
+                    value.clear()
+
+
+def _holds_gpu_tensor(value: Any, depth: int) -> bool:
+    if isinstance(value, torch().Tensor):
+        if value.is_cuda:
+            return True
+        value = vars(value)  # ExLlamaV3 keeps a CPU tensor's copies on the cards in its attributes
+    if isinstance(value, dict):
+        value = list(value.values())
+    return depth > 0 and isinstance(value, list | tuple) and any(_holds_gpu_tensor(each, depth - 1) for each in value)
 
 
 def release_memory() -> None:

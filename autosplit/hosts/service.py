@@ -26,6 +26,7 @@ from autosplit.hardware.measurements import Measurements
 from autosplit.hosts import llama_service
 from autosplit.hosts.hook.llama_wishes import LlamaWishes
 from autosplit.hosts.hook.webui_llama import CONTEXT_WITH_LAYERS
+from autosplit.hosts.unloading import without_model, without_server
 from autosplit.loaders import loader_named
 from autosplit.loaders.software import software_on
 from autosplit.options import Options
@@ -51,8 +52,9 @@ def answer(question: Question) -> dict[str, Any]:
         if question["llama"]:
             wishes = LlamaWishes.from_json(question["llama"])
             question = llama_service.with_files(question, wishes) | {"llama": wishes}
-        request = _read(question, profile)
-        return _planned(request, question, profile) if word else _checked(request, question)
+        request, free_bytes = _read(question, profile)
+        reply = _planned(request, question, profile) if word else _checked(request, question)
+        return reply | {"free_bytes": free_bytes}
     except AutosplitError as error:
         return {
             "outcome": "unplanned",
@@ -60,7 +62,8 @@ def answer(question: Question) -> dict[str, Any]:
         }
 
 
-def _read(question: Question, profile: str | None) -> Request:
+def _read(question: Question, profile: str | None) -> tuple[Request, list[int]]:
+    """The request for the cards with no model on them, and their free bytes as the driver then reports them."""
     options = {**question["launch"]["options"], **question["options"], "profile": profile}
     software = software_on(question["path"], options.get("assume"))
     seen = {name: release for name, release in question["seen"].items() if name not in software.assumed}
@@ -72,17 +75,21 @@ def _read(question: Question, profile: str | None) -> Request:
     hosted = Hosted(
         software, question["samples_on_first_card"], question["settings"], {"draft": draft}, question["has_settings"]
     )
-    request = _with_context(read_request(question["model"], cast(Options, options), hosted=hosted))
+    request = read_request(question["model"], cast(Options, options), hosted=hosted)
+    pid, held = question["pid"], {int(card): Holding(*sizes) for card, sizes in question["holdings"].items()}
+    if question["to_unload"] and request.machine.live:
+        if question["to_unload"] == "server":
+            machine, held = without_server(request.machine, pid, held, question["free_before_load"])
+        else:
+            machine, held = without_model(request.machine, pid, held)
+        # It is read again, because the allowance for CUDA depends on the free memory under Windows and WSL2.
+        request = read_request(request.loader.model, cast(Options, options), machine=machine, hosted=hosted)
+    request, free_bytes = _with_context(request), [card.free_bytes for card in request.machine.cards]
     if question["llama"]:
         request = llama_service.with_draft_tokens(request, question["llama"])
-    held = {int(card): Holding(*sizes) for card, sizes in question["holdings"].items()}
-    in_process = request.loader.info.uses_torch  # another program cannot share the host's CUDA context
-    if question["all_freed"] or (not in_process and any(holding.releasable for holding in held.values())):
-        # Not every platform says how much a child process holds, so all used memory counts as freed. That is
-        # safe, because this is only a look ahead: the real plan is made after the old model has gone.
-        cards = request.machine.cards
-        return request.with_cards([replace(card, free_bytes=card.free_bytes + card.used_bytes) for card in cards])
-    return request.with_open_contexts(request.machine, question["pid"], held) if in_process else request
+    if request.loader.info.uses_torch:  # another program cannot share the host's CUDA context
+        request = request.with_open_contexts(request.machine, pid, held)
+    return request, free_bytes
 
 
 def _with_context(request: Request) -> Request:
@@ -119,7 +126,7 @@ def _fitted(request: Request, question: Question, profile: str | None) -> tuple[
         plan = present(solve(request, whole_plan=False))
     if not plan.fits and wishes and offload:
         options = {**question["options"], **offload, "context": plan.context}
-        request = _read({**question, "options": options}, profile)
+        request, _ = _read({**question, "options": options}, profile)
         solution = solve(request, whole_plan=False)
         if solution.verdict.ram_shortfall and wishes.fits_by_itself:  # llama.cpp would start, and read from disk
             solution = solution_of(request, solution.verdict._replace(ram_shortfall=0))
@@ -128,8 +135,23 @@ def _fitted(request: Request, question: Question, profile: str | None) -> tuple[
     return request, plan, notes
 
 
+def _kept_promise(request: Request, miss: Plan) -> tuple[Request, Plan, list[str]]:
+    """For a load that fitted in the look ahead and does not now. The old model is gone, so any context beats none."""
+    if (shorter := shortened(request.planner, request.asked_settings)) is None:
+        return request, miss, []
+    request = replace(request, options={**request.options, "context": shorter.context}, settings=shorter)
+    plan = present(solve(request, whole_plan=False))
+    note = (
+        f"warning: The unload left less memory free than expected, so {miss.cache_tokens:,} tokens no longer fit. "
+        f"This load uses {_settings(plan)}."
+    )
+    return request, plan, [note]
+
+
 def _planned(request: Request, question: Question, profile: str | None) -> dict[str, Any]:
     request, plan, notes = _fitted(request, question, profile)
+    if not plan.fits and question["promised"]:
+        request, plan, notes = _kept_promise(request, plan)
     notes = [*question.get("notes", []), *notes]
     if not plan.fits:
         return {"outcome": "refused", "message": _miss(request, plan, question, f"{plan.model} does not fit")}

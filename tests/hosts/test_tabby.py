@@ -44,6 +44,12 @@ def test_a_miss_keeps_the_working_model_and_its_remedies_work(models):
     assert [step["result"] for step in again.steps("api")] == ["finished"] * 2
 
 
+def test_a_miss_that_waits_for_another_load_keeps_that_model(models):
+    requests = [["ring.json", {"max_seq_len": 2048}], ["8b-v3.json"]]
+    step = tabby(models, "--gpu-split=auto", steps=[["together", *requests]]).steps("together")[0]
+    assert step["loaded"] == "ring.json" and "still in place" in step["result"][1]
+
+
 def test_a_miss_at_start_up_has_no_traceback(models):
     session = tabby(models, "--model-name", "8b-v3.json", "--gpu-split", "auto")
     assert (

@@ -1,5 +1,7 @@
 """The small hosts under `autosplit run`, with the real loaders behind them. Every context is the longest that fits."""
 
+import re
+
 import pytest
 
 from autosplit.api.sampling import sampling_bytes
@@ -103,6 +105,41 @@ def test_tabby_two_models_in_a_row(tmp_path):
     failed, loaded = session.steps("api")
     assert "Insufficient VRAM" in failed["result"] and loaded["loaded"] == "b"
     assert session.splits[0] != session.splits[2] and all(step["result"] > 8192 for step in session.steps("prompt"))
+
+
+def test_tabby_a_remedy_holds_after_the_unload(tmp_path):
+    """Neither the loader's cached tensors nor an embedding model may count as freed. A surprise costs only context."""
+    recipes = {"a": "llama-3.1-8b@4 exl3", "b": "llama-3.1-8b@12 exl3"}
+    small, too_long = ["api", "a", {"max_seq_len": 2048}], ["api", "b", {"max_seq_len": TOO_LONG}]
+    steps = [["prompt"], ["embed", 100], ["embed", 200], too_long, ["follow", "b", "Shorten"], small]
+    steps += [too_long, ["take", 100], ["follow", "b", "Shorten"], ["prompt"]]
+    flags = ["--model-name", "a", "--max-seq-len", 2048, "--cuda-malloc-async", "false"]
+    session = run("tabby", tmp_path, [3072, 2560], recipes, flags, steps, "exllamav3-1.6.5", options=TIGHT[1:])
+    assert [step["loaded"] for step in session.steps("api")] == ["a", "a", "a"]
+    assert [step["loaded"] for step in session.steps("follow")] == ["b", "b"]
+    offered = [int(tokens) for tokens in re.findall(r"the context to [\d,]+ tokens: max_seq_len: (\d+)", session.log)]
+    first, second = (load["max_seq_len"] for load in session.loads if load["load"] == "b")
+    assert first == offered[0] and second < offered[1] and session.log.count("less memory free than expected") == 1
+
+
+LEFT_BEHIND = """
+import torch, exllamav3 as v3
+from autosplit.hosts.hook.session import release_memory
+model = v3.Model.from_config(v3.Config.from_directory({folder!r}))
+cache = v3.Cache(model, 2048, max_batch_size=1)
+model.load(use_per_device=[8])
+params = {{"attn_mode": "flash_attn", "cache": cache, "batch_shape": (1, 2048), "past_len": 0}}
+model.forward(torch.ones((1, 1), dtype=torch.long), params)
+model.unload()
+del model, cache, params
+release_memory()
+result = torch.cuda.memory_reserved()
+"""
+
+
+def test_exllamav3_leaves_nothing_in_pytorch_after_an_unload(folder):
+    source = LEFT_BEHIND.format(folder=str(folder("ring exl3")))
+    assert run_program(source, program_environment([8192], "exllamav3-1.6.5")) == 0
 
 
 SAMPLING = """

@@ -6,10 +6,11 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, Literal
 
 from autosplit.adapters import cuda
 from autosplit.adapters.base import Adapter
@@ -72,6 +73,9 @@ class Session:
         self.launch = launch
         self._said: set[str] = set()
         self._peer_fix_in_use = False  # once it is, direct copies between the cards need no further test
+        self._beside_model: dict[int, int] = {}  # PyTorch's reserved bytes on each card that an unload does not free
+        self._free_before_load: list[int] = []  # each card's free bytes when the latest load was planned
+        self._promised: str | None = None  # the model for which the host was allowed to unload its current one
 
     def say(self, text: str) -> None:
         print(printable(f"autosplit: {text}"), file=sys.stderr, flush=True)
@@ -89,9 +93,22 @@ class Session:
 
         `in_child` means that the current model runs in a child process, as llama-server does.
         """
-        reply = self._ask(load, word, preliminary=True, all_freed=in_child)
+        self._promised = None
+        reply = self._ask(load, word, to_unload="server" if in_child else "model")
         if reply["outcome"] == "refused":
             self._refuse(f"{reply['message']}\nThe model that was loaded is still in place.")
+        if reply["outcome"] == "planned":
+            self._promised = load.model
+
+    @contextmanager
+    def beside_the_model(self) -> Iterator[None]:
+        """Wrap the loading or unloading of something that stays on the cards when the model is unloaded."""
+        before = _reserved_in_use()
+        try:
+            yield
+        finally:
+            for card, size in _reserved_in_use().items():
+                self._beside_model[card] = max(0, self._beside_model.get(card, 0) + size - before.get(card, 0))
 
     def prepare(self, load: HostLoad, value: Any) -> Answer:
         """Plan a split for a keyword, or check the user's numbers. No model may be loaded.
@@ -99,7 +116,10 @@ class Session:
         Raises Refused or Unplanned.
         """
         release_memory()
-        reply = self._ask(load, value, preliminary=False)
+        self._beside_model = _reserved_in_use()
+        reply = self._ask(load, value)
+        self._promised = None
+        self._free_before_load = reply.get("free_bytes", self._free_before_load)
         if reply["outcome"] == "refused":
             self._refuse(reply["message"])
         if reply["outcome"] == "misspelt":
@@ -134,15 +154,17 @@ class Session:
         except (AutosplitError, ImportError) as error:
             self.say(f"warning: {error}")
 
-    def _ask(self, load: HostLoad, value: Any, *, preliminary: bool, all_freed: bool = False) -> dict[str, Any]:
+    def _ask(self, load: HostLoad, value: Any, to_unload: Literal["model", "server"] | None = None) -> dict[str, Any]:
+        """`to_unload` makes it a look ahead, and says whether the current model is in this process or in a child."""
         holdings = {}
         for card, (free, reserved) in cuda.holdings().items():
-            releasable = reserved if preliminary else 0  # in a look-ahead, the current model is still to be unloaded
+            releasable = max(0, reserved - self._beside_model.get(card, 0)) if to_unload == "model" else 0
             holdings[card] = [free, reserved, releasable]
         here = {"python": sys.executable, "path": [str(entry) for entry in sys.path], "pid": os.getpid()}
         request = asdict(load) | here | {"launch": self.launch, "value": value, "holdings": holdings}
-        request["all_freed"] = all_freed
-        request["probe"] = not (preliminary or self._peer_fix_in_use)
+        request |= {"to_unload": to_unload, "free_before_load": self._free_before_load}
+        request["promised"] = load.model == self._promised
+        request["probe"] = not (to_unload or self._peer_fix_in_use)
         try:
             done = subprocess.run(
                 [self.launch["python"], "-I", "-c", _SERVICE, *self.launch["path"]],
@@ -177,4 +199,12 @@ def release_memory() -> None:
     if cuda.has_started():
         for adapter in ADAPTERS.values():
             adapter.forget_models()
+        cuda.clear_tensor_caches("exllamav3")
         cuda.release_memory()
+
+
+def _reserved_in_use() -> dict[int, int]:
+    """PyTorch's reserved bytes on each card, without its idle segments. This is safe while a model generates."""
+    if cuda.has_started():
+        cuda.torch().cuda.empty_cache()
+    return {card: reserved for card, (_, reserved) in cuda.holdings().items()}

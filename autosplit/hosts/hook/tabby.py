@@ -7,7 +7,7 @@ import importlib
 import re
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import aclosing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ class Tabby:
             config.model.gpu_split = []
             config.model_defaults.pop("gpu_split", None)
         self._patch_inline_loading(module)
+        self._patch_embeddings(module)
         merge = module.apply_load_defaults
 
         @functools.wraps(merge)
@@ -51,21 +52,36 @@ class Tabby:
         module.apply_load_defaults = apply_load_defaults
         if (load := getattr(module, "load_model_gen", None)) is None:
             return
+        # A request that comes during another load has to wait with its look ahead, because it will unload that model.
+        one_at_a_time = importlib.import_module("asyncio").Lock()
 
         @functools.wraps(load)
         async def load_model_gen(model_path: Path, **kwargs: Any) -> AsyncIterator[Any]:
-            current_model = getattr(module, "container", None)
-            if getattr(current_model, "loaded", False) and _folder_of(current_model) != Path(model_path).resolve():
-                await _in_thread(self._look_ahead, model_path, await merge(model_path, **kwargs))
-            del current_model  # this reference would keep the old model alive after it is unloaded
-            steps = load(model_path, **kwargs)
-            try:
-                async for step in steps:
-                    yield step
-            finally:
-                await steps.aclose()
+            async with one_at_a_time:
+                if _would_unload(getattr(module, "container", None), model_path):
+                    await _in_thread(self._look_ahead, model_path, await merge(model_path, **kwargs))
+                async with aclosing(load(model_path, **kwargs)) as steps:
+                    async for step in steps:
+                        yield step
 
         module.load_model_gen = load_model_gen
+
+    def _patch_embeddings(self, module: Any) -> None:
+        """An embedding model may be on the cards, and it stays there when the main model is unloaded."""
+        changing = 0  # how many of these calls are under way. Loading one model unloads the one before it
+
+        async def measured(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            nonlocal changing
+            with nullcontext() if changing else self._session.beside_the_model():
+                changing += 1
+                try:
+                    return await function(*args, **kwargs)
+                finally:
+                    changing -= 1
+
+        for name in ("load_embedding_model", "unload_embedding_model"):
+            if function := getattr(module, name, None):
+                setattr(module, name, functools.wraps(function)(functools.partial(measured, function)))
 
     def _patch_inline_loading(self, module: Any) -> None:
         """A completion request can load a model too, and only an HTTPException reaches that client."""
@@ -176,8 +192,10 @@ def _cache(mode: object) -> str:
     return str(mode) if _QUANTIZED.fullmatch(str(mode)) else "fp16"
 
 
-def _folder_of(container: Any) -> Path:
-    return Path(getattr(container, "model_dir", "")).resolve()
+def _would_unload(container: Any, next_model: Path) -> bool:
+    """TabbyAPI ignores a request for the model that it has."""
+    is_same = Path(getattr(container, "model_dir", "")).resolve() == Path(next_model).resolve()
+    return getattr(container, "loaded", False) and not is_same
 
 
 async def _in_thread(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,3 +1,4 @@
+import asyncio
 import gc
 import json
 import os
@@ -7,7 +8,9 @@ if os.environ.get("REAL"):
     import exllamav3 as v3
     import torch
 
-container = None
+container = embeddings_container = None
+load_lock = asyncio.Lock()
+at_next_unload = []  # functions with which a test changes the free memory at the worst moment
 
 
 def report(**event):
@@ -28,7 +31,7 @@ class Container:
     def _load(self, folder, split, **more):
         model = v3.Model.from_config(v3.Config.from_directory(str(folder)))
         tokens = self.settings.get("cache_size") or self.settings["max_seq_len"]
-        self.models[model] = v3.Cache(model, tokens, max_batch_size=4)
+        self.models[model] = v3.Cache(model, tokens, max_batch_size=self.settings.get("max_batch_size", 4))
         model.load(use_per_device=split or None, **more)
 
     def prompt(self):
@@ -47,12 +50,27 @@ async def apply_load_defaults(model_path, **kwargs):
 
 async def load_model_gen(model_path, **kwargs):
     global container
-    while container and container.models:
-        container.models.popitem()[0].unload()
-    container = None
-    gc.collect()
-    container = Container(model_path, await apply_load_defaults(model_path, **kwargs))
-    yield
+    async with load_lock:
+        while container and container.models:
+            container.models.popitem()[0].unload()
+        container = None
+        gc.collect()
+        while at_next_unload:
+            at_next_unload.pop()()
+        container = Container(model_path, await apply_load_defaults(model_path, **kwargs))
+        yield
+
+
+async def load_embedding_model(mebibytes):
+    global embeddings_container
+    if embeddings_container is not None:
+        await unload_embedding_model()
+    embeddings_container = torch.empty(mebibytes << 20, dtype=torch.uint8, device=0)
+
+
+async def unload_embedding_model():
+    global embeddings_container
+    embeddings_container = None
 
 
 async def load_model(model_path, **kwargs):
