@@ -129,7 +129,7 @@ def _host_request(draw, loader, model, options):
         "draft_settings": draw.choice([{}, {"context": 4096}]),
         "samples_on_first_card": loader.startswith("exllama") and draw.random() < 0.5,
         "spellings": {"--context": "--ctx-size", "--cache": "--cache-type"},
-        **dict.fromkeys(["may_shorten", "llama", "to_unload", "promised", "probe"], False),
+        **dict.fromkeys(["may_shorten", "llama", "settings_file", "to_unload", "promised", "probe"], False),
         **{"has_settings": True, "seen": {}, "holdings": {}, "path": [], "pid": 0},
     }
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -26,6 +26,7 @@ from autosplit.hardware.measurements import Measurements
 from autosplit.hosts import llama_service
 from autosplit.hosts.hook.llama_wishes import LlamaWishes
 from autosplit.hosts.hook.webui_llama import CONTEXT_WITH_LAYERS
+from autosplit.hosts.refusals import miss_message, settings_in_words
 from autosplit.hosts.unloading import without_model, without_server
 from autosplit.loaders import loader_named
 from autosplit.loaders.software import software_on
@@ -143,7 +144,7 @@ def _kept_promise(request: Request, miss: Plan) -> tuple[Request, Plan, list[str
     plan = present(solve(request, whole_plan=False))
     note = (
         f"warning: The unload left less memory free than expected, so {miss.cache_tokens:,} tokens no longer fit. "
-        f"This load uses {_settings(plan)}."
+        f"This load uses {settings_in_words(plan)}."
     )
     return request, plan, [note]
 
@@ -154,7 +155,9 @@ def _planned(request: Request, question: Question, profile: str | None) -> dict[
         request, plan, notes = _kept_promise(request, plan)
     notes = [*question.get("notes", []), *notes]
     if not plan.fits:
-        return {"outcome": "refused", "message": _miss(request, plan, question, f"{plan.model} does not fit")}
+        would_help = not question["launch"]["fit_context"] and _with_fitting_context(request) is not None
+        message = miss_message(f"{plan.model} does not fit", request, plan, question, offer_fit_context=would_help)
+        return {"outcome": "refused", "message": message}
     if question["llama"]:
         llama_service.check_program_takes(plan.flags, question["llama"])
     if request.profile and (saved := request.profile.profile.settings).context != plan.context:
@@ -164,7 +167,7 @@ def _planned(request: Request, question: Question, profile: str | None) -> dict[
     split = "a device map" if plan.device_map else f"{request.loader.info.split.flag} {plan.split}"
     if plan.draft_split:
         split += f" and {plan.draft_split} for the draft"
-    message = f"{plan.model} gets {split} for {_settings(plan)}: {layers} layers, leaving {room}."
+    message = f"{plan.model} gets {split} for {settings_in_words(plan)}: {layers} layers, leaving {room}."
     return _with_recipe(plan, question, "planned", message, notes)
 
 
@@ -178,11 +181,10 @@ def _checked(request: Request, question: Question) -> dict[str, Any]:
         return solution_of(request, request.planner.judge(request.asked_settings, split.text), checked=True)
 
     plan = present(confirmed(judge))
-    miss = _miss(
-        request, plan, question, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
-    )
+    opening = f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
+    miss = "" if plan.fits else miss_message(opening, request, plan, question)
     warnings = [*split.warnings, *llama_service.pipelining_warnings(plan)]
-    return _with_recipe(replace(plan, warnings=warnings), question, "checked", "" if plan.fits else miss, [])
+    return _with_recipe(replace(plan, warnings=warnings), question, "checked", miss, [])
 
 
 def _with_recipe(plan: Plan, question: Question, outcome: str, message: str, notes: list[str]) -> dict[str, Any]:
@@ -213,39 +215,3 @@ def _with_fitting_context(request: Request) -> Request | None:
         return None
     options: Options = {**request.options, "context": shorter.context}
     return replace(request, options=options, settings=shorter)
-
-
-def _settings(plan: Plan) -> str:
-    cache = f"{plan.cache_tokens:,} in the " if plan.cache_tokens != plan.context else "the "
-    return f"{plan.context:,} tokens with {cache}{plan.cache.upper()} cache"
-
-
-def _miss(request: Request, plan: Plan, question: Question, opening: str) -> str:
-    remedies = list(_remedies(plan, question["spellings"])) or ["Add a card, or use a smaller model"]
-    if not question["launch"]["fit_context"] and plan.split is None and _with_fitting_context(request):
-        remedies.append("Have the context shortened whenever it does not fit: autosplit run --fit-context")
-    return "\n".join([f"{opening} at {_settings(plan)}. {plan.problem} What would fit:", *(f"- {x}" for x in remedies)])
-
-
-def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
-    """The plan's remedies, spelled as the host's settings. Those that it has no setting for are left out."""
-    for remedy in plan.remedies:
-        if len(remedy.flags) % 2:  # it has a switch such as --flash-attn, which only our command takes
-            continue
-        changes = dict(zip(remedy.flags[::2], remedy.flags[1::2], strict=True))
-        if "--context" in changes and plan.loader == "llama.cpp":  # llama-server divides it among its slots
-            changes["--context"] = str(int(changes["--context"]) * plan.batch)
-        if "--reserve" in changes:
-            yield f"{remedy.description}: leave --reserve and --reserve-last out"
-        elif changes.keys() <= spellings.keys():
-            if "--context" in changes and "--cache-tokens" in spellings:  # which may have been set to the same
-                changes.setdefault("--cache-tokens", changes["--context"])
-            yield ": ".join(filter(None, [remedy.description, _spelled(changes, spellings)]))
-
-
-def _spelled(changes: Mapping[str, str], spellings: Mapping[str, str]) -> str:
-    """Flags, or else the keys of a YAML file, whose cache types are in capitals."""
-    words = {spellings[flag]: "auto" if flag.endswith("-split") else value for flag, value in changes.items()}
-    if all(name.startswith("-") for name in words):
-        return " ".join(name.format(value) if "{" in name else f"{name} {value}" for name, value in words.items())
-    return ", ".join(f"{name}: {value if value == 'auto' else value.upper()}" for name, value in words.items())

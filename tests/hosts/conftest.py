@@ -13,6 +13,7 @@ RECIPES = {
     "8b-v3": "llama-3.1-8b exl3",
     "plain": "llama-3.1-8b@4 fp16",
     "ring": "ring exl3",
+    "gemma4-v3": "gemma4 exl3",
     "eager": "gemma-2-27b@4 gptq",
     "guanaco": GUANACO,
     "70b-gptq": "llama-2-70b@40 gptq",

@@ -44,6 +44,22 @@ def test_a_miss_keeps_the_working_model_and_its_remedies_work(models):
     assert [step["result"] for step in again.steps("api")] == ["finished"] * 2
 
 
+def test_one_request_at_a_time_is_offered_where_each_has_a_ring_cache(models):
+    def outcomes(*requests, **settings):
+        steps = [["api", *request] for request in requests]
+        session = tabby(models, "--gpu-split=auto", steps=steps, run=["--gpus", "4GB,4GB"], **settings)
+        return [step["result"] for step in session.steps("api")]
+
+    ring, plain = outcomes(["gemma4-v3.json"], ["8b-v3.json"])
+    assert "does not fit" in plain and "max_batch_size" not in plain
+    remedy = next(line for line in ring.splitlines() if "max_batch_size: 1" in line)
+    assert remedy.endswith(str(models / "gemma4-v3.json" / "tabby_config.yml"))
+    keys = {key: int(value) for key, value in re.findall(r"(\w+): (\d+)", remedy)}
+    longer = ["gemma4-v3.json", {"max_seq_len": keys["max_seq_len"]}]
+    assert f"keep {keys['max_seq_len']:,} tokens: max_batch_size: 1 under" in outcomes(longer)[0]
+    assert outcomes(["gemma4-v3.json"], config={"gemma4-v3.json": keys}) == ["finished"]
+
+
 def test_a_miss_that_waits_for_another_load_keeps_that_model(models):
     requests = [["ring.json", {"max_seq_len": 2048}], ["8b-v3.json"]]
     step = tabby(models, "--gpu-split=auto", steps=[["together", *requests]]).steps("together")[0]
@@ -57,7 +73,7 @@ def test_a_miss_at_start_up_has_no_traceback(models):
     )
 
 
-def test_fit_context_leaves_a_margin_for_the_default_allocator(models):
+def test_fit_context_leaves_a_margin_for_cuda_malloc_async(models):
     def fitted(*flags):
         load = tabby(models, "--model-name", "8b-v3.json", *flags, run=["--fit-context", *SMALL_CARDS]).loads[0]
         assert load["max_seq_len"] == load["cache_size"]

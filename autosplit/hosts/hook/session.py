@@ -54,6 +54,7 @@ class HostLoad:
     variables: dict[str, str] = field(default_factory=dict)  # for the planner's process, beside the host's own
     warnings: list[str] = field(default_factory=list)
     llama: LlamaWishes | None = None
+    settings_file: str = ""  # where the user can limit this model to one sequence, which a request cannot do
 
 
 @dataclass

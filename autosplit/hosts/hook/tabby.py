@@ -20,6 +20,7 @@ SPELLINGS = {
     "--cache-tokens": "cache_size",
     "--cache": "cache_mode",
     "--chunk": "chunk_size",
+    "--batch": "max_batch_size",
     "--gpu-split": "gpu_split",
 }
 SEQUENCES, STATE_SLOTS = 128, 4  # the defaults of max_batch_size, without and with recurrent states
@@ -183,8 +184,9 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
         "draft": draft_name and str(Path(draft.get("draft_model_dir") or "models", draft_name).absolute()),
     }
     more = {"sequences": sequences or SEQUENCES, "state_slots": sequences or STATE_SLOTS, "draft_tokens": draft_tokens}
+    folder, draft_settings = Path(model).absolute(), {"cache": _cache(draft.get("draft_cache_mode"))}
     return HostLoad(
-        str(Path(model).absolute()), options, SPELLINGS, more, {"cache": _cache(draft.get("draft_cache_mode"))}
+        str(folder), options, SPELLINGS, more, draft_settings, settings_file=str(folder / "tabby_config.yml")
     )
 
 

@@ -1,0 +1,72 @@
+"""What a host's user is told about a load that does not fit, with the remedies in the host's own words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from autosplit.api.request import Request
+from autosplit.api.result import Plan
+from autosplit.solver.remedies import shortened
+
+_ONE_SEQUENCE = {"sequences": 1, "state_slots": 1}
+
+
+def settings_in_words(plan: Plan) -> str:
+    cache = f"{plan.cache_tokens:,} in the " if plan.cache_tokens != plan.context else "the "
+    return f"{plan.context:,} tokens with {cache}{plan.cache.upper()} cache"
+
+
+def miss_message(
+    opening: str, request: Request, plan: Plan, question: Mapping[str, Any], *, offer_fit_context: bool = False
+) -> str:
+    spellings, remedies = question["spellings"], list[str]()
+    if plan.split is None and question["settings_file"]:
+        remedies += _with_one_sequence(request, plan, spellings, question["settings_file"])
+    remedies += _remedies(plan, spellings)
+    remedies = remedies or ["Add a card, or use a smaller model"]
+    if offer_fit_context:
+        remedies.append("Have the context shortened whenever it does not fit: autosplit run --fit-context")
+    heading = f"{opening} at {settings_in_words(plan)}. {plan.problem} What would fit:"
+    return "\n".join([heading, *(f"- {remedy}" for remedy in remedies)])
+
+
+def _with_one_sequence(request: Request, plan: Plan, spellings: Mapping[str, str], file: str) -> Iterator[str]:
+    """Ring caches and recurrent states are kept for every sequence that may run at once, whatever the context."""
+    if int(plan._origin.recipe.options.get("slots", 1)) == 1:
+        return
+    planner, asked = request.planner, request.asked_settings
+    alone, changes = request.loader.settings(asked, _ONE_SEQUENCE), {"--batch": "1"}
+    if planner.fits(alone):
+        result = f"keep {asked.context:,} tokens"
+    else:
+        shorter, as_asked = shortened(planner, alone), shortened(planner, asked)
+        if shorter is None or (as_asked and as_asked.tokens_cached >= shorter.tokens_cached):
+            return
+        result = f"keep {shorter.tokens_cached:,} tokens"
+        changes |= {"--context": str(shorter.context), "--cache-tokens": str(shorter.tokens_cached)}
+    yield f"Serve one request at a time, and {result}: {_spelled(changes, spellings)} under `model:` in {file}"
+
+
+def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
+    """The plan's remedies, spelled as the host's settings. Those that it has no setting for are left out."""
+    for remedy in plan.remedies:
+        if len(remedy.flags) % 2:  # it has a switch such as --flash-attn, which only our command takes
+            continue
+        changes = dict(zip(remedy.flags[::2], remedy.flags[1::2], strict=True))
+        if "--context" in changes and plan.loader == "llama.cpp":  # llama-server divides it among its slots
+            changes["--context"] = str(int(changes["--context"]) * plan.batch)
+        if "--reserve" in changes:
+            yield f"{remedy.description}: leave --reserve and --reserve-last out"
+        elif changes.keys() <= spellings.keys():
+            if "--context" in changes and "--cache-tokens" in spellings:  # which may have been set to the same
+                changes.setdefault("--cache-tokens", changes["--context"])
+            yield ": ".join(filter(None, [remedy.description, _spelled(changes, spellings)]))
+
+
+def _spelled(changes: Mapping[str, str], spellings: Mapping[str, str]) -> str:
+    """Flags, or else the keys of a YAML file, whose cache types are in capitals."""
+    words = {spellings[flag]: "auto" if flag.endswith("-split") else value for flag, value in changes.items()}
+    if all(name.startswith("-") for name in words):
+        return " ".join(name.format(value) if "{" in name else f"{name} {value}" for name, value in words.items())
+    return ", ".join(f"{name}: {value if value == 'auto' else value.upper()}" for name, value in words.items())
