@@ -5,7 +5,7 @@ from __future__ import annotations
 from autosplit.common.units import MIB
 from autosplit.memory.allocator import Allocator
 
-# TabbyAPI's default allocator does not run on the virtual cards, so this is a margin and not a measurement.
+# PyTorch's cudaMallocAsync backend does not run on the virtual cards, so this is a margin and not a measurement.
 ASYNC_ALLOCATOR_MARGIN = 256 * MIB
 
 # Bytes for each word of the vocabulary that are alive at once in transformers' `_sample`.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +41,11 @@ _WEBUI_OVERRIDES = re.compile(
     r"--((?:gpu|tensor).split|autosplit|enable.tp|ctx.size|max_seq_len|cache.\w+|cfg.cache|model.draft|loader"
     r"|(?:n.)?gpu.layers|ubatch.size|parallel|cpu.moe|spec.type)\b"
 )
-_TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "cpu_moe_split_experts": 0, "vision": False}
+_TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "cpu_moe_split_experts": 0}
+_TABBY_RESETS |= {"vision": False, "vision_offload": False}
+_TABBY_ASYNC_VARIABLE = "TABBY_MEMORY_CUDA_MALLOC_ASYNC"
+_TABBY_ASYNC_DEFAULT = re.compile(r"\bcuda_malloc_async:[^=\n]*=\s*(?:Field\(\s*(?:default\s*=\s*)?)?(True|False)\b")
+_FALSE_WORDS = ("false", "f", "no", "n", "off", "0")  # as pydantic reads them
 
 
 @dataclass(frozen=True)
@@ -127,12 +132,23 @@ def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
         warnings.append(
             "TabbyAPI is set to load a draft model, and the profile has no room for one. Plan with --draft."
         )
-    if config.section("memory").get("cuda_malloc_async", True) and plan.loader == "exllamav3":
+    if plan.loader == "exllamav3" and (fix := _how_to_turn_off_async_allocator(root, config)):
         warnings.append(
-            "TabbyAPI's default allocator may need more than the profile allows for. Set cuda_malloc_async: false "
-            "under memory in its config.yml, or start it with `autosplit run`."
+            "This TabbyAPI uses cudaMallocAsync, which may need more than the profile allows for. "
+            f"{fix}, or start it with `autosplit run`."
         )
     return Change(file, warnings)
+
+
+def _how_to_turn_off_async_allocator(root: Path, config: YamlFile) -> str | None:
+    """None if it is off. As in TabbyAPI, a variable outranks config.yml, and that the default of this very release."""
+    if (variable := os.environ.get(_TABBY_ASYNC_VARIABLE)) is not None:
+        return None if variable.lower() in _FALSE_WORDS else f"Set {_TABBY_ASYNC_VARIABLE}=false"
+    setting = config.section("memory").get("cuda_malloc_async")
+    if setting is None:
+        default = _TABBY_ASYNC_DEFAULT.search(source_of(root / "common/config_models.py"))
+        setting = default[1] if default else "cudaMallocAsync" in source_of(root / "main.py")
+    return None if str(setting).lower() in _FALSE_WORDS else "Set cuda_malloc_async: false under memory in config.yml"
 
 
 def _require(host: str, root: Path, option: str) -> None:

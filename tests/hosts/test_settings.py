@@ -77,6 +77,28 @@ def test_an_older_webui_gets_its_own_keys(tmp_path, cli):
     assert (found["max_seq_len"], found["cache_4bit"], found["cache_8bit"]) == (1024, True, False)
 
 
+@pytest.mark.parametrize(
+    ("default", "in_config", "variable", "fix"),
+    [
+        (True, "", None, "cuda_malloc_async: false"),
+        (False, "", None, None),
+        (False, "True", None, "cuda_malloc_async: false"),
+        (True, "off", None, None),
+        (True, "true", "0", None),
+        (False, "false", "true", "TABBY_MEMORY_CUDA_MALLOC_ASYNC=false"),
+    ],
+)
+def test_tabbys_allocator_is_read_and_not_assumed(default, in_config, variable, fix, tmp_path, cli, monkeypatch):
+    root, _, _ = make_host(tmp_path, "tabby", "exl3")
+    (root / "common/config_models.py").write_text(f"    cuda_malloc_async: bool | None = Field(\n        {default},\n")
+    (root / "config.yml").write_text(f"memory:\n  cuda_malloc_async: {in_config}\n")
+    if variable:
+        monkeypatch.setenv("TABBY_MEMORY_CUDA_MALLOC_ASYNC", variable)
+    result = cli("profile", "apply", "p", "--tabby", root)
+    warnings = " ".join(result.err.split())
+    assert result.status == 0 and ("cudaMallocAsync" in warnings) == bool(fix) and (fix or "") in warnings
+
+
 def test_tabby_gets_the_plan_and_keeps_the_rest(tmp_path, cli):
     root, models, plan = make_host(tmp_path, "tabby", "exl3", cache="q8_q4", cache_tokens=4096)
     file = models / NAME / "tabby_config.yml"
