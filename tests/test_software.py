@@ -2,8 +2,10 @@ import sys
 
 import pytest
 
-from autosplit import AutosplitError
-from autosplit.loaders.software import find_software
+from autosplit import AutosplitError, plan
+from autosplit.loaders.software import EXPANDABLE, find_software
+
+ASYNC = "backend:cudaMallocAsync"
 
 
 def test_releases_are_found_in_another_interpreter_without_importing_them(tmp_path, monkeypatch):
@@ -22,6 +24,36 @@ def test_releases_are_found_in_another_interpreter_without_importing_them(tmp_pa
 def test_assumptions(text):
     software = find_software(None, text)
     assert (software.version("torch"), software.has("flash-attn", beside="exllamav2")) == ((2, 0), False)
+
+
+@pytest.mark.parametrize(
+    ("torch", "variables", "allocator"),
+    [
+        ("2.9.1", {"PYTORCH_ALLOC_CONF": EXPANDABLE}, None),
+        ("2.10.0", {"PYTORCH_ALLOC_CONF": EXPANDABLE}, EXPANDABLE),
+        ("2.9.1", {"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}, EXPANDABLE),
+        ("2.14.1", {"PYTORCH_ALLOC_CONF": EXPANDABLE, "PYTORCH_CUDA_ALLOC_CONF": ASYNC}, ASYNC),
+        ("none", {"PYTORCH_ALLOC_CONF": EXPANDABLE}, None),
+        ("none", {"PYTORCH_ALLOC_CONF": ASYNC}, ASYNC),
+    ],
+)
+def test_the_allocators_settings_are_those_that_this_torch_reads(torch, variables, allocator, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert find_software(None, {"torch": torch}).allocator == allocator
+
+
+def test_a_variable_that_torch_ignores_gives_no_context_and_a_warning(snapshot, monkeypatch):
+    def planned(torch):
+        options = {"loader": "transformers", "gpus": "6GB", "platform": "linux", "assume": {"torch": torch}}
+        return plan(snapshot("llama-3.1-8b@4 fp16"), **options)
+
+    without = planned("2.9.0")
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", EXPANDABLE)
+    old, new = planned("2.9.0"), planned("2.10.0")
+    assert old.context == without.context < new.context
+    assert (old.env, new.env) == ({"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE}, {})
+    assert "only from 2.10" in " ".join(old.warnings) and "only from 2.10" not in " ".join(new.warnings)
 
 
 @pytest.mark.parametrize(

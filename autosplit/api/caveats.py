@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 
 from autosplit.adapters.recipe import Recipe
@@ -150,8 +149,14 @@ def _about_the_placement(request: Request, gpus: Sequence[GpuPlan], recipe: Reci
 
 
 def _about_the_allocator(request: Request, notes: Notes, gpus: Sequence[GpuPlan]) -> Iterator[str]:
-    variable = next((name for name in ALLOCATOR_VARIABLES if os.environ.get(name)), None)
-    if variable is None:
+    software = request.software
+    if software.ignored_allocator_variable and request.loader.info.uses_torch:
+        yield (
+            f"{software.ignored_allocator_variable} was not counted, because torch reads it only from 2.10 and this "
+            f"one is {software.release('torch') or 'unknown'}. Set {ALLOCATOR_VARIABLES[0]}, which every release reads."
+        )
+    variable = software.allocator_variable
+    if not software.allocator:
         if any(gpu.layers and gpu.headroom_bytes + gpu.reserve_bytes < notes.chat_fragmentation for gpu in gpus):
             yield (
                 f"A long chat, unlike one long prompt, can strand another {format_size(notes.chat_fragmentation)} per "

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from autosplit.common.errors import AutosplitError
@@ -16,7 +16,9 @@ from autosplit.common.text import close_match, listed
 
 _LIBRARIES = ("torch", "flash-attn", "xformers", "accelerate", "optimum")
 PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel", "llama-cpp")
+# Every release of torch reads the first, and prefers it. So that is the one that a plan sets.
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_TORCH_WITH_BOTH_VARIABLES = (2, 10)  # 2.9 recommends the second, but its CUDA allocator ignores it
 EXPANDABLE = "expandable_segments:True"
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
@@ -31,6 +33,8 @@ class Software:
     releases: Mapping[str, str | None] = field(default_factory=dict)
     assumed: frozenset[str] = frozenset()
     allocator: str | None = None  # the user's settings for PyTorch's allocator
+    allocator_variable: str | None = None  # the one that they come from
+    ignored_allocator_variable: str | None = None  # one that is set, but that this torch may not read
 
     @property
     def expandable_segments(self) -> bool | None:
@@ -76,8 +80,21 @@ def software_on(path: Iterable[str], assume: str | Mapping[str, str] | None) -> 
     if os.environ.get("EXL3_EXPANDABLE_SEGMENTS") == "0":
         releases["exl3-expansion"] = None
     assumed = _parse_assumptions(assume or {})
-    allocator = next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), None)
-    return Software(releases | assumed, frozenset(assumed), allocator)
+    return _with_allocator(Software(releases | assumed, frozenset(assumed)))
+
+
+def _with_allocator(software: Software) -> Software:
+    variable = next((name for name in ALLOCATOR_VARIABLES if name in os.environ), None)
+    if variable is None:
+        return software
+    configured = replace(software, allocator=os.environ[variable], allocator_variable=variable)
+    if variable == ALLOCATOR_VARIABLES[0]:
+        return configured
+    if torch := software.version("torch"):
+        counts = torch >= _TORCH_WITH_BOTH_VARIABLES
+    else:  # the plan has to hold with either kind of torch, so it cannot count on a saving
+        counts = configured.allocates_asynchronously or not configured.expandable_segments
+    return configured if counts else replace(software, ignored_allocator_variable=variable)
 
 
 def _canonical(name: str) -> str:
