@@ -98,15 +98,17 @@ class Request:
     def with_open_contexts(self, now: Machine, pid: int, holdings: Mapping[int, Holding]) -> Request:
         """For a load into a process that already has CUDA contexts.
 
-        They are missing from the free memory, and the overhead would count them a second time.
+        They are missing from the free memory, and the overhead would count them a second time. What PyTorch holds
+        there matters too, because some loaders' numbers cap the whole process.
         """
         if not now.live:
             return self
-        cards = list(now.cards)
+        cards, budgets = list(now.cards), list(self.planner.budgets)
         for index, budget in enumerate(self.planner.budgets):
-            if index in holdings:
-                cards[index] = cards[index].without_context(pid, holdings[index], budget.overhead)
-        return self.with_cards(cards)
+            if holding := holdings.get(index):
+                cards[index] = cards[index].without_context(pid, holding, budget.overhead)
+                budgets[index] = budget._replace(already_reserved=holding.reserved)
+        return replace(self, planner=self.planner.changed(budgets)).with_cards(cards)
 
 
 def read_request(

@@ -20,6 +20,7 @@ class CardBudget(NamedTuple):
     margin: int = 0  # for an allocator that is not replayed
     need_when_empty: int = 0  # for a CUDA context that the process opens here even if the card gets no blocks
     earlier_models: Cost | None = None  # which were loaded before this one
+    already_reserved: int = 0  # by PyTorch in the loader's process, for something else. It is not among the free bytes
 
     @property
     def beside_models(self) -> int:
@@ -41,7 +42,7 @@ class CardBudget(NamedTuple):
 
     def room(self, device: Device) -> Room:
         usable = self.card.free_bytes - self.overhead - self.held
-        return Room(self.card.total_bytes, usable, self.available, self.held, device)
+        return Room(self.card.total_bytes, usable, self.available, self.held + self.already_reserved, device)
 
     def with_earlier_models(self, cost: Cost | None) -> Cost | None:
         if cost is not None and self.earlier_models is not None:

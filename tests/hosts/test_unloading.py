@@ -4,14 +4,17 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
+from autosplit.adapters import cuda
 from autosplit.api import request
 from autosplit.common.units import MIB
 from autosplit.hardware.machine import Card, GpuProcess, Machine
 from autosplit.hosts import service
 from autosplit.hosts.hook.llama_wishes import LlamaWishes
+from autosplit.hosts.hook.residents import Residents
 from autosplit.hosts.hook.session import HostLoad
 
 TOTAL, DESKTOP, CONTEXT, MODEL = 7168 * MIB, 400 * MIB, 300 * MIB, 4000 * MIB
@@ -60,3 +63,23 @@ def test_the_hosts_context_and_other_programs_stay(refusal, child, loader, platf
     free_before_load = [] if platform == "linux" else [TOTAL - DESKTOP - CONTEXT] * 2
     with_server = {HOST: CONTEXT, child: MODEL}
     assert refusal(loader, platform, with_server, to_unload="server", free_before_load=free_before_load) == afterwards
+
+
+def test_residents_go_by_their_size_where_the_allocator_lists_no_blocks(monkeypatch):
+    tensors = {"extension": 10}
+    allocator = SimpleNamespace(
+        get_allocator_backend=lambda: "cudaMallocAsync", memory_allocated=lambda card: sum(tensors.values())
+    )
+    monkeypatch.setattr(cuda, "torch", lambda: SimpleNamespace(cuda=allocator))
+    monkeypatch.setattr(cuda, "has_started", lambda: True)
+    monkeypatch.setattr(cuda, "open_cards", lambda: [0])
+    residents = Residents()
+    residents.take_stock()
+    tensors["model"] = 1000
+    with residents.changing():
+        tensors["embeddings"] = 100
+    with residents.changing():  # loading another unloads the first
+        with residents.changing():
+            del tensors["embeddings"]
+        tensors["other embeddings"] = 50
+    assert residents.reserved_on(0) == 60

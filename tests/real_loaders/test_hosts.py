@@ -107,14 +107,15 @@ def test_tabby_two_models_in_a_row(tmp_path):
     assert session.splits[0] != session.splits[2] and all(step["result"] > 8192 for step in session.steps("prompt"))
 
 
-def test_tabby_a_remedy_holds_after_the_unload(tmp_path):
+@pytest.mark.parametrize("release", ["exllamav3-1.4.1", None])  # a number caps the process, or only the load
+def test_tabby_a_remedy_holds_after_the_unload(release, tmp_path):
     """Neither the loader's cached tensors nor an embedding model may count as freed. A surprise costs only context."""
     recipes = {"a": "llama-3.1-8b@4 exl3", "b": "llama-3.1-8b@12 exl3"}
     small, too_long = ["api", "a", {"max_seq_len": 2048}], ["api", "b", {"max_seq_len": TOO_LONG}]
-    steps = [["prompt"], ["embed", 100], ["embed", 200], too_long, ["follow", "b", "Shorten"], small]
+    steps = [["prompt"], ["embed", 100], ["embed", 600], too_long, ["follow", "b", "Shorten"], small]
     steps += [too_long, ["take", 100], ["follow", "b", "Shorten"], ["prompt"]]
     flags = ["--model-name", "a", "--max-seq-len", 2048, "--cuda-malloc-async", "false"]
-    session = run("tabby", tmp_path, [3072, 2560], recipes, flags, steps, "exllamav3-1.6.5", options=TIGHT[1:])
+    session = run("tabby", tmp_path, [4096, 2560], recipes, flags, steps, release, options=TIGHT[1:])
     assert [step["loaded"] for step in session.steps("api")] == ["a", "a", "a"]
     assert [step["loaded"] for step in session.steps("follow")] == ["b", "b"]
     offered = [int(tokens) for tokens in re.findall(r"the context to [\d,]+ tokens: max_seq_len: (\d+)", session.log)]
@@ -139,7 +140,7 @@ result = torch.cuda.memory_reserved()
 
 def test_exllamav3_leaves_nothing_in_pytorch_after_an_unload(folder):
     source = LEFT_BEHIND.format(folder=str(folder("ring exl3")))
-    assert run_program(source, program_environment([8192], "exllamav3-1.6.5")) == 0
+    assert run_program(source, program_environment([8192])) == 0
 
 
 SAMPLING = """

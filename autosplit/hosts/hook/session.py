@@ -6,8 +6,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from types import ModuleType, TracebackType
 from typing import Any, Literal
@@ -19,6 +18,7 @@ from autosplit.adapters.table import ADAPTERS, adapter_for
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import printable
 from autosplit.hosts.hook.llama_wishes import LlamaWishes
+from autosplit.hosts.hook.residents import Residents
 
 Patches = dict[str, Callable[[ModuleType], None]]
 
@@ -72,9 +72,9 @@ class Answer:
 class Session:
     def __init__(self, launch: dict[str, Any]) -> None:
         self.launch = launch
+        self.residents = Residents()
         self._said: set[str] = set()
         self._peer_fix_in_use = False  # once it is, direct copies between the cards need no further test
-        self._beside_model: dict[int, int] = {}  # PyTorch's reserved bytes on each card that an unload does not free
         self._free_before_load: list[int] = []  # each card's free bytes when the latest load was planned
         self._promised: str | None = None  # the model for which the host was allowed to unload its current one
 
@@ -101,23 +101,13 @@ class Session:
         if reply["outcome"] == "planned":
             self._promised = load.model
 
-    @contextmanager
-    def beside_the_model(self) -> Iterator[None]:
-        """Wrap the loading or unloading of something that stays on the cards when the model is unloaded."""
-        before = _reserved_in_use()
-        try:
-            yield
-        finally:
-            for card, size in _reserved_in_use().items():
-                self._beside_model[card] = max(0, self._beside_model.get(card, 0) + size - before.get(card, 0))
-
     def prepare(self, load: HostLoad, value: Any) -> Answer:
         """Plan a split for a keyword, or check the user's numbers. No model may be loaded.
 
         Raises Refused or Unplanned.
         """
         release_memory()
-        self._beside_model = _reserved_in_use()
+        self.residents.take_stock()
         reply = self._ask(load, value)
         self._promised = None
         self._free_before_load = reply.get("free_bytes", self._free_before_load)
@@ -159,7 +149,7 @@ class Session:
         """`to_unload` makes it a look ahead, and says whether the current model is in this process or in a child."""
         holdings = {}
         for card, (free, reserved) in cuda.holdings().items():
-            releasable = max(0, reserved - self._beside_model.get(card, 0)) if to_unload == "model" else 0
+            releasable = max(0, reserved - self.residents.reserved_on(card)) if to_unload == "model" else 0
             holdings[card] = [free, reserved, releasable]
         here = {"python": sys.executable, "path": [str(entry) for entry in sys.path], "pid": os.getpid()}
         request = asdict(load) | here | {"launch": self.launch, "value": value, "holdings": holdings}
@@ -202,10 +192,3 @@ def release_memory() -> None:
             adapter.forget_models()
         cuda.clear_tensor_caches("exllamav3")
         cuda.release_memory()
-
-
-def _reserved_in_use() -> dict[int, int]:
-    """PyTorch's reserved bytes on each card, without its idle segments. This is safe while a model generates."""
-    if cuda.has_started():
-        cuda.torch().cuda.empty_cache()
-    return {card: reserved for card, (_, reserved) in cuda.holdings().items()}

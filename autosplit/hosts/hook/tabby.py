@@ -7,7 +7,7 @@ import importlib
 import re
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,16 +69,10 @@ class Tabby:
 
     def _patch_embeddings(self, module: Any) -> None:
         """An embedding model may be on the cards, and it stays there when the main model is unloaded."""
-        changing = 0  # how many of these calls are under way. Loading one model unloads the one before it
 
         async def measured(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            nonlocal changing
-            with nullcontext() if changing else self._session.beside_the_model():
-                changing += 1
-                try:
-                    return await function(*args, **kwargs)
-                finally:
-                    changing -= 1
+            with self._session.residents.changing():
+                return await function(*args, **kwargs)
 
         for name in ("load_embedding_model", "unload_embedding_model"):
             if function := getattr(module, name, None):

@@ -65,7 +65,7 @@ async def load_embedding_model(mebibytes):
     global embeddings_container
     if embeddings_container is not None:
         await unload_embedding_model()
-    embeddings_container = torch.empty(mebibytes << 20, dtype=torch.uint8, device=0)
+    embeddings_container = [torch.empty(2 << 20, dtype=torch.uint8, device=0) for _ in range(mebibytes // 2)]
 
 
 async def unload_embedding_model():
