@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, cast
 
@@ -26,6 +26,8 @@ from autosplit.hardware.measurements import Measurements
 from autosplit.hosts import llama_service
 from autosplit.hosts.hook.llama_wishes import LlamaWishes
 from autosplit.hosts.hook.webui_llama import CONTEXT_WITH_LAYERS
+from autosplit.hosts.refusals import miss_message, settings_in_words
+from autosplit.hosts.unloading import without_model, without_server
 from autosplit.loaders import loader_named
 from autosplit.loaders.software import software_on
 from autosplit.options import Options
@@ -51,8 +53,9 @@ def answer(question: Question) -> dict[str, Any]:
         if question["llama"]:
             wishes = LlamaWishes.from_json(question["llama"])
             question = llama_service.with_files(question, wishes) | {"llama": wishes}
-        request = _read(question, profile)
-        return _planned(request, question, profile) if word else _checked(request, question)
+        request, free_bytes = _read(question, profile)
+        reply = _planned(request, question, profile) if word else _checked(request, question)
+        return reply | {"free_bytes": free_bytes}
     except AutosplitError as error:
         return {
             "outcome": "unplanned",
@@ -60,7 +63,8 @@ def answer(question: Question) -> dict[str, Any]:
         }
 
 
-def _read(question: Question, profile: str | None) -> Request:
+def _read(question: Question, profile: str | None) -> tuple[Request, list[int]]:
+    """The request for the cards with no model on them, and their free bytes as the driver then reports them."""
     options = {**question["launch"]["options"], **question["options"], "profile": profile}
     software = software_on(question["path"], options.get("assume"))
     seen = {name: release for name, release in question["seen"].items() if name not in software.assumed}
@@ -72,17 +76,21 @@ def _read(question: Question, profile: str | None) -> Request:
     hosted = Hosted(
         software, question["samples_on_first_card"], question["settings"], {"draft": draft}, question["has_settings"]
     )
-    request = _with_context(read_request(question["model"], cast(Options, options), hosted=hosted))
+    request = read_request(question["model"], cast(Options, options), hosted=hosted)
+    pid, held = question["pid"], {int(card): Holding(*sizes) for card, sizes in question["holdings"].items()}
+    if question["to_unload"] and request.machine.live:
+        if question["to_unload"] == "server":
+            machine, held = without_server(request.machine, pid, held, question["free_before_load"])
+        else:
+            machine, held = without_model(request.machine, pid, held)
+        # It is read again, because the allowance for CUDA depends on the free memory under Windows and WSL2.
+        request = read_request(request.loader.model, cast(Options, options), machine=machine, hosted=hosted)
+    request, free_bytes = _with_context(request), [card.free_bytes for card in request.machine.cards]
     if question["llama"]:
         request = llama_service.with_draft_tokens(request, question["llama"])
-    held = {int(card): Holding(*sizes) for card, sizes in question["holdings"].items()}
-    in_process = request.loader.info.uses_torch  # another program cannot share the host's CUDA context
-    if question["all_freed"] or (not in_process and any(holding.releasable for holding in held.values())):
-        # Not every platform says how much a child process holds, so all used memory counts as freed. That is
-        # safe, because this is only a look ahead: the real plan is made after the old model has gone.
-        cards = request.machine.cards
-        return request.with_cards([replace(card, free_bytes=card.free_bytes + card.used_bytes) for card in cards])
-    return request.with_open_contexts(request.machine, question["pid"], held) if in_process else request
+    if request.loader.info.uses_torch:  # another program cannot share the host's CUDA context
+        request = request.with_open_contexts(request.machine, pid, held)
+    return request, free_bytes
 
 
 def _with_context(request: Request) -> Request:
@@ -119,7 +127,7 @@ def _fitted(request: Request, question: Question, profile: str | None) -> tuple[
         plan = present(solve(request, whole_plan=False))
     if not plan.fits and wishes and offload:
         options = {**question["options"], **offload, "context": plan.context}
-        request = _read({**question, "options": options}, profile)
+        request, _ = _read({**question, "options": options}, profile)
         solution = solve(request, whole_plan=False)
         if solution.verdict.ram_shortfall and wishes.fits_by_itself:  # llama.cpp would start, and read from disk
             solution = solution_of(request, solution.verdict._replace(ram_shortfall=0))
@@ -128,11 +136,28 @@ def _fitted(request: Request, question: Question, profile: str | None) -> tuple[
     return request, plan, notes
 
 
+def _kept_promise(request: Request, miss: Plan) -> tuple[Request, Plan, list[str]]:
+    """For a load that fitted in the look ahead and does not now. The old model is gone, so any context beats none."""
+    if (shorter := shortened(request.planner, request.asked_settings)) is None:
+        return request, miss, []
+    request = replace(request, options={**request.options, "context": shorter.context}, settings=shorter)
+    plan = present(solve(request, whole_plan=False))
+    note = (
+        f"warning: The unload left less memory free than expected, so {miss.cache_tokens:,} tokens no longer fit. "
+        f"This load uses {settings_in_words(plan)}."
+    )
+    return request, plan, [note]
+
+
 def _planned(request: Request, question: Question, profile: str | None) -> dict[str, Any]:
     request, plan, notes = _fitted(request, question, profile)
+    if not plan.fits and question["promised"]:
+        request, plan, notes = _kept_promise(request, plan)
     notes = [*question.get("notes", []), *notes]
     if not plan.fits:
-        return {"outcome": "refused", "message": _miss(request, plan, question, f"{plan.model} does not fit")}
+        would_help = not question["launch"]["fit_context"] and _with_fitting_context(request) is not None
+        message = miss_message(f"{plan.model} does not fit", request, plan, question, offer_fit_context=would_help)
+        return {"outcome": "refused", "message": message}
     if question["llama"]:
         llama_service.check_program_takes(plan.flags, question["llama"])
     if request.profile and (saved := request.profile.profile.settings).context != plan.context:
@@ -142,7 +167,7 @@ def _planned(request: Request, question: Question, profile: str | None) -> dict[
     split = "a device map" if plan.device_map else f"{request.loader.info.split.flag} {plan.split}"
     if plan.draft_split:
         split += f" and {plan.draft_split} for the draft"
-    message = f"{plan.model} gets {split} for {_settings(plan)}: {layers} layers, leaving {room}."
+    message = f"{plan.model} gets {split} for {settings_in_words(plan)}: {layers} layers, leaving {room}."
     return _with_recipe(plan, question, "planned", message, notes)
 
 
@@ -156,11 +181,10 @@ def _checked(request: Request, question: Question) -> dict[str, Any]:
         return solution_of(request, request.planner.judge(request.asked_settings, split.text), checked=True)
 
     plan = present(confirmed(judge))
-    miss = _miss(
-        request, plan, question, f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
-    )
+    opening = f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"
+    miss = "" if plan.fits else miss_message(opening, request, plan, question)
     warnings = [*split.warnings, *llama_service.pipelining_warnings(plan)]
-    return _with_recipe(replace(plan, warnings=warnings), question, "checked", "" if plan.fits else miss, [])
+    return _with_recipe(replace(plan, warnings=warnings), question, "checked", miss, [])
 
 
 def _with_recipe(plan: Plan, question: Question, outcome: str, message: str, notes: list[str]) -> dict[str, Any]:
@@ -191,39 +215,3 @@ def _with_fitting_context(request: Request) -> Request | None:
         return None
     options: Options = {**request.options, "context": shorter.context}
     return replace(request, options=options, settings=shorter)
-
-
-def _settings(plan: Plan) -> str:
-    cache = f"{plan.cache_tokens:,} in the " if plan.cache_tokens != plan.context else "the "
-    return f"{plan.context:,} tokens with {cache}{plan.cache.upper()} cache"
-
-
-def _miss(request: Request, plan: Plan, question: Question, opening: str) -> str:
-    remedies = list(_remedies(plan, question["spellings"])) or ["Add a card, or use a smaller model"]
-    if not question["launch"]["fit_context"] and plan.split is None and _with_fitting_context(request):
-        remedies.append("Have the context shortened whenever it does not fit: autosplit run --fit-context")
-    return "\n".join([f"{opening} at {_settings(plan)}. {plan.problem} What would fit:", *(f"- {x}" for x in remedies)])
-
-
-def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
-    """The plan's remedies, spelled as the host's settings. Those that it has no setting for are left out."""
-    for remedy in plan.remedies:
-        if len(remedy.flags) % 2:  # it has a switch such as --flash-attn, which only our command takes
-            continue
-        changes = dict(zip(remedy.flags[::2], remedy.flags[1::2], strict=True))
-        if "--context" in changes and plan.loader == "llama.cpp":  # llama-server divides it among its slots
-            changes["--context"] = str(int(changes["--context"]) * plan.batch)
-        if "--reserve" in changes:
-            yield f"{remedy.description}: leave --reserve and --reserve-last out"
-        elif changes.keys() <= spellings.keys():
-            if "--context" in changes and "--cache-tokens" in spellings:  # which may have been set to the same
-                changes.setdefault("--cache-tokens", changes["--context"])
-            yield ": ".join(filter(None, [remedy.description, _spelled(changes, spellings)]))
-
-
-def _spelled(changes: Mapping[str, str], spellings: Mapping[str, str]) -> str:
-    """Flags, or else the keys of a YAML file, whose cache types are in capitals."""
-    words = {spellings[flag]: "auto" if flag.endswith("-split") else value for flag, value in changes.items()}
-    if all(name.startswith("-") for name in words):
-        return " ".join(name.format(value) if "{" in name else f"{name} {value}" for name, value in words.items())
-    return ", ".join(f"{name}: {value if value == 'auto' else value.upper()}" for name, value in words.items())

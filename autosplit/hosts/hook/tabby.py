@@ -7,7 +7,7 @@ import importlib
 import re
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ SPELLINGS = {
     "--cache-tokens": "cache_size",
     "--cache": "cache_mode",
     "--chunk": "chunk_size",
+    "--batch": "max_batch_size",
     "--gpu-split": "gpu_split",
 }
 SEQUENCES, STATE_SLOTS = 128, 4  # the defaults of max_batch_size, without and with recurrent states
@@ -41,6 +42,7 @@ class Tabby:
             config.model.gpu_split = []
             config.model_defaults.pop("gpu_split", None)
         self._patch_inline_loading(module)
+        self._patch_embeddings(module)
         merge = module.apply_load_defaults
 
         @functools.wraps(merge)
@@ -51,21 +53,30 @@ class Tabby:
         module.apply_load_defaults = apply_load_defaults
         if (load := getattr(module, "load_model_gen", None)) is None:
             return
+        # A request that comes during another load has to wait with its look ahead, because it will unload that model.
+        one_at_a_time = importlib.import_module("asyncio").Lock()
 
         @functools.wraps(load)
         async def load_model_gen(model_path: Path, **kwargs: Any) -> AsyncIterator[Any]:
-            current_model = getattr(module, "container", None)
-            if getattr(current_model, "loaded", False) and _folder_of(current_model) != Path(model_path).resolve():
-                await _in_thread(self._look_ahead, model_path, await merge(model_path, **kwargs))
-            del current_model  # this reference would keep the old model alive after it is unloaded
-            steps = load(model_path, **kwargs)
-            try:
-                async for step in steps:
-                    yield step
-            finally:
-                await steps.aclose()
+            async with one_at_a_time:
+                if _would_unload(getattr(module, "container", None), model_path):
+                    await _in_thread(self._look_ahead, model_path, await merge(model_path, **kwargs))
+                async with aclosing(load(model_path, **kwargs)) as steps:
+                    async for step in steps:
+                        yield step
 
         module.load_model_gen = load_model_gen
+
+    def _patch_embeddings(self, module: Any) -> None:
+        """An embedding model may be on the cards, and it stays there when the main model is unloaded."""
+
+        async def measured(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._session.residents.changing():
+                return await function(*args, **kwargs)
+
+        for name in ("load_embedding_model", "unload_embedding_model"):
+            if function := getattr(module, name, None):
+                setattr(module, name, functools.wraps(function)(functools.partial(measured, function)))
 
     def _patch_inline_loading(self, module: Any) -> None:
         """A completion request can load a model too, and only an HTTPException reaches that client."""
@@ -167,8 +178,9 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
         "draft": draft_name and str(Path(draft.get("draft_model_dir") or "models", draft_name).absolute()),
     }
     more = {"sequences": sequences or SEQUENCES, "state_slots": sequences or STATE_SLOTS, "draft_tokens": draft_tokens}
+    folder, draft_settings = Path(model).absolute(), {"cache": _cache(draft.get("draft_cache_mode"))}
     return HostLoad(
-        str(Path(model).absolute()), options, SPELLINGS, more, {"cache": _cache(draft.get("draft_cache_mode"))}
+        str(folder), options, SPELLINGS, more, draft_settings, settings_file=str(folder / "tabby_config.yml")
     )
 
 
@@ -176,8 +188,10 @@ def _cache(mode: object) -> str:
     return str(mode) if _QUANTIZED.fullmatch(str(mode)) else "fp16"
 
 
-def _folder_of(container: Any) -> Path:
-    return Path(getattr(container, "model_dir", "")).resolve()
+def _would_unload(container: Any, next_model: Path) -> bool:
+    """TabbyAPI ignores a request for the model that it has."""
+    is_same = Path(getattr(container, "model_dir", "")).resolve() == Path(next_model).resolve()
+    return getattr(container, "loaded", False) and not is_same
 
 
 async def _in_thread(function: Callable[..., Any], *arguments: Any) -> Any:
