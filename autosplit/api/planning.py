@@ -65,6 +65,7 @@ def check(
             verdict = within_ram(request, judge_with_least_offload(request.planner, request.asked_settings, split.text))
         else:
             verdict = request.planner.judge(request.asked_settings, device_map or split.text, companion_splits)
+            verdict = within_ram(request, verdict)
         return solution_of(request, verdict, checked=True, of_saved_map=device_map is not None)
 
     result = present(confirmed(judge))

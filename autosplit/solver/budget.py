@@ -42,7 +42,8 @@ class CardBudget(NamedTuple):
 
     def room(self, device: Device) -> Room:
         usable = self.card.free_bytes - self.overhead - self.held
-        return Room(self.card.total_bytes, usable, self.available, self.held + self.already_reserved, device)
+        held = self.held + self.already_reserved
+        return Room(self.card.total_bytes, usable, self.available, held, device, self.already_reserved)
 
     def with_earlier_models(self, cost: Cost | None) -> Cost | None:
         if cost is not None and self.earlier_models is not None:

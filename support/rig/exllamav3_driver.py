@@ -44,7 +44,7 @@ def drive(run: Run) -> Iterator[str]:
     drafting = {}
     if head:  # it loads first, as in TabbyAPI
         drafting = {"draft_model": head, "draft_cache": v3.Cache(head, tokens, **kind)}
-        head.load(use_per_device=options.pop("mtp_split", run.split))
+        head.load(use_per_device=run.split, max_chunk_size=chunk)
     model.load(use_per_device=run.split, max_chunk_size=chunk, **options)
     if uses_generator:
         generator = v3.Generator(model, cache, _tokenizer(config), max_chunk_size=chunk, **drafting)

@@ -30,7 +30,9 @@ def run_loader(model, cards, **options):
     command = [PYTHON, HERE / "run_loader.py", "--model", model, "--gpus", commas(cards)]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value:
+        if isinstance(value, tuple):  # the flag is repeated
+            command += [word for each in value for word in (flag, each)]
+        elif value:
             command += [flag] if value is True else [flag, commas(value) if isinstance(value, list) else str(value)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     if done.returncode not in (0, 1) or not done.stdout:
@@ -43,6 +45,9 @@ def run_plan(plan, model, cards, **options):
     settings = {name: getattr(plan, name) for name in ("loader", "split", "context", "cache", "chunk", "batch")}
     if "slots" in plan._origin.recipe.options:
         settings["slots"] = plan.batch
+    if plan.loader == "exllamav3":
+        own = {"mtp": plan.mtp, "cpu_moe": plan.cpu_moe, "generator": options.pop("generator", False)}
+        settings["option"] = tuple(f"{name}={json.dumps(value)}" for name, value in own.items() if value)
     if plan.device_map:
         settings |= {"split": None, "option": f"device_map={json.dumps(plan.device_map)}"}
     return run_loader(model, cards, **settings | options)

@@ -142,17 +142,15 @@ def step_bytes(model: V3Model, shapes: tuple[BlockShape, ...], setup: CardSetup,
     return sum(buffers.values())
 
 
-@lru_cache(maxsize=512)
-def pass_bytes(
+def _pass_trace(
     model: V3Model,
     shapes: tuple[BlockShape, ...],
     setup: CardSetup,
     context: int,
     logit_rows: int,
-    *,
-    predicts: bool = False,
-) -> PassBytes:
-    """What the last chunk of a full prompt reserves, and then a step of generation. An MTP head `predicts`."""
+    predicts: bool,
+) -> Trace:
+    """The last chunk of a full prompt, a shorter one, and then a step of generation. An MTP head `predicts`."""
     staged = model.release.staged_tokens(context, setup.cache.tokens) if setup.cache.quantized_tokens else 0
     trace, layers = Trace(), [shape for shape in shapes if not isinstance(shape, Matrix)]
     longest_short_chunk = min(setup.chunk, ROTATED_MATRIX_ROWS) - 1  # it allocates other tensors than a full one
@@ -173,10 +171,26 @@ def pass_bytes(
         trace.free(*held)
     if isinstance(shapes[-1], Matrix):
         head_pass(Chunk(model, trace, logit_rows, context, setup.cache), shapes[-1], logit_rows)
+    return trace
+
+
+@lru_cache(maxsize=512)
+def pass_bytes(
+    model: V3Model,
+    shapes: tuple[BlockShape, ...],
+    setup: CardSetup,
+    context: int,
+    logit_rows: int,
+    *,
+    predicts: bool = False,
+) -> PassBytes:
+    """What `_pass_trace` reserves."""
+    trace = _pass_trace(model, shapes, setup, context, logit_rows, predicts)
     largest = segment_for(trace.largest)
     if setup.expandable:  # one page more, for the ends of the gaps that the pass uses
         return PassBytes(trace.play(ExpandableAllocator()) + PAGE, largest)
     # PyTorch keeps idle segments to itself, and the extension allocates its buffers only at the first generated token.
     # Sizes that vary from chunk to chunk can strand the largest segment.
-    sizes_vary = staged or any(isinstance(shape, Layer) and (shape.expert or shape.indexer) for shape in layers)
+    layers = (shape for shape in shapes if isinstance(shape, Layer))
+    sizes_vary = setup.cache.quantized_tokens or any(layer.expert or layer.indexer for layer in layers)
     return PassBytes(trace.play(Allocator()) + (largest if sizes_vary else PAGE) + SMALL_SEGMENT, largest)

@@ -94,15 +94,15 @@ class TrialEncoding(Encoding):
     def _short(self, run: range, number: float, room: Room, estimate: Estimate) -> float:
         """By how much the number or the card is too small for the loader to accept the run."""
         need: Bound = getattr(self._trial(run, room), estimate)
-        extension = 0 if estimate == "least" else self._release.extension_bytes
-        on_card = max(need.reserved, need.live + self._release.kept_free) + extension + self._beside(run).between_passes
+        beside = self._surely_beside(run) if estimate == "least" else self._most_beside(run)
+        on_card = max(need.reserved, need.live + self._release.kept_free) + beside
         return max(need.reserved + self._counted_before(run, room, estimate) - number * GIB, on_card - room.usable)
 
     def _counted_before(self, run: range, room: Room, estimate: Estimate) -> int:
         """What a number has to cover beside the run. It is negative where the run gets some memory for free."""
         earlier_models = room.held + self._beside(run).between_passes
         if not self._release.caps_each_load:
-            return 0 if self._costs.settings.loads_first else earlier_models
+            return room.reserved_before if self._costs.settings.loads_first else earlier_models
         if earlier_models and estimate != "least":  # they may have used up the free part
             return 0
         # set_memory_fraction_use adds to the number what touch_device has just reserved.
@@ -111,13 +111,13 @@ class TrialEncoding(Encoding):
 
     def _most_reserved(self, run: range, number: float, room: Room, kept_free: int = 0) -> int:
         """The most that a trial can reserve, going by its number and by the card."""
-        free = room.usable - kept_free - self._beside(run).between_passes
+        free = room.usable - kept_free - self._surely_beside(run)
         return min(int(number * GIB) - self._counted_before(run, room, "least"), free)
 
     def _beyond_trial(self, run: range, room: Room) -> int:
         """What a card needs on top of the most that its trial has seen."""
         growth = max(0, self._running(run, room) - self._trial(run, room).most.live)
-        return growth + self._release.extension_bytes + self._beside(run).between_passes
+        return growth + self._most_beside(run)
 
     def _leftover(self, run: range, most_reserved: int, room: Room) -> Leftover:
         """The next block is loaded on this card before it is found too large, and its open slabs stay."""
@@ -151,6 +151,14 @@ class TrialEncoding(Encoding):
 
     def _running(self, run: range, room: Room) -> int:
         return self._costs.running(room.device, run, self._beside(run).temporary)
+
+    def _surely_beside(self, run: range) -> int:
+        """The least that is on the card during a trial, beside what the trial itself has allocated."""
+        components = self._beside(run)
+        return components.weights + components.cache
+
+    def _most_beside(self, run: range) -> int:
+        return self._beside(run).between_passes + self._release.extension_bytes
 
     def _beside(self, run: range) -> Cost:
         return components_beside(run, self._components)

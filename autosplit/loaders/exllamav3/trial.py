@@ -114,6 +114,11 @@ class CardTrial:
         return self._results[blocks - 1]
 
 
+def _beside_head(model: V3Model, head: Matrix, state: int) -> int:
+    """The last layer leaves its state among the pass's parameters, unless it has several streams."""
+    return 2 * TRIAL_LOGITS * head.outputs + (state if model.dimensions.streams == 1 else 0)
+
+
 def _try_blocks(
     model: V3Model, setup: CardSetup, shapes: Sequence[BlockShape], slabs: Slabs, is_first: bool
 ) -> Iterator[TrialResult]:
@@ -124,7 +129,7 @@ def _try_blocks(
     only_in_trial: Buffers = {}
     # A card with only the head is handed just the rows that the head is tried with.
     state = 0 if isinstance(shapes[0], Matrix) else setup.chunk * model.state_bytes_per_token
-    least = most = largest_pass = least_largest_pass = 0
+    least = most = live = largest_pass = least_largest_pass = 0
     for position, shape in enumerate(shapes):
         packed, is_head = slabs[position], isinstance(shape, Matrix)
         originals, original_bytes = [], 0
@@ -158,9 +163,9 @@ def _try_blocks(
         unreplayed = SMALL_TENSORS_MARGIN + packed.unsure
         small, trial_bytes = packed.small_reserved + unreplayed, sum(only_in_trial.values())
         loaded = kept + packed.small_reserved
-        live = kept + packed.small_bytes + unreplayed + sum(lasting.values()) + trial_bytes + state + largest_pass
-        if isinstance(shape, Matrix):  # the logits have taken the place of the state, but may be larger
-            live += max(0, 2 * TRIAL_LOGITS * shape.outputs - state)
+        beside_weights = _beside_head(model, shape, state) if isinstance(shape, Matrix) else state
+        tensors = kept + packed.small_bytes + unreplayed + sum(lasting.values()) + trial_bytes
+        live = max(live, tensors + beside_weights + largest_pass)
         least = max(least, loaded + max(best_live + (0 if is_head else state), original_bytes))
         most = max(most, memory.peak + small + trial_bytes + PAGE, live)
         # The final norm is a module of its own, so the head's slabs are never returned.
