@@ -58,6 +58,13 @@ class Recipe:
         return replace(self, **self.draft, vision=False, draft=None) if self.draft else None
 
     @property
+    def draft_split(self) -> list[float] | None:
+        """ExLlamaV3's prediction head takes the model's split, whose first card has room for all of it."""
+        if draft := self.draft_recipe:
+            return draft.split
+        return self.split if "mtp" in self.options else None
+
+    @property
     def path(self) -> Path:
         return Path(self.folder or "path/to/model")
 

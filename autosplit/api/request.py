@@ -178,6 +178,8 @@ def _read(
     overheads = [measurements.overhead_to_plan(card, software.release("torch"), program) for card in machine.cards]
     budgets = budgets_from(options, machine, overheads)
     budgets = _with_process_memory(budgets, loader, hosted, value_of(options, "context") or settings.context)
+    if settings.mtp and "draft" in roles:
+        raise AutosplitError(f"{loader.info.title} drafts with either a second model or MTP. Leave one of them out.")
     companions = tuple(
         _companion(name, options.get(name), loader, settings, hosted, progress) for name in roles.values()
     )
@@ -199,7 +201,7 @@ def _companion(
     if value is None:
         main.component(role, settings)  # raises if there is no such part
         return Member(role, main, has_own_split=False)
-    own_settings = hosted.companion_settings.get(role, {}) if hosted else {}
+    own_settings = {"cpu_moe": 0, **(hosted.companion_settings.get(role, {}) if hosted else {})}  # it is not offloaded
     try:
         headers = read_headers(cast(PathLike, value), revision, progress)
         loader = main.companion(role, headers) or choose_loader(describe_model(headers), main.info.name, main.target)

@@ -31,6 +31,7 @@ from autosplit.hosts.unloading import without_model, without_server
 from autosplit.loaders import loader_named
 from autosplit.loaders.software import software_on
 from autosplit.options import Options
+from autosplit.solver.offload import judge_with_least_offload
 from autosplit.solver.remedies import shortened
 
 Question = Mapping[str, Any]
@@ -167,6 +168,8 @@ def _planned(request: Request, question: Question, profile: str | None) -> dict[
     split = "a device map" if plan.device_map else f"{request.loader.info.split.flag} {plan.split}"
     if plan.draft_split:
         split += f" and {plan.draft_split} for the draft"
+    if plan.cpu_moe and not question["llama"]:
+        split += f" and {question['spellings']['--cpu-moe']}: {plan.cpu_moe}"
     message = f"{plan.model} gets {split} for {settings_in_words(plan)}: {layers} layers, leaving {room}."
     return _with_recipe(plan, question, "planned", message, notes)
 
@@ -178,7 +181,8 @@ def _checked(request: Request, question: Question) -> dict[str, Any]:
         return {"outcome": "misspelt", "message": f"{error}{close_match(str(question['value']), [AUTO])}"}
 
     def judge() -> Solution:
-        return solution_of(request, request.planner.judge(request.asked_settings, split.text), checked=True)
+        verdict = judge_with_least_offload(request.planner, request.asked_settings, split.text)
+        return solution_of(request, verdict, checked=True)
 
     plan = present(confirmed(judge))
     opening = f"warning: your split {split.text} is left as it is, but {plan.model} will not fit"

@@ -119,19 +119,24 @@ def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
         if file.section("model").get(key) or config.section("model").get(key)
     }
     values |= {"vision": True} if plan.vision else {}
+    values |= {"cpu_moe_offload_layers": plan.cpu_moe} if plan.cpu_moe else {}
     values |= {"max_batch_size": recipe.options["slots"]} if "slots" in recipe.options else {}
     file = file.with_values("model", values)
     warnings = list(_common_warnings(saved, plan))
-    if draft := recipe.draft_recipe:
-        where = {"draft_model_dir": str(draft.path.parent), "draft_model_name": draft.path.name}
-        split = {"draft_gpu_split": _in_brackets(draft.split)} if len(recipe.cards) > 1 else {}
-        file = file.with_values("draft_model", {"draft_mode": "model", **where, **split, "draft_cache_mode": cache})
+    if draft_split := recipe.draft_split:
+        drafting: dict[str, Any] = {"draft_mode": "mtp"}
+        if draft := recipe.draft_recipe:
+            drafting = {
+                "draft_mode": "model",
+                "draft_model_dir": str(draft.path.parent),
+                "draft_model_name": draft.path.name,
+            }
+        split = {"draft_gpu_split": _in_brackets(draft_split)} if len(recipe.cards) > 1 else {}
+        file = file.with_values("draft_model", {**drafting, **split, "draft_cache_mode": cache})
     elif (draft_settings := config.section("draft_model") | file.section("draft_model")).get("draft_mode") == "mtp" or (
         draft_settings.get("draft_model_name") and draft_settings.get("draft_mode") in (None, "model")
     ):
-        warnings.append(
-            "TabbyAPI is set to load a draft model, and the profile has no room for one. Plan with --draft."
-        )
+        warnings.append("TabbyAPI is set to draft, and the profile has no room for that. Plan with --draft or --mtp.")
     if plan.loader == "exllamav3" and (fix := _how_to_turn_off_async_allocator(root, config)):
         warnings.append(
             "This TabbyAPI uses cudaMallocAsync, which may need more than the profile allows for. "

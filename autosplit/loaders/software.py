@@ -13,6 +13,7 @@ from pathlib import Path
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import user_path
 from autosplit.common.text import close_match, listed
+from autosplit.common.units import MIB
 
 _LIBRARIES = ("torch", "flash-attn", "xformers", "accelerate", "optimum")
 PACKAGES = (*_LIBRARIES, "exllama", "exllamav2", "exllamav3", "transformers", "auto-gptq", "gptqmodel", "llama-cpp")
@@ -23,6 +24,7 @@ EXPANDABLE = "expandable_segments:True"
 _ABSENT = ("none", "no", "false", "absent")
 _INSTALLED = re.compile(r"(.+?)-(\d[^-]*)(?:-py.*)?\.(?:dist|egg)-info")
 # Variables with which a user switches an attention kernel off (ExLlamaV2's attn.py).
+TRIAL_MARGIN_VARIABLE = "EXL3_AUTOSPLIT_MARGIN_MB"  # what ExLlamaV3 keeps free on each card while it loads
 _SWITCHES = {"flash-attn": "EXLLAMA_NO_FLASH_ATTN", "xformers": "EXLLAMA_NO_XFORMERS", "sdpa": "EXLLAMA_NO_SDPA"}
 
 
@@ -34,6 +36,7 @@ class Software:
     assumed: frozenset[str] = frozenset()
     allocator: str | None = None  # the user's settings for PyTorch's allocator
     allocator_variable: str | None = None  # the one that they come from
+    trial_margin: int | None = None  # in bytes, where the user has set TRIAL_MARGIN_VARIABLE
     ignored_allocator_variable: str | None = None  # one that is set, but that this torch may not read
 
     @property
@@ -80,7 +83,13 @@ def software_on(path: Iterable[str], assume: str | Mapping[str, str] | None) -> 
     if os.environ.get("EXL3_EXPANDABLE_SEGMENTS") == "0":
         releases["exl3-expansion"] = None
     assumed = _parse_assumptions(assume or {})
-    return _with_allocator(Software(releases | assumed, frozenset(assumed)))
+    return _with_allocator(Software(releases | assumed, frozenset(assumed), trial_margin=_trial_margin()))
+
+
+def _trial_margin() -> int | None:
+    """ExLlamaV3 itself reports a value that is no whole number."""
+    text = os.environ.get(TRIAL_MARGIN_VARIABLE, "").strip()
+    return int(text) * MIB if text.isdecimal() else None
 
 
 def _with_allocator(software: Software) -> Software:

@@ -19,7 +19,7 @@ from standins import raw_alloc, read_small, register
 from values import SmallValues, on_host
 
 Tensor = torch.Tensor
-MIB = 2**20
+MIB, _IDLE_SECONDS = 2**20, 0.05
 RELEASE = tuple(map(int, importlib.metadata.version("exllamav3").split(".")[:2]))
 _runtime = ctypes.CDLL(None)
 _kept: dict[tuple[torch.device, str], list[Tensor]] = {}
@@ -192,21 +192,39 @@ def _expert_worker(base: int, *args: Any) -> None:
         time.sleep(0.005)
 
 
-def _keep_values_in_threads() -> None:
+class _SlowQueue:
+    """The steps of a slow card. It begins each only when no other card can get any further."""
+
+    def __init__(self, steps: Any) -> None:
+        self._steps = steps
+
+    def get(self) -> Any:
+        step, before = self._steps.get(), -1.0
+        while step and time.process_time() - before > _IDLE_SECONDS / 10:
+            before = time.process_time()
+            time.sleep(_IDLE_SECONDS)
+        return step
+
+
+def _prepare_threads() -> None:
     """The generator reads a prompt on one thread for each card, and a mode of PyTorch holds for one thread only."""
     run = threading.Thread.run
 
-    def run_with_values(thread: threading.Thread) -> None:
-        if thread.name.startswith("prefill-"):
-            SmallValues().__enter__()
-        run(thread)
+    def run_with_values(thread: Any) -> None:
+        if not thread.name.startswith("prefill-"):
+            return run(thread)
+        if thread.name == f"prefill-cuda:{os.environ.get('VGPU_SLOW_CARD')}":
+            thread._args = (_SlowQueue(thread._args[0]), *thread._args[1:])
+        with SmallValues():
+            return run(thread)
 
     threading.Thread.run = run_with_values
 
 
 def install() -> None:
     standins.skip_triton_kernels()
-    _keep_values_in_threads()
+    _prepare_threads()
+    torch.isfinite = lambda logits: torch.tensor(True)  # the generator checks them, and here they have no values
     extension = register(
         "exllamav3_ext",
         INERT,

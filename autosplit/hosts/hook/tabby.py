@@ -15,6 +15,7 @@ from autosplit.common.split_words import AUTO, is_blank, word_in
 from autosplit.common.units import PAGE_TOKENS
 from autosplit.hosts.hook.session import HostLoad, Patches, Refused, Session, Unplanned
 
+_EXPERTS_IN_RAM = "cpu_moe_offload_layers"
 SPELLINGS = {
     "--context": "max_seq_len",
     "--cache-tokens": "cache_size",
@@ -22,6 +23,7 @@ SPELLINGS = {
     "--chunk": "chunk_size",
     "--batch": "max_batch_size",
     "--gpu-split": "gpu_split",
+    "--cpu-moe": _EXPERTS_IN_RAM,
 }
 SEQUENCES, STATE_SLOTS = 128, 4  # the defaults of max_batch_size, without and with recurrent states
 _DRAFT_TOKENS = 4
@@ -31,7 +33,8 @@ _QUANTIZED = re.compile(r"Q[468]|[2-8]\s*,\s*[2-8]")  # anything else means FP16
 class Tabby:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._command_line_keyword = _pop_keyword(sys.argv)
+        self._command_line_keyword = _pop_keyword(sys.argv, "gpu_split")
+        self._offloads_by_default = _pop_keyword(sys.argv, _EXPERTS_IN_RAM) == AUTO
         self._default_keyword = self._command_line_keyword or (AUTO if session.launch["fit_context"] else None)
 
     def patches(self) -> Patches:
@@ -95,14 +98,27 @@ class Tabby:
 
     def _keyword_for(self, settings: dict[str, Any]) -> str | None:
         split = settings.get("gpu_split")
-        return self._default_keyword if is_blank(split) else word_in(split)
+        if not is_blank(split):
+            return word_in(split)
+        return self._default_keyword or (AUTO if settings.get(_EXPERTS_IN_RAM) == AUTO else None)
+
+    def _with_offload(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A number of layers in a model's own settings outranks `auto` on the command line."""
+        layers = settings.get(_EXPERTS_IN_RAM)
+        is_auto = word_in(layers) == AUTO or (self._offloads_by_default and not layers)
+        return settings | {_EXPERTS_IN_RAM: AUTO} if is_auto else settings
 
     def _look_ahead(self, model: Path, settings: dict[str, Any]) -> None:
+        settings = self._with_offload(settings)
         if keyword := self._keyword_for(settings):
             with suppress(Unplanned):
                 self._session.look_ahead(_load_of(model, settings, planning=True), keyword)
 
     def _resolved(self, model: Path, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = self._planned(model, self._with_offload(settings))
+        return settings | {_EXPERTS_IN_RAM: 0} if settings.get(_EXPERTS_IN_RAM) == AUTO else settings
+
+    def _planned(self, model: Path, settings: dict[str, Any]) -> dict[str, Any]:
         keyword, draft = self._keyword_for(settings), dict(settings.get("draft_model") or {})
         if word_in(draft.get("draft_gpu_split")):
             draft["draft_gpu_split"] = []
@@ -120,23 +136,25 @@ class Tabby:
             if keyword:
                 self._session.step_aside(reason)
             return settings
+        recipe = answer.recipe
+        if settings.get(_EXPERTS_IN_RAM) == AUTO:
+            settings[_EXPERTS_IN_RAM] = recipe.options.get("cpu_moe", 0)
         if not answer.planned:
             return settings
-        recipe = answer.recipe
         # With one card TabbyAPI ignores a split, and a draft split would clash with TabbyAPI's reserve.
-        if recipe.draft_recipe and len(recipe.cards) > 1:
-            draft["draft_gpu_split"] = recipe.draft_recipe.split
+        if (draft_split := recipe.draft_split) and len(recipe.cards) > 1:
+            draft["draft_gpu_split"] = draft_split
         sizes = {"max_seq_len": recipe.context, "cache_size": answer.cache_tokens, "chunk_size": recipe.chunk}
         return settings | sizes | {"gpu_split": recipe.split, "gpu_split_auto": False}
 
 
-def _pop_keyword(argv: list[str]) -> str | None:
-    """Remove `--gpu-split auto` or `profile:NAME` from argv, where TabbyAPI would reject it. Returns the keyword."""
+def _pop_keyword(argv: list[str], setting: str) -> str | None:
+    """Remove the setting's flag from argv if it has `auto` or `profile:NAME`, which TabbyAPI rejects. Returns that."""
     keyword, position = None, 1
     while position < len(argv):
         flag, joined, value = argv[position].partition("=")
         found = word_in(value if joined else argv[position + 1 : position + 2])
-        if flag in ("--gpu-split", "--gpu_split") and found:
+        if flag in (f"--{setting}", f"--{setting.replace('_', '-')}") and found:
             keyword = found
             del argv[position : position + (1 if joined else 2)]
         else:
@@ -149,14 +167,15 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
     draft = settings.get("draft_model") or {}
     mode = draft.get("draft_mode") or "model"
     draft_name = draft.get("draft_model_name") if mode == "model" else None
-    draft_split = draft.get("draft_gpu_split")
+    draft_split, is_drafting = draft.get("draft_gpu_split"), bool(draft_name) or mode == "mtp"
     unplanned = {
         "tensor parallelism": settings.get("tensor_parallel"),
-        "experts on the host": settings.get("cpu_moe_offload_layers") or settings.get("cpu_moe_split_experts"),
+        "a part of each layer's experts in system RAM": settings.get("cpu_moe_split_experts"),
+        "a draft's experts in system RAM": is_drafting and any(draft[key] for key in draft if "cpu_moe" in key),
         "a vision tower on the host": settings.get("vision") and settings.get("vision_offload"),
         f"the backend {settings.get('backend')}": settings.get("backend") not in (None, "", "exllamav3"),
-        f"drafting by {mode}": mode not in ("model", "ngram", "disabled"),
-        "around a draft_gpu_split of your own": planning and draft_name and draft_split and not word_in(draft_split),
+        f"drafting by {mode}": mode not in ("model", "mtp", "ngram", "disabled"),
+        "around a draft_gpu_split of your own": planning and is_drafting and draft_split and not word_in(draft_split),
     }
     for what, is_in_use in unplanned.items():
         if is_in_use:
@@ -165,7 +184,9 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
         context, cache = (max(0, int(settings.get(name) or 0)) for name in ("max_seq_len", "cache_size"))
         chunk = max(PAGE_TOKENS, int(settings.get("chunk_size") or 2048))
         sequences = int(settings.get("max_batch_size") or 0)
-        draft_tokens = int(draft.get("draft_num_tokens") or _DRAFT_TOKENS) if draft_name or mode == "ngram" else 0
+        draft_tokens = int(draft.get("draft_num_tokens") or _DRAFT_TOKENS) if is_drafting or mode == "ngram" else 0
+        offload = settings.get(_EXPERTS_IN_RAM) or 0
+        offload = offload if offload == AUTO else max(0, int(offload))
     except (TypeError, ValueError) as error:
         raise Unplanned(f"A size in this model's settings is not a number ({error})") from None
     options = {
@@ -175,10 +196,18 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
         "cache": _cache(settings.get("cache_mode")),
         "chunk": chunk,
         "vision": bool(settings.get("vision")),
+        "cpu_moe": offload or None,
+        "mtp": mode == "mtp" or None,
         "draft": draft_name and str(Path(draft.get("draft_model_dir") or "models", draft_name).absolute()),
     }
-    more = {"sequences": sequences or SEQUENCES, "state_slots": sequences or STATE_SLOTS, "draft_tokens": draft_tokens}
+    more: dict[str, Any] = {
+        "sequences": sequences or SEQUENCES,
+        "state_slots": sequences or STATE_SLOTS,
+        "draft_tokens": draft_tokens,
+    }
     folder, draft_settings = Path(model).absolute(), {"cache": _cache(draft.get("draft_cache_mode"))}
+    if mode == "mtp":
+        more["mtp_cache"] = draft_settings["cache"]
     return HostLoad(
         str(folder), options, SPELLINGS, more, draft_settings, settings_file=str(folder / "tabby_config.yml")
     )

@@ -15,11 +15,12 @@ from autosplit.loaders.exllamav3.forward.block import head_pass, layer_pass, pre
 from autosplit.loaders.exllamav3.forward.chunk import ROTATED_MATRIX_ROWS, Chunk
 from autosplit.loaders.exllamav3.settings import CacheSize, CardSetup, V3Model, V3Settings
 from autosplit.loaders.exllamav3.shapes import BlockShape, Layer
-from autosplit.loaders.exllamav3.trial import SMALL_TENSORS_MARGIN, TRIAL_LOGITS, TrialResult
+from autosplit.loaders.exllamav3.trial import SMALL_TENSORS_MARGIN, TRIAL_LOGITS, Bound, TrialResult
 from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, ExpandableAllocator, segment_for
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Matrix
 
+_BLAS_WORKSPACE = 16 * MIB  # the extension's own, outside PyTorch (exl3_devctx.cu)
 _TYPICAL_SLAB_WASTE = 128 * MIB  # for estimates only
 
 
@@ -45,13 +46,13 @@ class V3Costs(WholeBlockCostModel):
         if blocks.state_bytes:
             sequences = min(sequences, max(slots, settings.batch))
         self.step_rows = sequences * (1 + settings.draft_tokens)
+        self.kept_free = blocks.model.release.kept_free if settings.trial_margin is None else settings.trial_margin
         self._tokens_in_flight = self._most_tokens_in_flight(cards)
 
     def card_cost(self, card: Device, run: range) -> Cost:
-        release = self.blocks.model.release
         weights, cache, resting = self._weights(run), self._caches(run), self._resting(card, run)
-        peak = self.trial(card, run).peak(release.kept_free, self.running(card, run))
-        persistent = resting + release.extension_bytes - SMALL_TENSORS_MARGIN - weights - cache
+        peak = self.peak(card, run, self.running(card, run))
+        persistent = resting - SMALL_TENSORS_MARGIN - weights - cache
         return Cost(weights, cache, persistent, temporary=peak - resting, margin=SMALL_TENSORS_MARGIN)
 
     def packing_swing(self, device: Device, run: range) -> int:
@@ -63,7 +64,7 @@ class V3Costs(WholeBlockCostModel):
     def estimate(self, run: range) -> int:
         model, setup = self.blocks.model, self.setup(Device(0))
         one_pass = pass_bytes(model, (self.blocks.shapes[-2],), setup, setup.chunk, 1).reserved
-        return self.floor(run) + one_pass + model.release.kept_free + _TYPICAL_SLAB_WASTE
+        return self.floor(run) + one_pass + self.kept_free + _TYPICAL_SLAB_WASTE
 
     def floor(self, run: range) -> int:
         return self._weights(run) + self._caches(run)
@@ -73,6 +74,19 @@ class V3Costs(WholeBlockCostModel):
 
     def trial(self, card: Device, run: range) -> TrialResult:
         return self.blocks.trial(self.setup(card), run.start).after(len(run))
+
+    def peak(self, card: Device, run: range, running: int) -> int:
+        """What the card needs to pass the trial, and then to run a full context that needs `running`."""
+        return max(self.to_pass(self.trial(card, run).most) + self.extension_in_trial(run), running)
+
+    def to_pass(self, need: Bound) -> int:
+        return max(need.reserved, need.live + self.kept_free)
+
+    def extension_in_trial(self, run: range) -> int:
+        """What the extension has allocated outside PyTorch by then. Only the head and experts use its locks."""
+        shapes = self.blocks.distinct_shapes(run)
+        has_locks = any(isinstance(each, Matrix) or (isinstance(each, Layer) and each.expert) for each in shapes)
+        return _BLAS_WORKSPACE + (self.blocks.model.release.lock_bytes if has_locks else 0)
 
     def running(self, card: Device, run: range, other_pass: int = 0) -> int:
         """In use at the worst moment of a full context, or of another model's pass that needs `other_pass`."""
@@ -118,7 +132,8 @@ class V3Costs(WholeBlockCostModel):
         """In use between passes, once tokens have been generated."""
         model = self.blocks.model
         for_steps = step_bytes(model, self.blocks.distinct_shapes(run), self.setup(card), self.step_rows)
-        return self.trial(card, run).resting + for_steps + model.release.step_workspaces
+        extension = _BLAS_WORKSPACE + model.release.lock_bytes + model.release.step_workspaces
+        return self.trial(card, run).resting + for_steps + extension
 
     def _weights(self, run: range) -> int:
         return self.blocks.weights_before[run.stop] - self.blocks.weights_before[run.start]

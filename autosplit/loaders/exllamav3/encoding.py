@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from autosplit.common.units import GIB, round_up
@@ -95,7 +96,7 @@ class TrialEncoding(Encoding):
         """By how much the number or the card is too small for the loader to accept the run."""
         need: Bound = getattr(self._trial(run, room), estimate)
         beside = self._surely_beside(run) if estimate == "least" else self._most_beside(run)
-        on_card = max(need.reserved, need.live + self._release.kept_free) + beside
+        on_card = self._costs.to_pass(need) + beside
         return max(need.reserved + self._counted_before(run, room, estimate) - number * GIB, on_card - room.usable)
 
     def _counted_before(self, run: range, room: Room, estimate: Estimate) -> int:
@@ -116,8 +117,8 @@ class TrialEncoding(Encoding):
 
     def _beyond_trial(self, run: range, room: Room) -> int:
         """What a card needs on top of the most that its trial has seen."""
-        growth = max(0, self._running(run, room) - self._trial(run, room).most.live)
-        return growth + self._most_beside(run)
+        growth = self._running(run, room) - self._trial(run, room).most.live
+        return max(growth, self._costs.extension_in_trial(run)) + self._beside(run).between_passes
 
     def _leftover(self, run: range, most_reserved: int, room: Room) -> Leftover:
         """The next block is loaded on this card before it is found too large, and its open slabs stay."""
@@ -127,8 +128,8 @@ class TrialEncoding(Encoding):
         slabs = min(one_more.open_slabs, (most_reserved - trial.loaded) // SLAB)
         if slabs <= 0 or most_reserved < one_more.leaves_slabs_from:
             return Leftover()
-        size, running, kept_free = slabs * _SLAB_PAGES, self._running(run, room), self._release.kept_free
-        return Leftover(size, trial.peak(kept_free, running + size) - trial.peak(kept_free, running))
+        size, running, peak = slabs * _SLAB_PAGES, self._running(run, room), partial(self._costs.peak, room.device, run)
+        return Leftover(size, peak(running + size) - peak(running))
 
     def _with_leftovers(self, landing: Landing, numbers: Sequence[float], rooms: Sequence[Room]) -> Landing:
         cards = zip(runs(landing.placement), numbers, rooms, strict=True)
@@ -139,7 +140,7 @@ class TrialEncoding(Encoding):
         def ceiling(run: range, number: float, room: Room, leftover: Leftover) -> int:
             if not run:
                 return 0
-            in_trial = self._most_reserved(run, number, room, self._release.kept_free)
+            in_trial = self._most_reserved(run, number, room, self._costs.kept_free)
             return in_trial + self._beyond_trial(run, room) + leftover.size
 
         ceilings = list(map(ceiling, runs(landing.placement), numbers, rooms, landing.leftovers))
@@ -158,7 +159,7 @@ class TrialEncoding(Encoding):
         return components.weights + components.cache
 
     def _most_beside(self, run: range) -> int:
-        return self._beside(run).between_passes + self._release.extension_bytes
+        return self._beside(run).between_passes + self._costs.extension_in_trial(run)
 
     def _beside(self, run: range) -> Cost:
         return components_beside(run, self._components)

@@ -9,7 +9,7 @@ from autosplit.loaders.contract.loader import Launch
 from autosplit.loaders.exllamav3 import INFO, cache_bits
 from autosplit.loaders.exllamav3.releases import Release
 from autosplit.loaders.exllamav3.settings import V3Model, V3Settings
-from autosplit.loaders.software import Software
+from autosplit.loaders.software import TRIAL_MARGIN_VARIABLE, Software
 from autosplit.memory.allocator import pinned_block
 
 _STREAMING_SLOTS = 2 * 32 * MIB  # in system RAM, from which experts are copied to a card (moe_cpu_host.py)
@@ -39,7 +39,8 @@ def launch(model: V3Model, settings: V3Settings, split: str, *, has_states: bool
     pinned = model.release.pinned_pool + settings.batch * per_job
     if settings.cpu_moe:
         pinned += _STREAMING_SLOTS
-    return Launch(settings, flags, adapter_options=options, pinned_bytes=pinned)
+    env = {} if settings.trial_margin is None else {TRIAL_MARGIN_VARIABLE: str(settings.trial_margin // MIB)}
+    return Launch(settings, flags, env=env, adapter_options=options, pinned_bytes=pinned)
 
 
 def software_warnings(software: Software, release: Release, flash_attn: bool | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from autosplit.common.errors import OptionError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.layout import Device
-from autosplit.loaders.contract.loader import CannotPlan, Launch, Loader, Notes, Variants
+from autosplit.loaders.contract.loader import CannotPlan, Launch, Loader, Notes, Variant, Variants
 from autosplit.loaders.contract.settings import Settings, Target
 from autosplit.loaders.exllamav3 import INFO, cache_bits, launch
 from autosplit.loaders.exllamav3.blocks import V3Blocks
@@ -22,6 +22,7 @@ from autosplit.loaders.exllamav3.encoding import TrialEncoding
 from autosplit.loaders.exllamav3.families import dotted, family_for
 from autosplit.loaders.exllamav3.releases import release_of
 from autosplit.loaders.exllamav3.settings import V3Model, V3Settings
+from autosplit.loaders.software import ALLOCATOR_VARIABLES, EXPANDABLE, TRIAL_MARGIN_VARIABLE
 from autosplit.profiler.model.prediction import prediction_head_of
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.model.vision import vision_tower_of
@@ -50,6 +51,10 @@ class ExLlamaV3(Loader[V3Settings]):
         if settings.cpu_moe and self.model.dimensions.experts and not self._blocks.offloadable:
             needs = "experts with the mul1 codebook" if self._release.offloads_experts else "release 1.4.2 or later"
             raise OptionError(f"To keep experts in system RAM, ExLlamaV3 needs {needs}.", "Leave --cpu-moe out.")
+        if settings.mtp_cache:
+            settings = replace(settings, mtp_cache=INFO.cache_named(settings.mtp_cache))
+        if self._release.kept_free:
+            settings = replace(settings, trial_margin=self.target.software.trial_margin)
         return replace(settings, cpu_moe=min(settings.cpu_moe, len(self._blocks.offloadable)))
 
     def check(self, settings: V3Settings) -> None:
@@ -84,7 +89,15 @@ class ExLlamaV3(Loader[V3Settings]):
     def variants(self, settings: V3Settings) -> Variants:
         smaller = [name for name in INFO.caches.names if sum(cache_bits(name)) < sum(cache_bits(settings.cache))]
         caches = [replace(settings, cache=name) for name in smaller] if self._can_quantize_cache else []
-        return super().variants(settings)._replace(caches=caches, offloads=[self.offloads(settings, {"cpu_moe"})])
+        environments = []
+        if not self._expandable and self.target.platform != "windows" and self.target.software.allocator is None:
+            advice = f"Set {ALLOCATOR_VARIABLES[0]}={EXPANDABLE} for autosplit and the loader, which packs better"
+            environments.append(Variant(replace(settings, expandable_segments=True), advice))
+        if self._costs(settings).kept_free:
+            advice = f"Set {TRIAL_MARGIN_VARIABLE}=0 for autosplit and the loader, which frees its own margin"
+            environments.append(Variant(replace(settings, trial_margin=0), advice))
+        offloads = [self.offloads(settings, {"cpu_moe"})]
+        return super().variants(settings)._replace(caches=caches, environments=environments, offloads=offloads)
 
     def launch(self, settings: V3Settings, split: str) -> Launch:
         has_states = self._state_bytes > 0
@@ -94,7 +107,7 @@ class ExLlamaV3(Loader[V3Settings]):
         assumptions = []
         if self._expands_by_itself and not self._expandable:
             assumptions.append("Your allocator settings turn off ExLlamaV3's expandable segments, which costs context.")
-        elif self._expandable and self.target.software.allocator is None:
+        elif self._expandable and self.target.software.allocator is None and not hosted:
             assumptions.append(
                 "ExLlamaV3 chooses PyTorch's allocator settings. TabbyAPI overrides them if cuda_malloc_async is true, "
                 "as in older config.yml files, and then needs more."
@@ -108,7 +121,8 @@ class ExLlamaV3(Loader[V3Settings]):
 
     def _costs_with(self, settings: V3Settings) -> V3Costs:
         blocks = self._blocks.with_offload(settings.cpu_moe)
-        return V3Costs(blocks, settings, cards=len(self.target.cards), expandable=self._expandable)
+        expandable = self._expandable or settings.expandable_segments
+        return V3Costs(blocks, settings, cards=len(self.target.cards), expandable=expandable)
 
     @property
     def _state_bytes(self) -> int:

@@ -47,7 +47,7 @@ class Release(NamedTuple):
     holds_staging: bool = True  # it keeps a staged cache between passes, or a second one throughout the trial
     holds_attention_buffers: bool = True  # until the output has been projected
     least_capability: Capability = AMPERE
-    extension_bytes: int = 22 * MIB  # outside PyTorch, by the end of a trial: locks and a workspace (exl3_devctx.cu)
+    lock_bytes: int = 6 * MIB  # of the extension's own matrix products, outside PyTorch (exl3_devctx.cu)
     step_workspaces: int = 16 * MIB  # also outside PyTorch, from the first generated token on (exl3_gemv_*.cu)
     step_rows: int = 8  # MAX_BSZN: up to this many rows, a step runs in buffers that were made at the load
     prepares_steps: bool = False  # the trial makes the buffers of latent attention for the largest step
@@ -95,7 +95,7 @@ _CHANGES: dict[Version, dict[str, object]] = {
     (1, 6, 2): {"states": States.TWO_IN_FP16},
     (1, 6, 5): {"staging": Staging.BOUNDED, "keeps_fp32_projection": False},
     (1, 7): {
-        "extension_bytes": 26 * MIB,
+        "lock_bytes": 10 * MIB,
         "step_workspaces": 32 * MIB,
         "step_rows": 32,
         "scores_in_parts": True,

@@ -19,6 +19,8 @@ class V3Settings(Settings):
     sequences: int = 0  # that may share the cache at once, if more than `batch`
     state_slots: int = 0  # sequences for which ring caches and recurrent layers have room, if not `batch`
     loads_first: bool = False  # the host loads the main model before its draft and its vision tower
+    expandable_segments: bool = False  # to ask what they would do, in a release that does not turn them on
+    trial_margin: int | None = None  # the bytes that the trial keeps free, if not the release's own
     mtp_cache: str = ""  # the cache type of the prediction head, if not the model's
 
     def in_whole_pages(self) -> V3Settings:

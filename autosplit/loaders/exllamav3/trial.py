@@ -29,13 +29,14 @@ from autosplit.profiler.model.layers import Attention, Compressed, Matrix
 TRIAL_LOGITS = 32  # max_output_size
 # The margin for small tensors that are not replayed: pointer tables, rotary frequencies, block tables and single rows.
 SMALL_TENSORS_MARGIN = 3 * SMALL_SEGMENT
+_SMALL_TENSORS = 2 * SMALL_SEGMENT  # their own bytes, without the segments around them
 
 
 class Bound(NamedTuple):
     """One estimate of what a run's trial needs."""
 
     reserved: int  # by PyTorch, which a split's number limits
-    live: int  # in tensors, during the largest pass. The loader wants `Release.kept_free` on top of this
+    live: int  # in tensors, during the largest pass. The loader wants its margin on top of this
 
 
 class TrialResult(NamedTuple):
@@ -48,10 +49,6 @@ class TrialResult(NamedTuple):
     loaded: int  # the least that holds the weights and caches
     open_slabs: int  # of the last block. They stay on this card if that block moves to the next after all
     leaves_slabs_from: int  # the least memory in which the last block gets far enough to leave them
-
-    def peak(self, kept_free: int, running: int) -> int:
-        """What the card needs to pass the trial, and then to run a full context that needs `running`."""
-        return max(self.most.reserved, self.most.live + kept_free, running)
 
 
 def _trial_pass(model: V3Model, shape: BlockShape, setup: CardSetup, *, worst: bool) -> Trace:
@@ -160,11 +157,10 @@ def _try_blocks(
         worst.play(memory)
         largest_pass, least_largest_pass = max(largest_pass, worst.peak_live), max(least_largest_pass, best_live)
 
-        unreplayed = SMALL_TENSORS_MARGIN + packed.unsure
-        small, trial_bytes = packed.small_reserved + unreplayed, sum(only_in_trial.values())
+        small, trial_bytes = packed.small_reserved + SMALL_TENSORS_MARGIN + packed.unsure, sum(only_in_trial.values())
         loaded = kept + packed.small_reserved
         beside_weights = _beside_head(model, shape, state) if isinstance(shape, Matrix) else state
-        tensors = kept + packed.small_bytes + unreplayed + sum(lasting.values()) + trial_bytes
+        tensors = kept + packed.small_bytes + _SMALL_TENSORS + packed.unsure + sum(lasting.values()) + trial_bytes
         live = max(live, tensors + beside_weights + largest_pass)
         least = max(least, loaded + max(best_live + (0 if is_head else state), original_bytes))
         most = max(most, memory.peak + small + trial_bytes + PAGE, live)

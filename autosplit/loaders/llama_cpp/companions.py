@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autosplit.common.errors import AutosplitError, Unsupported
+from autosplit.common.errors import Unsupported
 from autosplit.loaders.contract.cost import Component, Cost, CostModel, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Block, Device, Placement, Shard
 from autosplit.loaders.contract.loader import Launch, Loader, Notes
@@ -30,8 +30,6 @@ class Draft(Loader[LlamaCppSettings]):
         self.basis, self.can_ask = alone.basis, alone.can_ask
 
     def check(self, settings: LlamaCppSettings) -> None:
-        if settings.mtp:
-            raise AutosplitError("llama.cpp drafts with either a second model or MTP. Leave one of them out.")
         self._alone.check(self._own(settings))
 
     def cost_models(self, settings: LlamaCppSettings) -> Sequence[CostModel]:
