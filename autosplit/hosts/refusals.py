@@ -23,7 +23,7 @@ def miss_message(
     spellings, remedies = question["spellings"], list[str]()
     if plan.split is None and question["settings_file"]:
         remedies += _with_one_sequence(request, plan, spellings, question["settings_file"])
-    remedies += _remedies(plan, spellings)
+    remedies += _remedies(plan, spellings, question["settings_file"])
     remedies = remedies or ["Add a card, or use a smaller model"]
     if offer_fit_context:
         remedies.append("Have the context shortened whenever it does not fit: autosplit run --fit-context")
@@ -48,7 +48,7 @@ def _with_one_sequence(request: Request, plan: Plan, spellings: Mapping[str, str
     yield f"Serve one request at a time, and {result}: {_spelled(changes, spellings)} under `model:` in {file}"
 
 
-def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
+def _remedies(plan: Plan, spellings: Mapping[str, str], file: str | None) -> Iterator[str]:
     """The plan's remedies, spelled as the host's settings. Those that it has no setting for are left out."""
     for remedy in plan.remedies:
         if len(remedy.flags) % 2:  # it has a switch such as --flash-attn, which only our command takes
@@ -61,7 +61,8 @@ def _remedies(plan: Plan, spellings: Mapping[str, str]) -> Iterator[str]:
         elif changes.keys() <= spellings.keys():
             if "--context" in changes and "--cache-tokens" in spellings:  # which may have been set to the same
                 changes.setdefault("--cache-tokens", changes["--context"])
-            yield ": ".join(filter(None, [remedy.description, _spelled(changes, spellings)]))
+            where = f" under `model:` in {file}" if file and "--cpu-moe" in changes else ""  # no request has that field
+            yield ": ".join(filter(None, [remedy.description, _spelled(changes, spellings)])) + where
 
 
 def _spelled(changes: Mapping[str, str], spellings: Mapping[str, str]) -> str:

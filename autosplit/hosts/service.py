@@ -150,12 +150,23 @@ def _kept_promise(request: Request, miss: Plan) -> tuple[Request, Plan, list[str
     return request, plan, [note]
 
 
+def _with_room_for_growth(request: Request, miss: Plan) -> tuple[Request, Plan]:
+    """The loaded model may answer prompts before a remedy is sent, and so make buffers that outlast its unload."""
+    lasting = request.loader.lasting_bytes
+    budgets = [budget._replace(margin=budget.margin + lasting) for budget in request.planner.budgets]
+    tighter = replace(request, planner=request.planner.changed(budgets))
+    plan = present(solve(tighter, whole_plan=False))
+    return (request, miss) if plan.fits else (tighter, replace(miss, remedies=plan.remedies))
+
+
 def _planned(request: Request, question: Question, profile: str | None) -> dict[str, Any]:
     request, plan, notes = _fitted(request, question, profile)
     if not plan.fits and question["promised"]:
         request, plan, notes = _kept_promise(request, plan)
     notes = [*question.get("notes", []), *notes]
     if not plan.fits:
+        if question["to_unload"] and request.loader.lasting_bytes:
+            request, plan = _with_room_for_growth(request, plan)
         would_help = not question["launch"]["fit_context"] and _with_fitting_context(request) is not None
         message = miss_message(f"{plan.model} does not fit", request, plan, question, offer_fit_context=would_help)
         return {"outcome": "refused", "message": message}

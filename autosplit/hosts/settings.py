@@ -136,7 +136,9 @@ def for_tabby(profile: PathLike, root: Path, models: Path | None) -> Change:
     elif (draft_settings := config.section("draft_model") | file.section("draft_model")).get("draft_mode") == "mtp" or (
         draft_settings.get("draft_model_name") and draft_settings.get("draft_mode") in (None, "model")
     ):
-        warnings.append("TabbyAPI is set to draft, and the profile has no room for that. Plan with --draft or --mtp.")
+        warnings.append(
+            "TabbyAPI is set to load a draft model, and the profile has no room for one. Plan with --draft or --mtp."
+        )
     if plan.loader == "exllamav3" and (fix := _how_to_turn_off_async_allocator(root, config)):
         warnings.append(
             "This TabbyAPI uses cudaMallocAsync, which may need more than the profile allows for. "

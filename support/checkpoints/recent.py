@@ -134,7 +134,8 @@ def qwen4(layers=48):
     """Qwen3.8-Flash-Next: four residual streams, indexed attention, an n-gram table and an MTP head."""
     feed_forward, config = _qwen_experts(2560, 512, 10, 640)
     config |= {"hc_count": 4, "indexer_n_heads": 16, "indexer_head_dim": 128, "indexer_budget": 2048}
-    config |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "ple_embed_dim": 2560}
+    config |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "ple_embed_dim": 2560, "ngram_size": 3}
+    config |= {"heads_per_ngram": 8, "ple_conv_kernel_size": 4}
     rest = [*_gated_residual("attn_hyper_connection"), *_gated_residual("mlp_hyper_connection"), *feed_forward]
     indexer = [matrix("index_qk_proj", 17 * 128, 2560, "q"), *vectors(128, "q_layernorm", "k_layernorm")]
     full = [*_gated_attention(2560, 24, 2), *under("self_attn.indexer.", indexer), *rest]
@@ -325,7 +326,10 @@ def _compressor(head_dim, ratio):
 
 
 def deepseek_v4(layers=43):
-    """DeepSeek-V4-Flash: a short window beside a cache that is compressed by 4, with an indexer, or by 128."""
+    """DeepSeek-V4-Flash: a short window beside a cache that is compressed by 4, with an indexer, or by 128.
+
+    Its MTP head is of the DSpark kind, with one layer.
+    """
 
     def feed_forward(prefix=""):
         return [each | {"name": prefix + name} for name, each in zip(("w1", "w3", "w2"), mlp(4096, 2048), strict=True)]
@@ -358,5 +362,12 @@ def deepseek_v4(layers=43):
     config |= {"moe_intermediate_size": 2048, "n_routed_experts": 256, "num_experts_per_tok": 6, "num_hash_layers": 3}
     text = _text_config(4096, 64, 1, 512, layers, 129280, tie_word_embeddings=False, **config)
     model = _model("DeepseekV4ForCausalLM", text, stack, prefix="", names=("embed", "norm", "head"))
-    model["modules"] += _hyper_connection("head", rows=4, scales=1)
+    final_mixer = _hyper_connection("head", rows=4, scales=1)
+    head = [each for each in stack[0] if "tid2eid" not in each["name"]] + [bare("ffn.gate.bias", 256, dtype="F32")]
+    head += [matrix("main_proj", 4096, 3 * 4096, "o"), *vectors(4096, "main_norm", "norm"), *final_mixer]
+    head += [matrix(f"markov_head.markov_w{step}", 129280, 256) for step in (1, 2)]
+    head.append(matrix("confidence_head.proj", 1, 4096 + 256))
+    model["modules"] += final_mixer + under("mtp.0.", head, layer=layers)
+    model["config"] |= {"compress_ratios": [*ratios, 0], "dspark_block_size": 5, "dspark_markov_rank": 256}
+    model["config"] |= {"dspark_target_layer_ids": list(range(layers - 3, layers)), "dspark_noise_token_id": 0}
     return model

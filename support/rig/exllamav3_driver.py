@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 import types
@@ -45,6 +46,8 @@ def drive(run: Run) -> Iterator[str]:
     if head:  # it loads first, as in TabbyAPI
         drafting = {"draft_model": head, "draft_cache": v3.Cache(head, tokens, **kind)}
         head.load(use_per_device=run.split, max_chunk_size=chunk)
+        if "draft_model" in inspect.signature(model.load_gen).parameters:  # as the loader's own scripts do
+            options["draft_model"] = head
     model.load(use_per_device=run.split, max_chunk_size=chunk, **options)
     if uses_generator:
         generator = v3.Generator(model, cache, _tokenizer(config), max_chunk_size=chunk, **drafting)

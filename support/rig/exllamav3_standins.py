@@ -20,6 +20,7 @@ from values import SmallValues, on_host
 
 Tensor = torch.Tensor
 MIB, _IDLE_SECONDS = 2**20, 0.05
+_SAMPLED_TOKEN = 3  # one that even the smallest tokenizer has
 RELEASE = tuple(map(int, importlib.metadata.version("exllamav3").split(".")[:2]))
 _runtime = ctypes.CDLL(None)
 _kept: dict[tuple[torch.device, str], list[Tensor]] = {}
@@ -37,7 +38,7 @@ cuda_recurrent_gated_delta_rule cuda_causal_conv1d_update causal_conv1d_into_sta
 ConvRewindJob StateRewindJob ScanReplayJob RewindLayer batched_conv_rewind batched_state_rewind batched_scan_replay
 rewind_recurrent_layers fa75_fwd fa75_fwd_slice
 hc_mix hc_mix_fused hc_apply hc_head det_quant_upx gr_mix gr_mix_tiled
-dsa_topk_tile dsa_topk_merge_tiles dsv4_compress dsv4_ring_append dsv4_pool_quant_scatter
+dsa_topk_tile dsa_topk_merge_tiles dsv4_compress dsv4_ring_append dspark_write_rows dsv4_pool_quant_scatter
 ngram_dequant ngram_gather_cpu ngram_gather_start_cpu ngram_gather_wait_cpu ple_gate
 cuda_memcpy_async cuda_device_get_attribute exl3_moe_flag_wait exl3_moe_flag_write moe_unswizzle_trellis
 exl3_moe_split_issue_fused exl3_moe_split_collect_fused exl3_moe_cpu_make_layer exl3_moe_cpu_set_memops
@@ -171,7 +172,7 @@ def _stage_step(arena: Tensor, width: int, tables: list[Tensor], positions: list
         row[: table.numel()] = table.flatten()[:width]
     arena[pages:].view(-1, len(tables))[:] = torch.tensor(positions)
     if (tokens := args[1]) is not None:
-        tokens.fill_(100)
+        tokens.fill_(_SAMPLED_TOKEN)
 
 
 def _host_register(pointer: int, size: int, flags: int) -> None:
@@ -251,7 +252,7 @@ def install() -> None:
         generator_stage_decode=_stage_step,
         FUSED_SAMPLER_MAX_BLOCKS=128,
         FUSED_SAMPLER_HIST_STRIDE=24640,
-        fused_sampler=lambda logits, mask, bits, sample, *args: on_host(sample).fill_(100),
+        fused_sampler=lambda logits, mask, bits, sample, *args: on_host(sample).fill_(_SAMPLED_TOKEN),
         ngram_hash_cpu=_hash_ngrams,
         **dict.fromkeys(["ple_forward_streams", "ple_forward_streams_decode"], _ngram_layer),
         exl3_moe_cpu_supported_tiers=lambda: ["avx512"],

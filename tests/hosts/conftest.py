@@ -10,6 +10,8 @@ RECIPES = {
     "70b": "llama-3.3-70b exl2 --bits 4.5",
     "72b": "qwen2.5-72b exl2 --bits 4.25",
     "32b-v3": "qwen3-32b@16 exl3",
+    "qwen35-v3": "qwen35@24 exl3",
+    "qwen35-experts-v3": "qwen35_experts@12 exl3",
     "8b-v3": "llama-3.1-8b exl3",
     "plain": "llama-3.1-8b@4 fp16",
     "ring": "ring exl3",

@@ -29,7 +29,35 @@ def test_every_load_without_numbers_is_planned(models):
 def test_offloading_that_we_do_not_plan_is_not_refused(models):
     offloads = [{"cpu_moe_split_experts": 100}, {"vision": True, "vision_offload": True}]
     session = tabby(models, "--gpu-split=auto", steps=[["api", "32b-v3.json", each] for each in offloads])
-    assert session.splits == [[], []] and session.log.count("on the host. This load is left") == 2
+    assert session.splits == [[], []] and session.log.count("in system RAM. This load is left") == 2
+
+
+def test_a_prediction_head_gets_the_models_split_and_a_cache_type_of_its_own(models):
+    def request(cache):
+        return ["api", "qwen35-v3.json", {"draft_model": {"draft_mode": "mtp", "draft_cache_mode": cache}}]
+
+    def longest(cache):
+        (step,) = tabby(models, "--gpu-split=auto", steps=[request(cache)], run=["--gpus", "10GB"]).steps("api")
+        return int(re.search(r"Shorten the context to [\d,]+ tokens: max_seq_len: (\d+)", step["result"])[1])
+
+    assert longest("Q4") > longest("FP16")
+    (load,) = tabby(models, "--gpu-split=auto", steps=[request("FP16")], run=[*SMALL_CARDS, "--fit-context"]).loads
+    assert load["draft_model"]["draft_gpu_split"] == load["gpu_split"] != []
+
+
+def test_experts_in_ram_are_planned_offered_and_chosen(models):
+    def session(*flags, **settings):
+        steps = [["api", "qwen35-experts-v3.json", {"max_seq_len": 8192, **settings}]]
+        return tabby(models, *flags, steps=steps, run=["--gpus", "4GB,4GB", "--platform", "linux", "--ram", "64GB"])
+
+    refusal = session("--gpu-split=auto").steps("api")[0]["result"]
+    layers = int(re.search(r"cpu_moe_offload_layers: (\d+) under `model:` in", refusal)[1])
+    assert session("--gpu-split=auto", cpu_moe_offload_layers=layers).steps("api")[0]["result"] == "finished"
+    assert "does not fit" in session("--gpu-split=auto", cpu_moe_offload_layers=layers - 1).steps("api")[0]["result"]
+    for chosen in (session("--cpu-moe-offload-layers", "auto"), session(cpu_moe_offload_layers="auto")):
+        assert chosen.loads[0]["cpu_moe_offload_layers"] == layers and all(chosen.loads[0]["gpu_split"])
+    left_to_tabby = session(cpu_moe_offload_layers="auto", tensor_parallel=True)
+    assert left_to_tabby.loads[0]["cpu_moe_offload_layers"] == 0
 
 
 def test_a_miss_keeps_the_working_model_and_its_remedies_work(models):

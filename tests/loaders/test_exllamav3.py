@@ -42,6 +42,9 @@ def test_other_caches_are_refused(typed, snapshot):
         ("gemma-2-27b", 46 * 4 * 2048, 0),  # a window, but no ring
         ("latent", 14 * 2 * (512 + 64), 0),
         ("recurrent", 4 * 4 * 1024, 12 * (2 * MIB + 2 * 8192 * 5)),
+        ("laguna@4", 4 * 1024, 3 * 4 * 1024 * 1024),
+        ("nemotron_nano@6", 4 * 256, 3 * (4 * MIB + 2 * 6144 * 5)),
+        ("qwen4@4", 4 * 512 + 2 * 128 + 64, 3 * (3 * MIB + 2 * 10240 * 5) + 2 * 10240 * 9),
         ("deci", 3 * 4 * (512 + 512 + 256), 0),
     ],
 )
@@ -62,8 +65,8 @@ def test_the_cache_is_made_of_pages_and_holds_a_chunk(snapshot):
 @pytest.mark.parametrize(
     ("architecture", "words"),
     [
-        ("NemotronHForCausalLM", "Mamba2"),
-        ("GlmMoeDsaForCausalLM", "sparse attention"),
+        ("Lfm2ForCausalLM", "short convolutions"),
+        ("GlmMoeDsaForCausalLM", "an indexer that several layers share"),
         ("NewForCausalLM", "NewForCausalLM"),
     ],
 )
@@ -73,7 +76,7 @@ def test_what_the_rig_cannot_run_is_refused_by_name(architecture, words, tmp_pat
 
 
 def test_an_old_release_refuses_what_was_only_run_on_a_new_one(snapshot):
-    with pytest.raises(autosplit.AutosplitError, match=r"only from release 1\.6"):
+    with pytest.raises(autosplit.AutosplitError, match=r"only from release 1\.4\.2"):
         plan(snapshot("recurrent exl3"), assume="exllamav3=0.0.30")
 
 
@@ -107,7 +110,8 @@ def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs
 
 def test_a_card_is_held_back_by_one_layer_where_its_last_two_need_the_same(snapshot):
     model, draft = (snapshot(f"{name} exl3 --bits 4.0") for name in ("llama-3.3-70b", "llama-3.1-8b"))
-    plan = autosplit.plan(model, draft=draft, gpus="12GB,12GB,8GB,24GB", platform="windows", context=8960)
+    machine = {"gpus": "12GB,12GB,8GB,24GB", "platform": "windows", "assume": "exllamav3=1.6.5"}
+    plan = autosplit.plan(model, draft=draft, context=8960, **machine)
     assert plan.max_context >= 10_240
 
 
@@ -116,3 +120,25 @@ def test_a_card_with_a_single_block_can_be_held_back(snapshot):
     options = {"gpus": "2348MiB,2810MiB,2147MiB,2625MiB", "platform": "linux", "overhead": "300MiB", "chunk": 1024}
     with pytest.raises(autosplit.DoesNotFit):
         autosplit.plan(model, context=65536, **options)
+
+
+@pytest.mark.parametrize(
+    ("release", "states"), [("1.4.2", 5 * 4), ("1.6.0", 5 * 4), ("1.6.1", 2 * 4), ("1.7.4", 2 * 2)]
+)
+def test_how_many_states_a_release_keeps_to_undo_four_guesses(release, states, snapshot):
+    def cache(**more):
+        return plan(snapshot("qwen35@4 exl3"), assume=f"exllamav3={release}", **more).gpus[0].cache_bytes
+
+    in_states = cache(mtp=True) - 2 * 8192 * 4 * 1024  # beside the model's one layer of attention, and the head's
+    assert in_states // (3 * 48 * 128 * 128) == states
+
+
+def test_the_margin_variable_is_followed_offered_and_passed_on(snapshot, monkeypatch):
+    model, machine = snapshot("llama-3.1-8b exl3"), {"gpus": "8GB", "assume": "exllamav3=1.6.5"}
+    longest = plan(model, context=None, **machine).context
+    with pytest.raises(autosplit.DoesNotFit, match="EXL3_AUTOSPLIT_MARGIN_MB=0"):
+        plan(model, context=longest + 256, **machine)
+    monkeypatch.setenv("EXL3_AUTOSPLIT_MARGIN_MB", "0")
+    assert plan(model, context=longest + 256, **machine).env["EXL3_AUTOSPLIT_MARGIN_MB"] == "0"
+    monkeypatch.setenv("EXL3_AUTOSPLIT_MARGIN_MB", "512")
+    assert plan(model, context=None, **machine).context == longest - 256 * MIB // (32 * 4096)

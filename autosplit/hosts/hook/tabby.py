@@ -172,7 +172,7 @@ def _load_of(model: Path, settings: dict[str, Any], *, planning: bool) -> HostLo
         "tensor parallelism": settings.get("tensor_parallel"),
         "a part of each layer's experts in system RAM": settings.get("cpu_moe_split_experts"),
         "a draft's experts in system RAM": is_drafting and any(draft[key] for key in draft if "cpu_moe" in key),
-        "a vision tower on the host": settings.get("vision") and settings.get("vision_offload"),
+        "a vision tower in system RAM": settings.get("vision") and settings.get("vision_offload"),
         f"the backend {settings.get('backend')}": settings.get("backend") not in (None, "", "exllamav3"),
         f"drafting by {mode}": mode not in ("model", "mtp", "ngram", "disabled"),
         "around a draft_gpu_split of your own": planning and is_drafting and draft_split and not word_in(draft_split),

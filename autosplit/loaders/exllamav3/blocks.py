@@ -14,6 +14,7 @@ from autosplit.loaders.exllamav3.shapes import (
     BlockShape,
     Layer,
     can_offload_experts,
+    is_all_int8,
     ngram_modules,
     ngram_shape_of,
     shape_of,
@@ -21,7 +22,7 @@ from autosplit.loaders.exllamav3.shapes import (
 from autosplit.loaders.exllamav3.trial import CardTrial
 from autosplit.loaders.exllamav3.weights import BlockTensors, Slabs, layer_tensors, tensors_without_cache
 from autosplit.memory.trace import Trace
-from autosplit.profiler.model.layers import LayerSpec, Matrix
+from autosplit.profiler.model.layers import Latent, LayerSpec, Matrix
 from autosplit.profiler.model.modules import Module, is_expert
 from autosplit.profiler.model.spec import ModelSpec
 
@@ -44,16 +45,21 @@ class V3Blocks:
         self._shapes: list[BlockShape] = []
         self._tensors: list[BlockTensors] = []
         self._offloadable: dict[int, LayerSpec] = {}  # by block: the layers whose experts can stay in system RAM
+        self.without_blas: set[int] = set()  # the blocks whose trial does not call cuBLAS, on Ampere and later
         for layer in spec.layers:
             if ngram := ngram_modules(layer):
                 self._add(Block("mlp", layer.index), ngram_shape_of(ngram), layer_tensors(model, ngram))
             if model.release.offloads_experts and can_offload_experts(layer):
                 self._offloadable[len(self)] = layer
+            if model.release.int8_prefill and is_all_int8(layer.modules) and not isinstance(layer.mixer, Latent):
+                self.without_blas.add(len(self))
             block = Block("layer" if layer.mixer else "mlp", layer.index, layer.matrix_parameters)
             self._add(block, checked_shape_of(layer, model), self._tensors_of(layer))
         head, mixers = spec.head or spec.embedding, [module for module in spec.others if _is_final_mixer(module)]
         self._tensors[-1].unsure += tensors_without_cache(model, mixers).nbytes  # they may stay with the last layer
         tensors = tensors_without_cache(model, filter(None, (*mixers, spec.norm, head)))
+        if head.quantized and not mixers:  # it is tried with only a few rows
+            self.without_blas.add(len(self))
         self._add(Block("head"), Matrix.of(head), tensors)
         self.embedding_bytes = 2 * spec.embedding.inputs * spec.embedding.outputs
         self.with_offload = lru_cache(maxsize=None)(lambda layers: LoadedBlocks(self, layers))
@@ -105,6 +111,7 @@ class LoadedBlocks:
         self.model, offloaded = blocks.model, blocks.offloadable[:offloaded_layers]
         self.shapes = [blocks.shape(block, experts_in_ram=block in offloaded) for block in range(len(blocks))]
         self._tensors = [blocks.tensors(block, experts_in_ram=block in offloaded) for block in range(len(blocks))]
+        self.without_blas = blocks.without_blas
         self.weights_before = [0, *accumulate(tensors.nbytes for tensors in self._tensors)]
         self.in_ram = tuple(Shard(range(block, block + 1), Parts.EXPERTS) for block in offloaded)
         self.ram_bytes = blocks.embedding_bytes + sum(map(blocks.expert_bytes, offloaded))

@@ -36,7 +36,7 @@ class MtpHead:
     """It has a cache and buffers of its own, and borrows the model's embeddings and output head."""
 
     def __init__(self, head: PredictionHead, model: V3Model) -> None:
-        if not model.family.gated_residuals:  # only Qwen4's head keeps the streams apart
+        if not (model.family.gated_residuals or model.family.drafts_by_dspark):  # the other heads have one stream
             model = model._replace(dimensions=model.dimensions._replace(streams=1))
         self._model, self._shapes = model, tuple(checked_shape_of(layer, model) for layer in head.layers)
         tensors = [layer_tensors(model, layer.modules) for layer in head.layers]

@@ -13,6 +13,7 @@ from autosplit.loaders.exllamav3.buffers import Buffers, step_buffers
 from autosplit.loaders.exllamav3.forward.attention import index_width
 from autosplit.loaders.exllamav3.forward.block import head_pass, layer_pass, prediction_input_pass
 from autosplit.loaders.exllamav3.forward.chunk import ROTATED_MATRIX_ROWS, Chunk
+from autosplit.loaders.exllamav3.releases import BLAS_WORKSPACE
 from autosplit.loaders.exllamav3.settings import CacheSize, CardSetup, V3Model, V3Settings
 from autosplit.loaders.exllamav3.shapes import BlockShape, Layer
 from autosplit.loaders.exllamav3.trial import SMALL_TENSORS_MARGIN, TRIAL_LOGITS, Bound, TrialResult
@@ -20,7 +21,6 @@ from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, Expandabl
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Matrix
 
-_BLAS_WORKSPACE = 16 * MIB  # the extension's own, outside PyTorch (exl3_devctx.cu)
 _TYPICAL_SLAB_WASTE = 128 * MIB  # for estimates only
 
 
@@ -77,16 +77,25 @@ class V3Costs(WholeBlockCostModel):
 
     def peak(self, card: Device, run: range, running: int) -> int:
         """What the card needs to pass the trial, and then to run a full context that needs `running`."""
-        return max(self.to_pass(self.trial(card, run).most) + self.extension_in_trial(run), running)
+        return max(self.to_pass(self.trial(card, run).most) + self.beside_trial(card, run), running)
 
     def to_pass(self, need: Bound) -> int:
         return max(need.reserved, need.live + self.kept_free)
 
-    def extension_in_trial(self, run: range) -> int:
-        """What the extension has allocated outside PyTorch by then. Only the head and experts use its locks."""
+    def beside_trial(self, card: Device, run: range) -> int:
+        """What the replay leaves out: the extension's memory, and the outputs that are kept for a DSpark head.
+
+        Only the head and experts use the extension's locks.
+        """
         shapes = self.blocks.distinct_shapes(run)
         has_locks = any(isinstance(each, Matrix) or (isinstance(each, Layer) and each.expert) for each in shapes)
-        return _BLAS_WORKSPACE + (self.blocks.model.release.lock_bytes if has_locks else 0)
+        has_blas = self.setup(card).before_ampere or not self.blocks.without_blas.issuperset(run)
+        model, size = self.blocks.model, BLAS_WORKSPACE if has_blas else 0
+        if has_locks:
+            size += model.release.lock_bytes
+        if model.tapped_layers and self._feeds_head(run):
+            size += self.settings.chunk * model.prediction_bytes_per_token
+        return size
 
     def running(self, card: Device, run: range, other_pass: int = 0) -> int:
         """In use at the worst moment of a full context, or of another model's pass that needs `other_pass`."""
@@ -101,7 +110,7 @@ class V3Costs(WholeBlockCostModel):
         model, last = self.blocks.model, len(self.blocks) - 1
         if len(run) == len(self.blocks):  # one card makes no pipeline
             return 0
-        feeds_head = self.settings.mtp and run.stop >= last
+        feeds_head = self._feeds_head(run)
         per_token = model.state_bytes_per_token if run.stop <= last or feeds_head else 0
         indexed = (shape for shape in self.blocks.distinct_shapes(run) if isinstance(shape, Layer))
         per_token += max((_kept_choices(shape) for shape in indexed), default=0)
@@ -122,18 +131,24 @@ class V3Costs(WholeBlockCostModel):
     def _passes(self, card: Device, run: range) -> PassBytes:
         shapes, setup = self.blocks.distinct_shapes(run), self.setup(card)
         passes = pass_bytes(self.blocks.model, shapes, setup, self.longest_prompt, max(self.step_rows, TRIAL_LOGITS))
-        if self.settings.mtp and run.stop >= len(self.blocks) - 1:  # the normed state, and a shifted copy for the head
-            exported = 2 * setup.chunk * self.blocks.model.prediction_bytes_per_token
-            state = setup.chunk * self.blocks.model.state_bytes_per_token
-            return passes._replace(reserved=max(passes.reserved, 2 * state + exported + PAGE))
-        return passes
+        if not self._feeds_head(run):
+            return passes
+        state = setup.chunk * self.blocks.model.state_bytes_per_token
+        exported = setup.chunk * self.blocks.model.prediction_bytes_per_token
+        if self.blocks.model.tapped_layers:  # their outputs pile up while the later layers run
+            return passes._replace(reserved=passes.reserved + exported + PAGE)
+        return passes._replace(reserved=max(passes.reserved, 2 * (state + exported) + PAGE))  # each is copied once
+
+    def _feeds_head(self, run: range) -> bool:
+        """Whether the card may hold a state that the prediction head reads."""
+        first = min(self.blocks.model.tapped_layers, default=len(self.blocks) - 2)
+        return self.settings.mtp and run.stop > first
 
     def _resting(self, card: Device, run: range) -> int:
         """In use between passes, once tokens have been generated."""
         model = self.blocks.model
         for_steps = step_bytes(model, self.blocks.distinct_shapes(run), self.setup(card), self.step_rows)
-        extension = _BLAS_WORKSPACE + model.release.lock_bytes + model.release.step_workspaces
-        return self.trial(card, run).resting + for_steps + extension
+        return self.trial(card, run).resting + for_steps + model.release.extension_bytes
 
     def _weights(self, run: range) -> int:
         return self.blocks.weights_before[run.stop] - self.blocks.weights_before[run.start]

@@ -95,7 +95,7 @@ class TrialEncoding(Encoding):
     def _short(self, run: range, number: float, room: Room, estimate: Estimate) -> float:
         """By how much the number or the card is too small for the loader to accept the run."""
         need: Bound = getattr(self._trial(run, room), estimate)
-        beside = self._surely_beside(run) if estimate == "least" else self._most_beside(run)
+        beside = self._surely_beside(run) if estimate == "least" else self._most_beside(run, room)
         on_card = self._costs.to_pass(need) + beside
         return max(need.reserved + self._counted_before(run, room, estimate) - number * GIB, on_card - room.usable)
 
@@ -118,7 +118,7 @@ class TrialEncoding(Encoding):
     def _beyond_trial(self, run: range, room: Room) -> int:
         """What a card needs on top of the most that its trial has seen."""
         growth = self._running(run, room) - self._trial(run, room).most.live
-        return max(growth, self._costs.extension_in_trial(run)) + self._beside(run).between_passes
+        return max(growth, self._costs.beside_trial(room.device, run)) + self._beside(run).between_passes
 
     def _leftover(self, run: range, most_reserved: int, room: Room) -> Leftover:
         """The next block is loaded on this card before it is found too large, and its open slabs stay."""
@@ -158,8 +158,8 @@ class TrialEncoding(Encoding):
         components = self._beside(run)
         return components.weights + components.cache
 
-    def _most_beside(self, run: range) -> int:
-        return self._beside(run).between_passes + self._costs.extension_in_trial(run)
+    def _most_beside(self, run: range, room: Room) -> int:
+        return self._beside(run).between_passes + self._costs.beside_trial(room.device, run)
 
     def _beside(self, run: range) -> Cost:
         return components_beside(run, self._components)

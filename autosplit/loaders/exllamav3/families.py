@@ -30,6 +30,7 @@ class V3Family(NamedTuple):
     fp16_mlp_output: bool = False
     value_norm: bool = False
     gated_residuals: bool = False  # Qwen4's way to mix its streams
+    drafts_by_dspark: bool = False  # its MTP head reads the outputs of several layers
     ring_cache: bool = False  # sliding layers keep only their window. In other families they keep the whole context
     unusual_mixers: tuple[MixerKind, ...] = ()
     checked_from: Version = ()  # the oldest release in which it was run on the virtual cards
@@ -83,7 +84,12 @@ _FAMILIES = {
     **_named(_QWEN_4, "", "Qwen4Exp"),
     **_named(_QWEN_4._replace(checked_from=(1, 7), mtp_from=(1, 7)), "", "Qwen4Moe"),
     **_named(_INDEXED, "", "Glm5Next"),
-    **_named(_COPYING._replace(unusual_mixers=(MixerKind.INDEXED,), checked_from=(1, 4, 2)), "DeepseekV4"),
+    **_named(
+        _COPYING._replace(
+            drafts_by_dspark=True, unusual_mixers=(MixerKind.INDEXED,), checked_from=(1, 4, 2), mtp_from=(1, 6, 5)
+        ),
+        "DeepseekV4",
+    ),
 }
 # ExLlamaV3 runs these, but they have not been run on the virtual cards, so their costs would be guesses.
 _UNSIZED = {

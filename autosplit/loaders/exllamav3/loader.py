@@ -36,8 +36,10 @@ class ExLlamaV3(Loader[V3Settings]):
     def __init__(self, model: ModelSpec, target: Target) -> None:
         super().__init__(model, target)
         self._release, self._family = release_of(self.version), family_for(model, self.version)
-        self._blocks = V3Blocks(model, V3Model(model.dimensions, self._family, self._release))
-        self.blocks = self._blocks.blocks
+        self._blocks = V3Blocks(
+            model, V3Model(model.dimensions, self._family, self._release, model.declared.tapped_layers)
+        )
+        self.blocks, self.lasting_bytes = self._blocks.blocks, self._release.extension_bytes
         self._costs = lru_cache(maxsize=64)(self._costs_with)
         self._expands_by_itself = self._release.expands_segments and target.platform != "windows"
         if target.software.expandable_segments is None:
@@ -51,6 +53,8 @@ class ExLlamaV3(Loader[V3Settings]):
         if settings.cpu_moe and self.model.dimensions.experts and not self._blocks.offloadable:
             needs = "experts with the mul1 codebook" if self._release.offloads_experts else "release 1.4.2 or later"
             raise OptionError(f"To keep experts in system RAM, ExLlamaV3 needs {needs}.", "Leave --cpu-moe out.")
+        if settings.mtp:
+            settings = replace(settings, draft_tokens=max(settings.draft_tokens, self.model.declared.drafted_block))
         if settings.mtp_cache:
             settings = replace(settings, mtp_cache=INFO.cache_named(settings.mtp_cache))
         if self._release.kept_free:
@@ -142,6 +146,10 @@ class ExLlamaV3(Loader[V3Settings]):
         name, first = self.model.architecture, self._family.mtp_from
         if (head := prediction_head_of(self.model)) is None:
             raise OptionError(f"{self.name} has no prediction layers among its weights.", "Leave --mtp out.")
+        if self._family.drafts_by_dspark and not self.model.declared.tapped_layers:
+            raise OptionError(
+                f"ExLlamaV3 drafts for {name} only with a DSpark head, which {self.name} lacks.", "Leave --mtp out."
+            )
         if first is None or self.version < first:
             when = f" before release {dotted(first)}" if first else ""
             raise CannotPlan(

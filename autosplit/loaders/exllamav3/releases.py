@@ -10,6 +10,7 @@ from autosplit.hardware.generations import AMPERE, TURING
 from autosplit.hardware.machine import Capability
 from autosplit.loaders.contract.versions import Version, with_changes
 
+BLAS_WORKSPACE = 16 * MIB  # the extension's own, outside PyTorch (exl3_devctx.cu)
 MOST_STAGED_TOKENS = 65536  # _qc_staging_pages in triton_paged.py
 
 
@@ -63,6 +64,11 @@ class Release(NamedTuple):
     int8_prefill: bool = False  # matrices with few bits read a prompt in INT8
     defers_residual: bool = False  # a layer's output stays until the next layer has run
     pipelines_prefill: bool = False  # in the generator, the cards read different chunks at the same time
+
+    @property
+    def extension_bytes(self) -> int:
+        """All that the extension allocates on a card outside PyTorch."""
+        return BLAS_WORKSPACE + self.lock_bytes + self.step_workspaces
 
     def staged_tokens(self, context: int, cached: int) -> int:
         if self.staging is Staging.BOUNDED:

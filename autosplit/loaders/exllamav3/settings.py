@@ -35,6 +35,7 @@ class V3Model(NamedTuple):
     dimensions: Dimensions
     family: V3Family
     release: Release
+    tapped_layers: tuple[int, ...] = ()  # as in Declared
 
     @property
     def state_bytes_per_token(self) -> int:
@@ -43,8 +44,9 @@ class V3Model(NamedTuple):
 
     @property
     def prediction_bytes_per_token(self) -> int:
-        """Of the state in FP16 that an MTP head reads. Only Qwen4's gets every stream."""
-        return 2 * self.dimensions.hidden * (self.dimensions.streams if self.family.gated_residuals else 1)
+        """Of the states in FP16 that an MTP head reads. Qwen4's gets every stream, and DeepSeek's several layers."""
+        states = self.dimensions.streams if self.family.gated_residuals else max(1, len(self.tapped_layers))
+        return 2 * states * self.dimensions.hidden
 
     @property
     def adds_outputs_in_norms(self) -> bool:

@@ -80,11 +80,16 @@ def can_offload_experts(layer: LayerSpec) -> bool:
     return expert is not None and "mul1" in expert.parts
 
 
-def _int8_roles(modules: Mapping[str, Module]) -> frozenset[str]:
+def is_all_int8(modules: Mapping[str, Module]) -> bool:
+    """Whether every matrix can read a prompt in INT8, which needs no cuBLAS."""
+    return all(_has_int8(module) and not is_expert(name) for name, module in modules.items() if module.format)
+
+
+def _has_int8(module: Module) -> bool:
     """LinearEXL3._int8_prefill_eligible."""
-    return frozenset(
-        module.role
-        for name, module in modules.items()
-        if module.role and "mul1" in module.parts and not module.in_attention and not is_expert(name)
-        if module.parts["trellis"].shape[-1] <= _TRELLIS_WORDS_PER_BIT * _MOST_INT8_BITS
-    )
+    return "mul1" in module.parts and module.parts["trellis"].shape[-1] <= _TRELLIS_WORDS_PER_BIT * _MOST_INT8_BITS
+
+
+def _int8_roles(modules: Mapping[str, Module]) -> frozenset[str]:
+    of_mlp = (module for name, module in modules.items() if not module.in_attention and not is_expert(name))
+    return frozenset(module.role for module in of_mlp if module.role and _has_int8(module))

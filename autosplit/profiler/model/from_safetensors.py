@@ -179,6 +179,7 @@ def _format(layers: Sequence[LayerSpec], settings: Mapping[str, Any]) -> str:
 
 def _declared(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Declared:
     dtype, quantization = settings.get("dtype") or settings.get("torch_dtype"), settings.get("quantization_config")
+    taps = settings.get("dspark_target_layer_ids")
     return Declared(
         model_type=str(config.get("model_type")),
         dtype=str(dtype) if dtype else None,
@@ -188,6 +189,8 @@ def _declared(config: Mapping[str, Any], settings: Mapping[str, Any]) -> Declare
         eager_attention="eager" in (config.get("_attn_implementation"), config.get("attn_implementation")),
         per_layer_inputs=bool(settings.get("hidden_size_per_layer_input")),
         experts_beside_mlp=bool(settings.get("enable_moe_block")),
+        tapped_layers=tuple(each for each in taps if type(each) is int) if isinstance(taps, list) else (),
+        drafted_block=number(settings, "dspark_block_size") or 0,
         quantization=quantization if isinstance(quantization, dict) else None,
     )
 

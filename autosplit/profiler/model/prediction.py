@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autosplit.profiler.model.config import text_settings
 from autosplit.profiler.model.layers import LayerSpec, feed_forward_of
 from autosplit.profiler.model.mixers import mixer_of
-from autosplit.profiler.model.modules import Module, is_expert
+from autosplit.profiler.model.modules import Module, is_expert, role_of
 from autosplit.profiler.model.spec import ModelSpec
 
 _BORROWED = ("embed_tokens", "shared_head.head")  # some files repeat them, but the head uses the model's own
@@ -28,7 +28,9 @@ def prediction_head_of(model: ModelSpec) -> PredictionHead | None:
         if module.name.endswith(_BORROWED):
             continue
         if match := in_a_layer.fullmatch(module.name):
-            stack.setdefault(int(match[1]), {})[match[2] or ""] = module
+            name = match[2] or ""
+            module.in_attention, module.role = role_of(name)
+            stack.setdefault(int(match[1]), {})[name] = module
         elif ".mtp." in f".{module.name}":
             others.append(module)
     settings = text_settings(model.headers.config)

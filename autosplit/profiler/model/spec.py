@@ -40,6 +40,8 @@ class Declared(NamedTuple):
     eager_attention: bool = False  # it asks transformers for unfused attention
     per_layer_inputs: bool = False  # each layer has embeddings of its own, as in the small Gemma 4 models
     experts_beside_mlp: bool = False  # Gemma 4's enable_moe_block
+    tapped_layers: tuple[int, ...] = ()  # whose outputs DeepSeek's DSpark head reads, in place of the last state
+    drafted_block: int = 0  # the tokens that it guesses at once
     quantization: Mapping[str, Any] | None = None  # quantization_config
     deepstack_layers: int = 0  # GGUF: how many of the first layers get a part of each image's embeddings
     position_axes: int = 1  # GGUF: 4 where a token's position has a place in time, height and width

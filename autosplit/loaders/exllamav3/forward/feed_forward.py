@@ -62,6 +62,8 @@ def experts_pass(chunk: Chunk, expert: Dense, *, in_ram: bool) -> list[int]:
     is_fused = expert.up.quantized and not expert.up.bias
     if in_ram or (is_fused and chunk.model.release.bounds_experts):
         always, by_routing = expert_bound(chunk, expert, in_ram=in_ram)
+        if chunk.model.release.gathers_in_waves and not in_ram:  # the bound has a copy of the input that is not made
+            always -= 2 * chunk.rows * width
         held.append(trace.allocate(always - 4 * chunk.rows * min(width, chunk.hidden)))
         trace.free(trace.allocate(by_routing))
     else:
