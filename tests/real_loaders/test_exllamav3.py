@@ -5,7 +5,19 @@ from dataclasses import replace
 import pytest
 
 import autosplit
-from support.rig.harness import blocks_placed, no_room
+from support.checkpoints import add_tokenizer
+from support.costs import longest_context_of
+from support.rig.harness import (
+    MIB,
+    PYTHON,
+    blocks_placed,
+    no_room,
+    program_environment,
+    run_command,
+    run_program,
+    run_verify,
+)
+from support.rig.random_cases import LONGEST
 from tests.real_loaders.cases import Case, sample
 
 pytestmark = pytest.mark.rig
@@ -55,6 +67,85 @@ def test_the_longest_plan_runs_with_no_room_to_spare(case, folder):
     report = case.run(plan, model, other_mib=no_room(plan))
     assert (report["status"], report["message"]) == ("ok", None)
     assert blocks_placed(report) in plan._origin.recipe.placements
+
+
+NEWEST, TABBYS = {}, {"release": "1.4.2"}
+FAMILIES = [  # with whether TabbyAPI's release loads them, and their prediction head
+    ("qwen35@8", True, True),
+    ("qwen35_experts@4", True, True),
+    ("gemma4_experts@6", True, None),
+    ("gemma4_unified@12", True, None),
+    ("laguna@5", True, None),
+    ("muse_glimmer@8", True, None),
+    ("nemotron_nano@7", True, False),
+    ("nemotron_super@6", True, False),
+    ("qwen4@4", False, False),
+    ("glm5@4", False, False),
+    ("deepseek_v4@4", True, True),
+]
+RECENT = [(name, NEWEST, {"mtp": True}) for name, _, mtp in FAMILIES if mtp is not None]
+RECENT += [(name, NEWEST, {}) for name, _, _ in FAMILIES]
+RECENT += [(name, TABBYS, {"mtp": True}) for name, _, mtp in FAMILIES if mtp]
+RECENT += [(name, TABBYS, {}) for name, loads, _ in FAMILIES if loads]
+RECENT += [(name, {"release": "1.6.5"}, {"mtp": True}) for name, _, mtp in FAMILIES if mtp is False]
+RECENT += [(name, NEWEST, {"cache": "q4", "chunk": 4096}) for name in ("qwen4@4", "glm5@4", "deepseek_v4@4")]
+RECENT += [("qwen35_experts@4", rig, {"cpu_moe": 2}) for rig in (NEWEST, TABBYS, {"release": "1.6.5"})]
+RECENT += [(name, NEWEST, {"cpu_moe": 1, "mtp": True}) for name in ("nemotron_nano@7", "qwen4@4")]
+IN_CI = [("qwen35@8", TABBYS, {"mtp": True}), ("qwen35_experts@4", NEWEST, {"cpu_moe": 2})]
+IN_CI += [(name, NEWEST, {"mtp": True}) for name in ("qwen35@8", "nemotron_nano@7", "qwen4@4", "glm5@4")]
+IN_CI += [(name, NEWEST, {}) for name in ("gemma4_experts@6", "laguna@5", "muse_glimmer@8", "deepseek_v4@4")]
+
+
+def with_cards_for(each, model, count=2, context=24576):
+    """Cards that are just large enough for about this context, so that each of them limits it."""
+    roomy = replace(each, cards=[40_000] * count)
+    spread = autosplit.plan(model, context=context, strategy="spread", **roomy.options, **roomy.machine())
+    return replace(each, cards=[gpu.peak_bytes // MIB + 317 + 10 for gpu in spread.gpus])
+
+
+def runs_at_its_longest(each, model):
+    longest = min(longest_context_of(each.request(model, **each.machine())), LONGEST)
+    plan = autosplit.plan(model, context=longest, **each.options, **each.machine())
+    report = each.run(plan, model, other_mib=no_room(plan), generator=True, prompt=700)
+    assert (report["status"], report["message"]) == ("ok", None)
+    assert plan._origin.recipe.foresees(blocks_placed(report))
+
+
+@pytest.mark.parametrize(("name", "rig", "options"), sample(RECENT, *map(RECENT.index, IN_CI)), ids=str)
+def test_a_recent_family_runs_in_the_generator_with_no_room_to_spare(name, rig, options, folder, monkeypatch):
+    """The second card is slow, so that chunks pile up before it, and a few experts get all the tokens."""
+    monkeypatch.setenv("VGPU_SLOW_CARD", "1")
+    monkeypatch.setenv("VGPU_BUSY_EXPERTS", "16")
+    each, model = case(f"{name} exl3", [], rig, ram="200GB", **options), folder(f"{name} exl3")
+    runs_at_its_longest(with_cards_for(each, model), model)
+
+
+def test_chunks_may_pile_up_before_any_card(folder, monkeypatch):
+    monkeypatch.setenv("VGPU_SLOW_CARD", "3")
+    each, model = case("llama-3.3-70b@10 exl3", []), folder("llama-3.3-70b@10 exl3")
+    runs_at_its_longest(with_cards_for(each, model, count=5, context=16384), model)
+
+
+def test_without_its_margin_the_trial_passes_and_the_plan_still_runs(folder, monkeypatch):
+    model = folder("llama-3.1-8b@8 exl3")
+    each = with_cards_for(case("llama-3.1-8b@8 exl3", [], chunk=512), model)
+    with_margin = each.longest(model, **each.machine()).context
+    monkeypatch.setenv("EXL3_AUTOSPLIT_MARGIN_MB", "0")
+    assert each.longest(model, **each.machine()).context > with_margin
+    runs_at_its_longest(each, model)
+
+
+def test_verify_and_the_snippet_draft_with_experts_in_ram(folder):
+    model = add_tokenizer(folder("qwen35_experts@4 exl3"))
+    environment = program_environment([3584, 3072])
+    options = [model, "--mtp", "--cpu-moe", 1, "--context", 4096, "--peer-fix", "--python", PYTHON]
+    assert run_verify(environment, *options)["ok"]
+    found = """
+result = [model.modules[1].mlp.cpu_offload, model.modules[2].mlp.cpu_offload, str(draft_model.modules[1].device)]
+result += [draft_cache.max_num_tokens, cache.max_history]
+"""
+    snippet = run_command(environment, "plan", *options, "--print", "python").stdout
+    assert run_program(snippet + found, environment, with_autosplit=False) == [True, False, "cuda:0", 4096, 4]
 
 
 @pytest.mark.parametrize("case", sample(USUAL, 0, 2, 6), ids=str)

@@ -78,7 +78,7 @@ def test_2026_exllamav3_with_a_draft_then_vision_then_its_wrapper(release, tmp_p
     steps = [step for load in loads for step in (load, ["prompt"])]
     session = run("webui", tmp_path, [5120, 4096], recipes, flags, steps, release, era=2026)
     assert [step["result"] for step in session.steps("api")] == [[200, "OK"]] * 3 and len(set(session.splits)) == 3
-    assert f"exllamav3 {'0.0.30' if release else '1.6.5'}" in session.log and "vision tower" in session.log
+    assert f"exllamav3 {'0.0.30' if release else '1.7.4'}" in session.log and "vision tower" in session.log
 
 
 def test_2026_transformers_gets_a_map_and_the_peer_fix_that_a_probe_asks_for(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from autosplit.common.units import MIB, PAGE_TOKENS, round_up
+from autosplit.common.units import KIB, MIB, PAGE_TOKENS, round_up
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllamav3.blocks import LoadedBlocks
@@ -21,6 +21,7 @@ from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, Expandabl
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Matrix
 
+_TINY_CACHE_PER_TOKEN = 32 * KIB
 _TYPICAL_SLAB_WASTE = 128 * MIB  # for estimates only
 
 
@@ -34,11 +35,14 @@ class V3Costs(WholeBlockCostModel):
 
     def __init__(self, blocks: LoadedBlocks, settings: V3Settings, *, cards: int, expandable: bool) -> None:
         self.blocks, self.settings, self.expandable = blocks, settings.in_whole_pages(), expandable
-        self.covers_shorter_contexts = settings.cache_tokens is not None  # the cache decides, and it stays
         slots = settings.state_slots or settings.batch
         self.cache = CacheSize(settings.cache, self.settings.tokens_cached, slots, settings.draft_tokens)
         self._caches_before = blocks.caches_before(self.cache)
         self.cache_bytes_per_token = blocks.caches_before(CacheSize(settings.cache, PAGE_TOKENS))[-1] // PAGE_TOKENS
+        # The cache decides the cost. Where it is tiny beside a fixed segment, a look back at shorter contexts would
+        # take minutes, so one that packs worse is left to get a longer one's cache (see solver/longest.py).
+        is_tiny = not expandable and self.cache_bytes_per_token < _TINY_CACHE_PER_TOKEN
+        self.covers_shorter_contexts = settings.cache_tokens is not None or is_tiny
         self.in_ram, self.ram_bytes = blocks.in_ram, blocks.ram_bytes
         # The passes are those of prompts that fill the cache, so the cost is the same for every context that it holds.
         self.longest_prompt = max(self.cache.tokens // settings.batch, round_up(settings.context, PAGE_TOKENS))

@@ -86,7 +86,7 @@ _FAMILIES = {
     **_named(_INDEXED, "", "Glm5Next"),
     **_named(
         _COPYING._replace(
-            drafts_by_dspark=True, unusual_mixers=(MixerKind.INDEXED,), checked_from=(1, 4, 2), mtp_from=(1, 6, 5)
+            drafts_by_dspark=True, unusual_mixers=(MixerKind.INDEXED,), checked_from=(1, 4, 2), mtp_from=(1, 4, 2)
         ),
         "DeepseekV4",
     ),
