@@ -54,6 +54,7 @@ def record(measure, folder, seed):
         with tempfile.TemporaryDirectory() as scratch:
             case, plan = draw_case(seed, scratch)
             about = {"seed": seed, "model": case.title, **case.options, "cards": case.cards, "context": plan.context}
+            about |= {"capabilities": case.capabilities, "used": case.used, "prompt": case.prompt}
             file.write_text(json.dumps(about | measure(seed, case, plan)))
         print(file.read_text(), file=sys.stderr, flush=True)
     return json.loads(file.read_text())

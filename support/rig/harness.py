@@ -25,14 +25,15 @@ def commas(values):
     return ",".join(map(str, values))
 
 
-def run_loader(model, cards, **options):
+def run_loader(model, cards, *, env=None, **options):
     """The report of run_loader.py. `cards` are totals in MiB; `options` are its own, with True for a switch."""
     command = [PYTHON, HERE / "run_loader.py", "--model", model, "--gpus", commas(cards)]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
         if value:
             command += [flag] if value is True else [flag, commas(value) if isinstance(value, list) else str(value)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     if done.returncode not in (0, 1) or not done.stdout:
         raise RuntimeError(f"The rig failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout)

@@ -30,6 +30,7 @@ class Run:
     cache_tokens: int | None = None
     slots: int | None = None
     chat: int | None = None  # the seed of a chat that takes the place of the one long prompt
+    prompt: int | None = None  # tokens of a prompt that leaves the rest of the context unused
     placement: Callable[[], dict[str, Any]] = field(default=dict)
 
 
@@ -58,12 +59,12 @@ def _chat(model: Any, cache: Any, run: Run) -> None:
 
 
 def _fill_context(model: Any, cache: Any, run: Run) -> Iterator[str]:
-    """Read a prompt that all but fills the context, then produce the last token."""
+    """Read a prompt, which all but fills the context unless it is given a length, then produce one token."""
     yield "prefill"
     if run.chat:
         _chat(model, cache, run)
     else:
-        model.forward(_tokens(run.context - 1, run.batch), cache, preprocess_only=True)
+        model.forward(_tokens(run.prompt or run.context - 1, run.batch), cache, preprocess_only=True)
     yield "decode"
     model.forward(_tokens(1, run.batch), cache)
     yield "done"
@@ -169,7 +170,7 @@ def _accelerate_options(run: Run) -> dict[str, Any]:
 def _generate(model: Any, run: Run) -> Iterator[str]:
     run.placement = lambda: getattr(model, "hf_device_map", {"": model.device})
     yield "generate"
-    prompt = _tokens(run.context - 2, run.batch).to(model.device)
+    prompt = _tokens(run.prompt or run.context - 2, run.batch).to(model.device)
     model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=2, do_sample=False)
     yield "done"
 

@@ -1,4 +1,7 @@
-"""Seeded random cases for every loader: a model, settings, and 1 to 8 unequal cards that are partly in use."""
+"""Seeded random cases for every loader: a model, settings, and 1 to 8 unequal cards that are partly in use.
+
+The cards are of one generation or of several, and each case has a shorter prompt beside the one that fills the context.
+"""
 
 import random
 import sys
@@ -25,6 +28,10 @@ DENSE = ["llama-13b", "llama-3.1-8b", "llama-3.3-70b", "mistral-7b", "yi-34b-200
 OTHERS = ["gemma-2-27b", "mistral-large-123b", "mixtral-8x7b", "mixtral-11bx2"]
 UNUSUAL = ["many_experts", "ring", "latent", "recurrent", "recurrent_experts", "deci", "gemma3", "qwen3_draft"]
 AUTOGPTQ = ["llama-7b", "llama-13b", "llama-33b", "llama-2-70b", "mistral-7b", "qwen2.5-72b", "mixtral-11bx2"]
+USUAL_CAPABILITY = "8.6"
+FROM_AMPERE = ["8.6", "8.9", "12.0"]
+CAPABILITIES = ["6.1", "7.5", *FROM_AMPERE]
+MIXED_SHARE = 0.4  # of the machines, whose cards each have a generation of their own
 
 
 @dataclass(frozen=True)
@@ -34,17 +41,25 @@ class Case:
     options: dict
     cards: list  # MiB
     used: list  # by other programs
+    capabilities: list | None = None  # of each card, such as "7.5". None for the usual one
+    prompt: int | None = None  # tokens of the shorter prompt
 
     @property
     def loader(self):
         return self.options["loader"]
+
+    @property
+    def capability(self):
+        """The rig's option."""
+        return self.capabilities or [USUAL_CAPABILITY] * len(self.cards)
 
     def machine(self):
         """The options for these cards, with the rig's own overhead."""
         options = machine_options(self.cards, loader=self.loader)
         gpus = [
             {"name": "Virtual GPU", "total_bytes": size * MIB, "free_bytes": (size - 317 - used) * MIB}
-            for size, used in zip(self.cards, self.used, strict=True)
+            | {"compute_capability": [int(part) for part in capability.split(".")]}
+            for size, used, capability in zip(self.cards, self.used, self.capability, strict=True)
         ]
         return self.options | options | {"gpus": llama_cpp.machine_file(self.model.parent, gpus)}
 
@@ -52,12 +67,18 @@ class Case:
         return replace(self, used=[used + each for used, each in zip(self.used, more, strict=True)])
 
     def run(self, plan, **rig):
-        """Whether the real loader ran a full prompt as planned, and the most that it had in use on each card."""
+        """Whether the real loader ran both prompts as planned, and the most that the full one used on each card."""
+        machine = {"other_mib": self.used, "capability": self.capability}
         if self.loader == "llama.cpp":
-            report = llama_cpp.run_plan(plan, self.model, self.cards, other_mib=self.used, driver_mib=317)
+            shorter = [[301] * self.prompt] if self.prompt else []  # another token, so that none of it is reused
+            prompts = [*shorter, plan.context - 8]
+            report = llama_cpp.run_plan(plan, self.model, self.cards, *prompts, driver_mib=317, **machine)
             return report.ok and not report.gave_up_pipelining, report.peaks
-        rig |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
+        rig |= machine | {"flash_attn": self.options.get("flash_attn")}
         report = run_plan(plan, self.model, self.cards, **rig)
+        ran = report["status"] == "ok"
+        if ran and self.prompt:  # a device map holds for any other length only with the plan's variables
+            ran = run_plan(plan, self.model, self.cards, prompt=self.prompt, env=plan.env, **rig)["status"] == "ok"
         if self.loader == "exllamav3":  # where its trial may stop depends on the memory that is free now
             plan = autosplit.check(self.model, plan.split, context=plan.context, **self.machine())
         placed = plan.device_map or plan._origin.recipe.foresees(blocks_placed(report))
@@ -65,23 +86,24 @@ class Case:
             max(each["peak_allocated"] + each["process"] - each["reserved"] for each in phases)
             for phases in zip(*report["phases"].values(), strict=True)
         ]
-        return report["status"] == "ok" and bool(placed), peaks
+        return ran and bool(placed), peaks
 
     def runs_with(self, plan, split, context):
         """With the plan's settings, but another split or "auto", and all of the model on the cards."""
+        machine = {"other_mib": self.used, "capability": self.capability}
         if self.loader == "llama.cpp":
             flags = dict(zip(plan.flags[::2], plan.flags[1::2], strict=True)) | {"-c": context * plan.batch}
             flags |= {"-ts": split, "--fit": "off"} if split != "auto" else dict.fromkeys(("-ts", "-ngl", "-ot"))
             words = [str(word) for pair in flags.items() if pair[1] for word in pair]
             command = [llama_cpp.SERVER, "-m", self.model, *words]
-            report = llama_cpp.serve(command, self.cards, context - 4, other_mib=self.used, only_on_cards=True)
+            report = llama_cpp.serve(command, self.cards, context - 4, only_on_cards=True, **machine)
             return report.ok
         settings = {name: getattr(plan, name) for name in ("loader", "cache", "chunk", "batch")}
         if self.loader == "exllamav3":  # it refuses a chunk that is longer than the cache
             settings["chunk"] = min(plan.chunk, round_up(context, PAGE_TOKENS))
         settings |= {"slots": plan.batch} if "slots" in plan._origin.recipe.options else {}
         settings |= {"option": "device_map=auto"} if plan.device_map else {}  # beside a max_memory, as hosts pass it
-        settings |= {"other_mib": self.used, "flash_attn": self.options.get("flash_attn")}
+        settings |= machine | {"flash_attn": self.options.get("flash_attn")}
         try:
             report = run_loader(self.model, self.cards, split=split, context=context, **settings)
         except RuntimeError as error:
@@ -128,15 +150,33 @@ def _draw_model(draw, loader, folder):
     return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
 
 
+def _draw_capabilities(draw, loader, count):
+    choices = FROM_AMPERE if loader == "exllamav3" else CAPABILITIES
+    if draw.random() < MIXED_SHARE:
+        return [draw.choice(choices) for _ in range(count)]
+    return [draw.choice(choices)] * count
+
+
+def _draw_prompt(draw, context):
+    """Half are nearly full, since those are the likeliest to need more than a full one."""
+    shortest = draw.choice([1, context * 9 // 10])
+    return draw.randint(shortest, context - 8)
+
+
 def draw_case(seed, scratch):
     """A case and its plan, at the longest context that the memory allows."""
     draw, loader = random.Random(seed), LOADERS[seed % len(LOADERS)]
     count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
+    # With a generator of their own, the generations and the prompt do not shift the draws of models and sizes.
+    extra = random.Random(f"generations and prompt {seed}")
+    capabilities = _draw_capabilities(extra, loader, count)
     refusals = 0
     while True:
         title, model, options = _draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
         size = sum(file.stat().st_size for file in model.parent.rglob("*") if file.is_file()) / MIB
         unfused = options.get("flash_attn", loader not in ("exllama", "exllamav2")) is False
+        if loader == "exllamav2" and not set(capabilities) <= set(FROM_AMPERE):  # flash-attn does not run there
+            options["flash_attn"], unfused = False, True
         most = min(LONGEST, 14 * options["chunk"]) if unfused else LONGEST
         for _ in range(12):
             shares = [draw.uniform(1, 3) for _ in range(count)]
@@ -146,7 +186,7 @@ def draw_case(seed, scratch):
             cards = [int(total * share / sum(shares) + fixed) + more for share, more in zip(shares, used, strict=True)]
             if max(cards) > 24576:
                 continue
-            case = Case(title, model, options, cards, used)
+            case = Case(title, model, options, cards, used, capabilities)
             try:
                 longest = longest_context_of(read_request(model, case.machine()))
             except autosplit.AutosplitError:  # not a model for this loader
@@ -157,6 +197,7 @@ def draw_case(seed, scratch):
             # For these, llama.cpp sorts tokens by expert on the host, from values that virtual cards do not compute.
             routed = any(kind in title for kind in ("IQ1_M", "F16")) and read_model(model).dimensions.experts
             if 2048 <= longest <= most and not routed:
+                case = replace(case, prompt=_draw_prompt(extra, longest))
                 return case, autosplit.plan(model, context=longest, **case.machine())
 
 

@@ -61,6 +61,7 @@ def parse() -> argparse.Namespace:
     add("--model", required=True, type=Path, help="checkpoint directory")
     add("--split", type=split_argument, help="GiB per card, or 'auto' for the loader's own choice")
     add("--context", type=int, default=2048, help="tokens")
+    add("--prompt", type=int, help="tokens in the prompt (it fills the context)")
     add("--chunk", type=int, help="tokens per forward pass (the loader's default)")
     add("--cache", default="fp16", help="fp16, fp8, q8, q6 or q4; in ExLlamaV3 q2 to q8, or a pair such as q8_q4")
     add("--flash-attn", action="store_true", help="behave as if flash-attn were installed")
@@ -152,6 +153,7 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
         standins.xformers()
     run = loaders.Run(args.model, args.split, args.context, args.chunk, args.cache, args.flash_attn, dict(args.option))
     run.batch, run.cache_tokens, run.chat, run.slots = args.batch, args.cache_tokens, args.chat, args.slots
+    run.prompt = args.prompt
     report: dict[str, Any] = {"status": "ok", "phase": "import", "message": None, "phases": {}}
     try:
         with contextlib.nullcontext() if args.real else SmallValues(), torch.no_grad():

@@ -16,6 +16,8 @@ class Regression:
     cards: list  # MiB
     used: list  # MiB that other programs hold
     squeezed: int  # the card that is made too small for the miss
+    capabilities: list | None = None
+    prompt: int | None = None  # tokens of a shorter one
 
     def __str__(self):
         return self.name
@@ -23,7 +25,7 @@ class Regression:
     def planned(self, folder):
         """The case, and its plan at the context that showed the fault, or at the longest if that no longer fits."""
         model = add_tokenizer(write_folder(self.recipe, folder / "model"))
-        case = Case(self.recipe, model, self.options, self.cards, self.used)
+        case = Case(self.recipe, model, self.options, self.cards, self.used, self.capabilities, self.prompt)
         longest = autosplit.plan(model, context=256, **case.machine()).memory_max_context
         return case, autosplit.plan(model, context=min(self.context, longest), **case.machine())
 
