@@ -6,13 +6,15 @@ from pathlib import Path
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.safetensors import Tensor
 from autosplit.profiler.sources.snapshot import write_snapshot
-from support.checkpoints import families, make_checkpoint
+from support.checkpoints import families, make_checkpoint, multimodal
 
 GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"
 
 
 def description(name):
     """A model of `models/` or a function of `families`. As 'llama-7b@8' it is cut to that many layers."""
+    if model := multimodal.description(name):
+        return model
     if "@" in name:
         return families.shortened(name.partition("@")[0], int(name.partition("@")[2]))
     file = Path(__file__).parent / "models" / f"{name}.json"

@@ -186,11 +186,13 @@ def gptqmodel(run: Run) -> Iterator[str]:
 
 def transformers(run: Run) -> Iterator[str]:
     standins.gptqmodel()
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     options = {"dtype": "auto"} | _accelerate_options(run)
+    # The first of these classes loads Qwen3.5 without its tower.
+    auto_class = AutoModelForImageTextToText if "model.visual" in options["device_map"] else AutoModelForCausalLM
     yield "load"
-    yield from _generate(AutoModelForCausalLM.from_pretrained(run.model, **options), run)
+    yield from _generate(auto_class.from_pretrained(run.model, **options), run)
 
 
 def autogptq(run: Run) -> Iterator[str]:

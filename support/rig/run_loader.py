@@ -147,6 +147,7 @@ def simulate(args: argparse.Namespace) -> dict[str, Any]:
         loaders.standins = mock.Mock()
     else:
         torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN is not simulated
+        torch.backends.cudnn.enabled = False
     if args.flash_attn:
         standins.flash_attn()
     if args.xformers:
