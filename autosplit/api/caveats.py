@@ -42,6 +42,9 @@ def warnings(
     request, loader, settings = solution.request, solution.request.loader, launch.settings
     yield from request.machine.warnings
     yield from request.measurements.warnings
+    for index, budget in enumerate(request.planner.budgets):
+        if budget.why_unusable:
+            yield f"{loader.info.title} cannot use GPU {index} ({budget.card.name}): {budget.why_unusable}."
     yield from notes.warnings
     if ".".join(map(str, loader.version)) not in loader.info.checked_releases:
         yield (

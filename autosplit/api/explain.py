@@ -23,7 +23,11 @@ def problem(request: Request, verdict: Verdict, gpus: Sequence[GpuPlan]) -> str:
     if outcome.numbers_shortfall:
         encoding = request.planner.costs(verdict.settings)[0].encoding
         sentences.append(encoding.refusal(title, format_size(outcome.numbers_shortfall)))
-    if short := sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes):
+    short = sorted((gpu for gpu in gpus if gpu.headroom_bytes < 0), key=lambda gpu: gpu.headroom_bytes)
+    if unusable := [gpu for gpu in short if request.planner.budgets[gpu.index].why_unusable]:
+        names = listed(f"GPU {gpu.index} ({gpu.name})" for gpu in unusable)
+        sentences.append(f"A part of the model would be on {names}, which {title} cannot use.")
+    if short := [gpu for gpu in short if gpu not in unusable]:
         verb = "may be" if may_also_fit else "is"
         misses = [f"GPU {gpu.index} ({gpu.name}) {verb} short by {format_size(-gpu.headroom_bytes)}" for gpu in short]
         sentences += [f"{listed(misses, most=4)}.", _largest_item(request, verdict.settings, short[0])]

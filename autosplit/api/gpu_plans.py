@@ -16,11 +16,7 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
     on_cards = [shards for device, shards in outcome.layout.items() if device != CPU]
     for index, (budget, shards, own_cost) in enumerate(zip(planner.budgets, on_cards, outcome.costs, strict=True)):
         positions = [position for shard in shards for position in shard.blocks]
-        blocks, cost, free = (
-            [all_blocks[position] for position in positions],
-            own_cost or Cost(),
-            budget.card.free_bytes,
-        )
+        blocks, cost, free = [all_blocks[position] for position in positions], own_cost or Cost(), budget.free
         contents = [*_name_blocks(blocks), *_companions_on(index, positions, planner, verdict)]
         if cost.total and not contents:  # it runs prompts through the weights in system RAM
             contents = ["host's work"]

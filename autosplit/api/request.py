@@ -176,6 +176,7 @@ def _read(
     overheads = [measurements.overhead_to_plan(card, software.release("torch"), program) for card in machine.cards]
     budgets = budgets_from(options, machine, overheads)
     budgets = _with_process_memory(budgets, loader, hosted, value_of(options, "context") or settings.context)
+    budgets = _without_unusable_cards(budgets, loader, settings)
     companions = tuple(
         _companion(name, options.get(name), loader, settings, hosted, progress) for name in roles.values()
     )
@@ -207,6 +208,14 @@ def _companion(
 
 def _same_kind(error: AutosplitError) -> type[AutosplitError]:
     return Unsupported if isinstance(error, Unsupported) else AutosplitError
+
+
+def _without_unusable_cards(budgets: list[CardBudget], loader: AnyLoader, settings: Settings) -> list[CardBudget]:
+    budgets = [each._replace(why_unusable=loader.why_unusable(card, settings)) for card, each in enumerate(budgets)]
+    if all(budget.why_unusable for budget in budgets):
+        first = budgets[0]
+        raise Unsupported(f"{loader.info.title} cannot use GPU 0 ({first.card.name}): {first.why_unusable}.")
+    return budgets
 
 
 def _with_process_memory(

@@ -29,6 +29,14 @@ _INFOS: dict[str, LoaderInfo] = {folder: import_module(f"{__name__}.{folder}").I
 LOADERS = {info.name: info for info in _INFOS.values()}
 
 
+class _CardTooOld(Unsupported):
+    """The loader reads the model, but does not run on one of the cards. The message is a whole sentence."""
+
+    def __init__(self, message: str, fixes: Sequence[str]) -> None:
+        super().__init__(message)
+        self.fixes = fixes
+
+
 def loader_named(name: str) -> LoaderInfo:
     key = re.sub(r"[\s_-]", "", name.lower())
     for folder, info in _INFOS.items():
@@ -52,17 +60,26 @@ def choose_loader(model: ModelSpec, name: str | None, target: Target, roles: Seq
         return info is wanted, model.format in info.formats, installed, native
 
     refusals, able = [], []
+    old_card: _CardTooOld | None = None
     for info in sorted(LOADERS.values(), key=rank, reverse=True):
         try:
             loader = build_loader(info, model, target, roles)
         except CannotPlan:
             raise
+        except _CardTooOld as reason:
+            if old_card is None and wanted in (None, info):
+                old_card = reason
+            continue
         except Unsupported as reason:
             refusals.append(f"{info.title} cannot load {model.name} ({model.format_label}): {reason}.")
             continue
         if wanted is None or info is wanted:
             return loader
         able.append(info.name)
+    if old_card:
+        fixes = [*old_card.fixes, *(f"use --loader {name}" for name in able)]
+        advice = ", or ".join(fixes) or "use a GGUF file of the model, with llama.cpp"
+        raise Unsupported(f"{old_card} {advice[0].upper()}{advice[1:]}.")
     if able:
         raise OptionError(refusals[0], f"Use --loader {listed(able, last='or')}.")
     raise Unsupported(f"{refusals[0]} No loader that autosplit plans for can. `autosplit inspect` shows the weights.")
@@ -79,5 +96,21 @@ def build_loader(info: LoaderInfo, model: ModelSpec, target: Target, roles: Sequ
         if role not in info.options:
             raise Unsupported(f"autosplit does not plan --{role} for it")
     folder = next(folder for folder, each in _INFOS.items() if each is info)
-    loader: AnyLoader = import_module(f"{__name__}.{folder}.loader").LOADER(model, target)
+    loader: AnyLoader = import_module(f"{__name__}.{folder}.loader").LOADER(model, target._replace(roles=roles))
+    _check_cards(loader)
     return loader
+
+
+def _check_cards(loader: AnyLoader) -> None:
+    oldest, cards = loader.oldest_card, loader.target.cards
+    if oldest is None or not (too_old := oldest.too_old(cards)):
+        return
+    named = listed(f"GPU {index} ({cards[index].name})" for index in too_old)
+    major, minor = oldest.capability
+    message = (
+        f"{loader.info.title} does not run on {named}: {oldest.reason}, "
+        f"so it needs compute capability {major}.{minor} or later."
+    )
+    has_other_cards = len(too_old) < len(cards)
+    fixes = [f"leave GPU {listed(too_old)} out of CUDA_VISIBLE_DEVICES or --gpus"] if has_other_cards else []
+    raise _CardTooOld(message, fixes)

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from autosplit.common.units import KIB, MIB
 from autosplit.hardware.generations import multiprocessors
 from autosplit.hardware.machine import Capability
-from autosplit.memory.trace import Trace
+from autosplit.memory.trace import NO_TENSOR, Trace
 
 FLASH_TILE = 64  # query rows for each thread block, where flash attention splits the keys
 LARGEST_FLASH_HEAD = 256
+_LARGEST_HEAD_IN_REGISTERS = 128  # in the memory-efficient kernel (kKeepOutputInRF in kernel_forward.h)
 ALIGNMENT = 8  # elements. The fused kernels need heads, and rows of a mask, of a multiple of this
 
 
@@ -43,12 +44,21 @@ def flash_attention(
     return result
 
 
-def memory_efficient_attention(trace: Trace, output: int, *, converted_mask: int = 0, aligned_mask: int = 0) -> int:
+def output_accumulator(head_dim: int, output: int) -> int:
+    """For wide heads in 16 bits, the memory-efficient kernel sums its output in a buffer of FP32."""
+    return 2 * output if head_dim > _LARGEST_HEAD_IN_REGISTERS else 0
+
+
+def memory_efficient_attention(
+    trace: Trace, output: int, *, converted_mask: int = 0, aligned_mask: int = 0, accumulator: int = 0
+) -> int:
     """The fused kernel that takes a mask. PyTorch converts a boolean mask, and copies one to align its rows."""
     mask = trace.allocate(converted_mask)
     if aligned_mask:
         mask = trace.replace(mask, aligned_mask)
-    return trace.replace(mask, output)
+    result = trace.allocate(output)
+    trace.free(trace.allocate(accumulator), mask)
+    return result
 
 
 def half_math_attention(trace: Trace, queries: int, keys: int, scores: int) -> int:
@@ -61,12 +71,20 @@ def half_math_attention(trace: Trace, queries: int, keys: int, scores: int) -> i
 
 
 def float_math_attention(
-    trace: Trace, queries: int, keys: int, scores: int, *, grouped_keys: int = 0, mask_elements: int = 0
+    trace: Trace,
+    queries: int,
+    keys: int,
+    scores: int,
+    *,
+    grouped_keys: int = 0,
+    mask_elements: int = 0,
+    given_mask: int = NO_TENSOR,
 ) -> int:
     """The same function from torch 2.5 on, where it works in FP32. It runs when no fused kernel takes the inputs.
 
     The sizes are those in 16 bits, and `keys` has a copy for every query head. With `grouped_keys`, the function is
     given that size and makes the copies itself. With `mask_elements`, it also makes its own causal mask.
+    `given_mask` is the handle of a converted mask, which is freed with the temporaries.
     """
     given_keys = grouped_keys or keys
     held = [trace.allocate(2 * size) for size in (queries, given_keys, given_keys, queries)]
@@ -81,5 +99,5 @@ def float_math_attention(
     trace.free(trace.allocate(scores // 2), product)  # _safe_softmax looks for rows that are wholly masked
     held.append(trace.allocate(scores))  # the weights, back in 16 bits
     output = trace.replace(trace.allocate(2 * queries), queries)
-    trace.free(*held)
+    trace.free(*held, given_mask)
     return trace.replace(output, queries)  # the caller's reshape

@@ -20,6 +20,11 @@ class CardBudget(NamedTuple):
     margin: int = 0  # for an allocator that is not replayed
     need_when_empty: int = 0  # for a CUDA context that the process opens here even if the card gets no blocks
     earlier_models: Cost | None = None  # which were loaded before this one
+    why_unusable: str = ""  # if the loader would fail with anything on this card
+
+    @property
+    def free(self) -> int:
+        return 0 if self.why_unusable else self.card.free_bytes
 
     @property
     def beside_models(self) -> int:
@@ -32,7 +37,7 @@ class CardBudget(NamedTuple):
 
     @property
     def available(self) -> int:
-        return self.card.free_bytes - self.overhead - self.reserve - self.beside_models - self.held
+        return self.free - self.overhead - self.reserve - self.beside_models - self.held
 
     @property
     def shortfall_when_empty(self) -> int:

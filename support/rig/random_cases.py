@@ -13,7 +13,7 @@ import autosplit
 from autosplit.api.request import read_request
 from autosplit.common.units import PAGE_TOKENS, round_up
 from autosplit.profiler import read_model
-from support.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, write_folder
+from support.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, multimodal, write_folder
 from support.checkpoints.gguf_files import write_gguf
 from support.costs import longest_context_of
 from support.rig import llama_cpp
@@ -27,6 +27,15 @@ LLAMA_GPTQ = ["llama-7b gptq", "llama-13b gptq --group-size 32", "llama-33b gptq
 DENSE = ["llama-13b", "llama-3.1-8b", "llama-3.3-70b", "mistral-7b", "yi-34b-200k", "qwen2.5-72b", "qwen3-32b"]
 OTHERS = ["gemma-2-27b", "mistral-large-123b", "mixtral-8x7b", "mixtral-11bx2"]
 UNUSUAL = ["many_experts", "ring", "latent", "recurrent", "recurrent_experts", "deci", "gemma3", "qwen3_draft"]
+# With the forms that transformers reads, and those that GPTQModel does. It takes a minute to load Qwen3.5's experts.
+MULTIMODAL = {
+    "transformers": [
+        *(f"{name} fp16" for name in multimodal.MODELS),
+        *("qwen3.5-27b+listed gptq", "qwen3.5-27b awq", "gemma-4-31b gptq", "gemma-4-31b awq"),
+    ],
+    "gptqmodel": ["qwen3.5-27b gptq", "qwen3.5-27b+mlp gptq", "qwen3.5-4b awq", "gemma-4-31b gptq --act-order"],
+}
+MULTIMODAL_SHARE = 0.3  # of those loaders' cases
 AUTOGPTQ = ["llama-7b", "llama-13b", "llama-33b", "llama-2-70b", "mistral-7b", "qwen2.5-72b", "mixtral-11bx2"]
 USUAL_CAPABILITY = "8.6"
 FROM_AMPERE = ["8.6", "8.9", "12.0"]
@@ -150,6 +159,12 @@ def _draw_model(draw, loader, folder):
     return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
 
 
+def _draw_multimodal(draw, loader, folder):
+    name, form = draw.choice(MULTIMODAL[loader]).split(" ", 1)
+    recipe = f"{name}@{draw.randint(6, 16)} {form}"
+    return recipe, add_tokenizer(write_folder(recipe, folder / "model")), {"loader": loader}
+
+
 def _draw_capabilities(draw, loader, count):
     choices = FROM_AMPERE if loader == "exllamav3" else CAPABILITIES
     if draw.random() < MIXED_SHARE:
@@ -167,12 +182,14 @@ def draw_case(seed, scratch):
     """A case and its plan, at the longest context that the memory allows."""
     draw, loader = random.Random(seed), LOADERS[seed % len(LOADERS)]
     count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
-    # With a generator of their own, the generations and the prompt do not shift the draws of models and sizes.
+    # What is drawn from a second generator does not shift the draws of models and sizes.
     extra = random.Random(f"generations and prompt {seed}")
     capabilities = _draw_capabilities(extra, loader, count)
+    is_multimodal = loader in MULTIMODAL and extra.random() < MULTIMODAL_SHARE
+    draw_model = _draw_multimodal if is_multimodal else _draw_model
     refusals = 0
     while True:
-        title, model, options = _draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
+        title, model, options = draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
         size = sum(file.stat().st_size for file in model.parent.rglob("*") if file.is_file()) / MIB
         unfused = options.get("flash_attn", loader not in ("exllama", "exllamav2")) is False
         if loader == "exllamav2" and not set(capabilities) <= set(FROM_AMPERE):  # flash-attn does not run there

@@ -1,5 +1,6 @@
 """AutoGPTQ."""
 
+from autosplit.loaders.contract.cards import FP16_KERNELS
 from autosplit.loaders.contract.info import LoaderInfo
 from autosplit.loaders.hf import MAX_MEMORY, ROUND_CONTEXTS
 
@@ -13,4 +14,5 @@ INFO = LoaderInfo(
     round_contexts=ROUND_CONTEXTS,
     split=MAX_MEMORY,
     default_chunk=0,
+    oldest_card=FP16_KERNELS,
 )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from autosplit.common.errors import OptionError
 from autosplit.common.text import listed
+from autosplit.loaders.contract.cards import OldestCard
 from autosplit.loaders.contract.contexts import RoundContexts
 from autosplit.loaders.split_text import Given, Split, parse_split
 from autosplit.profiler.model.layers import MixerKind
@@ -58,6 +59,7 @@ class LoaderInfo(NamedTuple):
     draft_tokens: int = 4  # guessed ahead in one step of speculative decoding, unless a host says otherwise
     uses_torch: bool = True
     opens_first_card: bool = False  # it makes a CUDA context on GPU 0 even if it puts nothing there
+    oldest_card: OldestCard | None = None  # where that depends on the release, see `Loader.oldest_card`
     peer_fix: PeerFix = PeerFix()
     smaller_format: str = ""  # a format that comes at any bitrate, in the words of a remedy
     # text-generation-webui's flags for the context and the cache type. None shows the loader's own flags instead.

@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from autosplit.common.errors import Unsupported
+from autosplit.loaders.contract.cards import OldestCard
 from autosplit.loaders.contract.cost import Component, CostModel
 from autosplit.loaders.contract.encoding import Encoding
 from autosplit.loaders.contract.info import LoaderInfo
@@ -92,6 +93,15 @@ class Loader(ABC, Generic[OwnSettings]):
     @property
     def version(self) -> Version:
         return self.target.software.version(self.info.package) or version_of(self.info.checked_releases[0])
+
+    @property
+    def oldest_card(self) -> OldestCard | None:
+        """For this release and this model. A machine with an older card is refused."""
+        return self.info.oldest_card
+
+    def why_unusable(self, card: int, settings: OwnSettings) -> str:
+        """Why this card must stay empty, although the loader runs beside it. Empty if it may be used."""
+        return ""
 
     def settings(self, asked: Settings, from_host: Mapping[str, Any]) -> OwnSettings:
         """`from_host` are settings that have no option. A host may send some that are for other loaders."""

@@ -20,6 +20,7 @@ class Target(NamedTuple):
     available_ram: Callable[[], int | None] = lambda: None  # a function, because few plans need it and it is slow
     programs: Mapping[str, str] = MappingProxyType({})  # the paths of loaders' own programs, by their option
     will_run: bool = False  # the loader is about to be started, so its program may be looked for in any case
+    roles: Sequence[str] = ()  # of the companions that load with the model, such as vision
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """ExLlama v1. Names in backticks in this package are from its model.py."""
 
+from autosplit.loaders.contract.cards import FP16_KERNELS
 from autosplit.loaders.contract.info import LoaderInfo, PeerFix
 from autosplit.loaders.exllama_shared import ROUND_CONTEXTS
 
@@ -13,4 +14,5 @@ INFO = LoaderInfo(
     peer_fix=PeerFix(flags=("--gpu_peer_fix",)),
     round_contexts=ROUND_CONTEXTS,
     smaller_format="an EXL2 quantization, for ExLlamaV2,",
+    oldest_card=FP16_KERNELS,
 )

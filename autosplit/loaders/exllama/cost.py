@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from autosplit.common.units import round_up
+from autosplit.hardware.generations import AMPERE
+from autosplit.hardware.machine import Capability
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllama.forward import SDPA_ROWS, ExLlamaPasses
@@ -23,7 +25,11 @@ _workload = lru_cache(maxsize=256)(ExLlamaPasses.workload)
 
 
 class ExLlamaCosts(WholeBlockCostModel):
-    def __init__(self, model: ModelSpec, weights: ExLlamaWeights, settings: ExLlamaSettings, kernel: str) -> None:
+    def __init__(
+        self, model: ModelSpec, weights: ExLlamaWeights, settings: ExLlamaSettings, kernel: str, sdpa_card: Capability
+    ) -> None:
+        """PyTorch chooses its attention kernel for `sdpa_card`, whichever card runs it."""
+        self._has_flash = sdpa_card >= AMPERE
         self._model, self._weights, self._settings, self.kernel = model, weights, settings, kernel
         self._layer_cache = 4 * settings.tokens_cached * model.layers[0].kv_width
         self._tables = RotaryTables.of(settings.context, model.dimensions.head_dim)
@@ -49,7 +55,16 @@ class ExLlamaCosts(WholeBlockCostModel):
 
         dimensions, mlp_width = self._model.dimensions, self._weights.mlp_width
         passes = _workload(
-            ExLlamaPasses(dimensions, mlp_width, self._settings, self.kernel, card.capability, bool(layers), has_head)
+            ExLlamaPasses(
+                dimensions,
+                mlp_width,
+                self._settings,
+                self.kernel,
+                card.capability,
+                self._has_flash,
+                bool(layers),
+                has_head,
+            )
         )
         run_peak = memory.held + passes.need(memory.holes())
         peak = max(load_peak, run_peak)

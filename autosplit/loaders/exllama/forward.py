@@ -25,6 +25,7 @@ class ExLlamaPasses(NamedTuple):
     settings: Settings
     kernel: str  # sdpa, or unfused for torch 2.0
     capability: Capability
+    has_flash: bool  # PyTorch may choose its flash kernel
     has_layers: bool
     has_head: bool
 
@@ -74,7 +75,7 @@ class ExLlamaPasses(NamedTuple):
         elif self.kernel == "unfused" and (masked or self._has_odd_heads):
             output = kernels.half_math_attention(trace, sizes.queries, sizes.all_keys, sizes.scores)
         else:
-            output = attention.sdpa(trace, sizes, self.capability, masked=masked)
+            output = attention.sdpa(trace, sizes, self.capability, masked=masked, has_flash=self.has_flash)
         projected = trace.replace(output, sizes.hidden)
         trace.free(queries, keys, values, normed)
         return projected

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from autosplit.loaders.contract.cards import sdpa_capability, why_sdpa_fails
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.layout import Block
 from autosplit.loaders.contract.loader import Launch, Loader, Notes
@@ -28,8 +29,13 @@ class ExLlama(Loader[ExLlamaSettings]):
         self._kernels, self._kernel_assumption = attention_kernels(target.software)
         self.blocks = [*(Block("layer", layer.index, layer.matrix_parameters) for layer in model.layers), Block("head")]
 
+    def why_unusable(self, card: int, settings: ExLlamaSettings) -> str:
+        """A prompt's first chunk has no mask, so it gets PyTorch's flash kernel. Windows has none."""
+        return "" if self.target.platform == "windows" else why_sdpa_fails(self.target.cards, card)
+
     def cost_models(self, settings: ExLlamaSettings) -> list[ExLlamaCosts]:
-        return [ExLlamaCosts(self.model, self._weights, settings, kernel) for kernel in self._kernels]
+        chosen_for = sdpa_capability(self.target.cards)
+        return [ExLlamaCosts(self.model, self._weights, settings, kernel, chosen_for) for kernel in self._kernels]
 
     def encoding(self, settings: ExLlamaSettings, components: Sequence[Component] = ()) -> FillInOrder:
         """It counts only weights, so every kernel places alike."""

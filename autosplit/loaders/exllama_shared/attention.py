@@ -60,15 +60,16 @@ def flash_attention(trace: Trace, sizes: ChunkSizes, capability: Capability) -> 
     return trace.replace(padded, sizes.queries)
 
 
-def sdpa(trace: Trace, sizes: ChunkSizes, capability: Capability, *, masked: bool) -> int:
+def sdpa(trace: Trace, sizes: ChunkSizes, capability: Capability, *, masked: bool, has_flash: bool = True) -> int:
     """scaled_dot_product_attention from torch 2.1 on, with the kernel that it selects. Returns the output."""
     head_dim = sizes.dimensions.head_dim
-    if not masked and capability >= AMPERE and head_dim <= kernels.LARGEST_FLASH_HEAD:
+    if has_flash and not masked and capability >= AMPERE and head_dim <= kernels.LARGEST_FLASH_HEAD:
         return flash_attention(trace, sizes, capability)
     if head_dim % kernels.ALIGNMENT:
         return kernels.float_math_attention(trace, sizes.queries, sizes.all_keys, sizes.scores)
     aligned_mask = 2 * sizes.rows * round_up(sizes.chunk.end, kernels.ALIGNMENT) if masked else 0
-    return kernels.memory_efficient_attention(trace, sizes.queries, aligned_mask=aligned_mask)
+    accumulator = kernels.output_accumulator(head_dim, sizes.queries)
+    return kernels.memory_efficient_attention(trace, sizes.queries, aligned_mask=aligned_mask, accumulator=accumulator)
 
 
 class RotaryTables(NamedTuple):

@@ -1,5 +1,6 @@
 """ExLlamaV2."""
 
+from autosplit.loaders.contract.cards import FP16_KERNELS
 from autosplit.loaders.contract.info import CacheTypes, LoaderInfo
 from autosplit.loaders.exllama_shared import ROUND_CONTEXTS
 
@@ -14,4 +15,5 @@ INFO = LoaderInfo(
     opens_first_card=True,  # stloader.py synchronizes the current device after every tensor
     round_contexts=ROUND_CONTEXTS,
     smaller_format="an EXL2 quantization",
+    oldest_card=FP16_KERNELS,
 )

@@ -1,7 +1,8 @@
 """GPTQModel."""
 
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.hf import MAX_MEMORY, ROUND_CONTEXTS
+from autosplit.loaders.hf import GPTQMODEL_CARDS, MAX_MEMORY, ROUND_CONTEXTS
+from autosplit.profiler.model.layers import MixerKind
 
 INFO = LoaderInfo(
     name="gptqmodel",
@@ -11,6 +12,8 @@ INFO = LoaderInfo(
     formats=("gptq", "awq"),
     options=frozenset(),
     round_contexts=ROUND_CONTEXTS,
+    mixers=(MixerKind.FULL, MixerKind.SLIDING, MixerKind.RECURRENT),
     split=MAX_MEMORY,
     default_chunk=0,
+    oldest_card=GPTQMODEL_CARDS,
 )

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autosplit.common.units import KIB, round_up
-from autosplit.loaders.hf.model import HfLayer, HfModel
-from autosplit.loaders.hf.operations import Operations, Runtime
+from autosplit.loaders.hf.model import HfLayer
+from autosplit.loaders.hf.operations import Operations
 from autosplit.loaders.hf.releases import Rotary
+from autosplit.loaders.hf.sdpa import SdpaKernel
 from autosplit.memory import kernels
 from autosplit.memory.trace import NO_TENSOR
 
@@ -15,16 +16,11 @@ SMALLEST_TRACED = 128 * KIB  # smaller temporaries fit into the small segment th
 _COMPUTES_ROTARY = ("llama", "gemma")  # in a layer of its own. Other model types look it up in a stored table
 
 
-def can_use_flash(model: HfModel, runtime: Runtime) -> bool:
-    """Whether PyTorch's SDPA may choose its flash kernel."""
-    return runtime.torch_has_flash and model.item == 2 and model.dimensions.head_dim <= kernels.LARGEST_FLASH_HEAD
-
-
 class LayerStates:
     """The handles of the tensors that each layer keeps from one pass to the next, by the layer's index."""
 
     def __init__(self) -> None:
-        self.caches: dict[int, list[int]] = {}  # keys and values
+        self.caches: dict[int, list[int]] = {}  # keys and values, or a recurrent layer's states
         self.rotary_tables: dict[int, list[int]] = {}
 
 
@@ -91,8 +87,7 @@ class AttentionOperations:
     def extend_cache(self, index: int, layer: HfLayer, new: Sequence[int]) -> None:
         """Concatenates, which frees the `new` keys and values. A sliding layer keeps the whole prompt at first."""
         trace, release, caches = self._trace, self._model.release, self._states.caches
-        elements = self._ops.runtime.batch * self._visible_keys(layer) * layer.attention.kv_width
-        size, old = max(SMALLEST_TRACED, self._model.item * elements), caches.get(index)
+        size, old = max(SMALLEST_TRACED, self.cached_keys_bytes(layer)), caches.get(index)
         if not old and not release.has_cache_layers and NO_TENSOR not in new:  # the projections become the cache
             caches[index] = list(new)
             return
@@ -103,6 +98,10 @@ class AttentionOperations:
             if old and not release.holds_previous_cache:
                 trace.free(*old)
         trace.free(*new)
+
+    def cached_keys_bytes(self, layer: HfLayer) -> int:
+        """After this pass. The values take as much."""
+        return self._model.item * self._ops.runtime.batch * self._visible_keys(layer) * layer.kv_width
 
     def _visible_keys(self, layer: HfLayer) -> int:
         window, is_trimmed = self._model.window_of(layer), self._model.release.trims_sliding_cache
@@ -125,7 +124,7 @@ class AttentionOperations:
         if self._kernel == "unfused":
             return model.item * self._pairs
         # SDPA is causal by itself. It needs a mask only for a window, or for prompts of different lengths.
-        if batch == 1 and not self._outgrows_window(layer, self._ops.tokens):
+        if batch == 1 and not model.masks_every_layer and not self._outgrows_window(layer, self._ops.tokens):
             return 0
         return self._pairs if model.release.boolean_masks else 2 * self._pairs
 
@@ -154,9 +153,9 @@ class AttentionOperations:
                 masks.append(mask if size == pairs else trace.replace(mask, size))
         return masks
 
-    def _rotary_tables(self) -> list[int]:
+    def _rotary_tables(self, head_dim: int = 0) -> list[int]:
         """Returns the cosines and the sines, which are worked out in FP32."""
-        trace, table, temporaries = self._trace, self._ops.size(self._model.dimensions.head_dim), []
+        trace, table, temporaries = self._trace, self._ops.size(head_dim or self._model.dimensions.head_dim), []
         if self._model.rotary is Rotary.SHARED:
             temporaries = [trace.allocate(table), trace.allocate(2 * table)]
             temporaries += [trace.replace(trace.allocate(2 * table), 2 * table) for _ in ("cos", "sin")]  # and scaled
@@ -188,53 +187,81 @@ class AttentionOperations:
         trace.free(first, second)
         return total
 
+    def _stays_grouped(self, layer: HfLayer) -> bool:
+        """use_gqa_in_sdpa: whether PyTorch is given keys with fewer heads than the queries."""
+        return self._kernel == "sdpa" and self._model.leaves_keys_grouped(layer) and not self._mask_bytes(layer)
+
+    def _repeats_keys(self, layer: HfLayer) -> bool:
+        """Whether repeat_kv copies the keys and the values for every query head."""
+        release = self._model.release
+        if layer.kv_width == layer.query_width or self._stays_grouped(layer):
+            return False
+        if self._kernel != "sdpa" or release.copies_for_masked_sdpa:
+            return True
+        is_view = layer.kv_width == layer.head_dim  # of the only key head
+        return not is_view and not (release.packs_decoding_queries and self._ops.tokens == 1)
+
+    def _sdpa_kernel(self, layer: HfLayer) -> SdpaKernel:
+        masked, grouped = bool(self._mask_bytes(layer)), self._stays_grouped(layer)
+        return self._ops.runtime.fused.select(layer.head_dim, masked=masked, grouped=grouped)
+
     def _attend(self, layer: HfLayer, queries: int, held: list[int]) -> tuple[int, int]:
         """Returns the output and any weights. Adds the tensors that live until the output is projected to `held`."""
-        ops, trace, model, dimensions = self._ops, self._trace, self._model, self._model.dimensions
-        output, mask, log_sums = ops.size(layer.query_width), self._mask_bytes(layer), 4 * ops.rows * dimensions.heads
+        ops, trace, model = self._ops, self._trace, self._model
+        output, log_sums = ops.size(layer.query_width), 4 * ops.rows * model.dimensions.heads
         held.append(queries)
         if self._kernel == "flash":
             return kernels.flash_attention(trace, output, log_sums), NO_TENSOR
 
         all_keys = model.item * ops.runtime.batch * self._visible_keys(layer) * layer.query_width
-        is_grouped = layer.attention.kv_width < layer.query_width
-        stays_grouped = is_grouped and model.release.leaves_keys_grouped and not mask and self._kernel == "sdpa"
-        repeated = [trace.allocate(all_keys), trace.allocate(all_keys)] if is_grouped and not stays_grouped else []
-        # Only PyTorch's flash kernel takes grouped keys or heads of an odd size, and it takes no mask.
-        needs_flash = stays_grouped or dimensions.head_dim % kernels.ALIGNMENT != 0
+        repeated = [trace.allocate(all_keys), trace.allocate(all_keys)] if self._repeats_keys(layer) else []
         weights = NO_TENSOR
         if self._kernel == "unfused":
             result, weights = self._eager(output)
-        elif needs_flash and (mask or not can_use_flash(model, ops.runtime)):
-            grouped_keys, scores = (
-                all_keys * dimensions.kv_heads // dimensions.heads,
-                2 * self._pairs * dimensions.heads,
-            )
-            result = kernels.float_math_attention(
-                trace, output, all_keys, scores, grouped_keys=grouped_keys, mask_elements=self._pairs
-            )
         else:
             if not model.release.has_attention_interface:
                 held += repeated
                 repeated = []
-            if mask:
-                result = self._masked_sdpa(output, 0 if is_grouped else all_keys, held, queries)
-            else:
-                result = kernels.flash_attention(trace, output, log_sums)
+            if self._mask_bytes(layer) and model.release.copies_for_masked_sdpa:
+                self._copy_for_masked_sdpa(layer, all_keys, held, queries)
+            result = self._sdpa(layer, all_keys, log_sums)
         trace.free(*repeated)
         return result, weights
 
-    def _masked_sdpa(self, output: int, keys_to_copy: int, held: list[int], queries: int) -> int:
-        ops, trace, release = self._ops, self._trace, self._model.release
-        mask = self._model.item * self._pairs
-        if release.copies_for_masked_sdpa:
-            held.append(trace.allocate(mask))
-            if ops.tokens > 1:
-                held.remove(queries)
-                held += [trace.replace(queries, output), trace.allocate(keys_to_copy), trace.allocate(keys_to_copy)]
-        aligned = ops.size(round_up(ops.keys, kernels.ALIGNMENT)) if ops.keys % kernels.ALIGNMENT else 0
-        converted = mask if release.boolean_masks else 0
-        return kernels.memory_efficient_attention(trace, output, converted_mask=converted, aligned_mask=aligned)
+    def _copy_for_masked_sdpa(self, layer: HfLayer, all_keys: int, held: list[int], queries: int) -> None:
+        """A slice of the mask, and contiguous inputs. Repeated keys are that already."""
+        ops, trace = self._ops, self._trace
+        held.append(trace.allocate(self._model.item * self._pairs))
+        if ops.tokens > 1:
+            held.remove(queries)
+            held.append(trace.replace(queries, ops.size(layer.query_width)))
+            if layer.kv_width == layer.query_width:
+                held += [trace.allocate(all_keys), trace.allocate(all_keys)]
+
+    def _sdpa(self, layer: HfLayer, all_keys: int, log_sums: int) -> int:
+        ops, trace, model, kernel = self._ops, self._trace, self._model, self._sdpa_kernel(layer)
+        output, is_masked = ops.size(layer.query_width), bool(self._mask_bytes(layer))
+        converted = model.item * self._pairs if is_masked and model.release.boolean_masks else 0
+        if kernel is SdpaKernel.FLASH:
+            if layer.head_dim % kernels.ALIGNMENT == 0:
+                return kernels.flash_attention(trace, output, log_sums)
+            padded_dim = round_up(layer.head_dim, kernels.ALIGNMENT)
+            queries, keys = (size // layer.head_dim * padded_dim for size in (output, all_keys))
+            padded = kernels.flash_attention(trace, queries, log_sums, padded_inputs=(queries, keys, keys))
+            return trace.replace(padded, output)
+        if kernel is SdpaKernel.EFFICIENT:
+            needs_aligning = is_masked and ops.keys % kernels.ALIGNMENT != 0
+            aligned = ops.size(round_up(ops.keys, kernels.ALIGNMENT)) if needs_aligning else 0
+            accumulator = kernels.output_accumulator(layer.head_dim, output) if model.item == 2 else 0
+            return kernels.memory_efficient_attention(
+                trace, output, converted_mask=converted, aligned_mask=aligned, accumulator=accumulator
+            )
+        mask, scores = trace.allocate(converted), 2 * self._pairs * model.dimensions.heads
+        grouped_keys = all_keys * layer.kv_width // layer.query_width if self._stays_grouped(layer) else 0
+        causal_mask = 0 if is_masked else self._pairs
+        return kernels.float_math_attention(
+            trace, output, all_keys, scores, grouped_keys=grouped_keys, mask_elements=causal_mask, given_mask=mask
+        )
 
     def _eager(self, output: int) -> tuple[int, int]:
         """eager_attention_forward, whose softmax is in FP32."""

@@ -8,14 +8,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autosplit.loaders.hf.attention import SMALLEST_TRACED, AttentionOperations, LayerStates
+from autosplit.loaders.hf.attention import SMALLEST_TRACED, LayerStates
+from autosplit.loaders.hf.families import HfFamily
+from autosplit.loaders.hf.gemma4 import Gemma4Layers
+from autosplit.loaders.hf.layer import LayerOperations
 from autosplit.loaders.hf.model import HfLayer, HfModel
 from autosplit.loaders.hf.operations import Operations, Runtime
+from autosplit.loaders.hf.qwen3_5 import POSITION_BYTES, Qwen35Layers
 from autosplit.memory.kernels import blas_workspace
 from autosplit.memory.trace import NO_TENSOR, Trace
 
 _LAYERS_TRACED = 3  # of equal ones in a row. The first has steps of its own, and the second frees the first's output
 _SOFTCAP_STEPS = 3  # divide, tanh, multiply
+_LAYER_OPERATIONS = {HfFamily.USUAL: LayerOperations, HfFamily.QWEN3_5: Qwen35Layers, HfFamily.GEMMA4: Gemma4Layers}
 
 
 class CardShare(NamedTuple):
@@ -26,6 +31,7 @@ class CardShare(NamedTuple):
     is_last: bool
     has_final_norm: bool
     later_layers: tuple[HfLayer, ...] = ()  # on the first card, the layers of the other cards
+    received_keys: tuple[HfLayer, ...] = ()  # earlier cards' layers whose keys and values are copied here
 
 
 def generation_trace(model: HfModel, runtime: Runtime, share: CardShare, prompt: int) -> Trace:
@@ -40,13 +46,14 @@ class _HfPass:
     def __init__(self, operations: Operations, states: LayerStates, share: CardShare) -> None:
         self._ops, self._states, self._share = operations, states, share
         self._model, self._trace = operations.model, operations.trace
-        self._attention = AttentionOperations(operations, states)
+        self._layer = _LAYER_OPERATIONS[self._model.family](operations, states, on_first_card=share.is_first)
+        self._attention = self._layer.attention
 
     def run(self) -> int:
         """Returns the logits, if they stay on this card."""
         ops, trace, model, share = self._ops, self._trace, self._model, self._share
         inputs = self._embed() if share.is_first else []  # they live until the end of the pass
-        hidden = self._layers()
+        hidden = self._layers(inputs)
         if share.has_final_norm:
             hidden = trace.allocate(ops.state) if hidden == NO_TENSOR else hidden
             hidden = ops.reassign(hidden, ops.norm(model.dimensions.hidden))
@@ -65,6 +72,8 @@ class _HfPass:
 
     def _embed(self) -> list[int]:
         trace, state = self._trace, self._ops.state
+        if self._model.family is HfFamily.QWEN3_5:  # `generate` keeps these
+            trace.allocate(POSITION_BYTES * self._ops.runtime.batch * self._ops.keys)
         inputs = [trace.allocate(state)]
         if self._model.spec.family.gemma_scaling:
             inputs = [trace.replace(inputs[0], state)]
@@ -72,8 +81,11 @@ class _HfPass:
             inputs += [trace.allocate(state), trace.allocate(state)]
         return inputs + self._attention.shared_inputs([*self._share.layers, *self._share.later_layers])
 
-    def _layers(self) -> int:
-        """Returns the hidden state. Equal layers repeat a prompt's steps, and copying those is faster than tracing."""
+    def _layers(self, inputs: list[int]) -> int:
+        """Returns the hidden state, and adds the tensors that live until the end of the pass to `inputs`.
+
+        Equal layers repeat a prompt's steps, and copying those is faster than tracing.
+        """
         ops, trace, share = self._ops, self._trace, self._share
         hidden, steps_per_layer = NO_TENSOR, 0
         for index, layer in enumerate(share.layers):
@@ -87,34 +99,19 @@ class _HfPass:
             steps_before, copies = len(trace.steps), []
             if not share.is_first:  # accelerate's hook copies every argument to the card, for each layer again
                 hidden = trace.allocate(ops.state) if hidden == NO_TENSOR else hidden
+                if index == 0:
+                    sizes = [self._attention.cached_keys_bytes(each) for each in share.received_keys]
+                    inputs += [trace.allocate(size) for size in sizes for _ in ("keys", "values")]
                 copies = [trace.allocate(size) for size in self._attention.shared_input_sizes(layer)]
             if ops.is_prompt:
-                hidden = self._layer(index, layer, hidden)
+                hidden = self._layer.forward(index, layer, hidden)
             else:
-                self._attention.step(index, layer)
+                self._layer.step(index, layer)
             trace.free(*copies)
             if self._model.round_trip and not share.is_first:
                 hidden = ops.reassign(hidden, NO_TENSOR)
             steps_per_layer = len(trace.steps) - steps_before
         return hidden
-
-    def _layer(self, index: int, layer: HfLayer, hidden: int) -> int:
-        ops, trace, width = self._ops, self._trace, self._model.dimensions.hidden
-        has_post_norms = self._model.spec.family.post_norms
-        attended, weights = self._attention.forward(index, layer, ops.norm(width), on_first_card=self._share.is_first)
-        if has_post_norms:
-            attended = ops.reassign(attended, ops.norm(width))
-        residual = trace.replace(attended, ops.state)
-        normed = ops.norm(width)
-        transformed = ops.experts(layer.expert) if layer.expert else NO_TENSOR
-        if layer.mlp:
-            transformed = ops.reassign(transformed, ops.mlp(layer.mlp))
-        trace.free(normed)
-        if has_post_norms:
-            transformed = ops.reassign(transformed, ops.norm(width))
-        output = trace.replace(transformed, ops.state)
-        trace.free(residual, weights, hidden)
-        return output
 
     def _logits(self, hidden: int) -> int:
         trace, model, share = self._trace, self._model, self._share
@@ -126,7 +123,7 @@ class _HfPass:
             hidden = trace.allocate(model.item * rows * model.dimensions.hidden) if hidden == NO_TENSOR else hidden
             logits = trace.allocate(size)
             trace.matmul()
-            for _ in range(_SOFTCAP_STEPS if model.spec.declared.softcap else 0):
+            for _ in range(_SOFTCAP_STEPS if model.caps_logits else 0):
                 logits = trace.replace(logits, size)
         elif share.is_first:  # they come back to the card that has the input
             logits = trace.allocate(size)

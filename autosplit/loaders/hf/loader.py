@@ -8,16 +8,27 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
-from autosplit.hardware.generations import USUAL_CAPABILITY
+from autosplit.common.errors import OptionError
+from autosplit.hardware.generations import AMPERE
+from autosplit.loaders.contract.cards import sdpa_capability, why_sdpa_fails
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.loader import Launch, Loader, Notes, Variant, Variants
 from autosplit.loaders.contract.settings import Target
 from autosplit.loaders.contract.versions import Version, version_of
 from autosplit.loaders.hf.cost import Conditions, DeviceMapCosts, HfReplays
 from autosplit.loaders.hf.encoding import MaxMemory
+from autosplit.loaders.hf.families import HfFamily
 from autosplit.loaders.hf.matmul import MatmulKernel
-from autosplit.loaders.hf.model import HfModel
-from autosplit.loaders.hf.releases import LLAMA_LIKE, torch_expands_segments, torch_has_sdpa, transformers_release
+from autosplit.loaders.hf.model import HfModel, check_family
+from autosplit.loaders.hf.releases import (
+    LLAMA_LIKE,
+    TORCH_WITH_GROUPED_KEYS,
+    torch_expands_segments,
+    torch_fuses_grouped_keys,
+    torch_has_sdpa,
+    transformers_release,
+)
+from autosplit.loaders.hf.sdpa import FusedKernels, SdpaKernel
 from autosplit.loaders.hf.settings import DeviceMapSettings
 from autosplit.loaders.hf.weights import HfWeights, Reader
 from autosplit.loaders.software import ALLOCATOR_VARIABLES, EXPANDABLE
@@ -36,10 +47,18 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
     def __init__(self, model: ModelSpec, target: Target) -> None:
         super().__init__(model, target)
         self._release = transformers_release(self._transformers_version)
+        check_family(model, self._release, text_only=self._loads_text_only())
         self._matmul = self._choose_matmul()
         # The loaders that read with accelerate place with simple_dispatch_model, whose hooks make the round trip.
         round_trip = not self.reader.is_transformers
-        self._model = HfModel(model, self._release, self._matmul, item=self._activation_bytes(), round_trip=round_trip)
+        self._model = HfModel(
+            model,
+            self._release,
+            self._matmul,
+            item=self._activation_bytes(),
+            round_trip=round_trip,
+            text_only=self._loads_text_only(),
+        )
         self.blocks = self._model.blocks()
         self._weights = HfWeights(self._model, self.reader)
         self._replays = HfReplays(self._model, self._weights)
@@ -58,6 +77,25 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
     def _runs_in_fp16(self) -> bool:
         """Whether it surely does."""
         return self.model.declared.dtype == "float16"
+
+    def _loads_text_only(self) -> bool:
+        """Whether it builds the language model alone from a multimodal checkpoint."""
+        return False
+
+    def check(self, settings: DeviceMapSettings) -> None:
+        if self._model.family is HfFamily.GEMMA4 and self._attention(settings) == "flash":
+            cause = f"{self.info.title} cannot run Gemma 4 with flash-attn, whose heads are at most 256 wide."
+            raise OptionError(cause, "Leave --flash-attn out.")
+
+    def why_unusable(self, card: int, settings: DeviceMapSettings) -> str:
+        cards, conditions = self.target.cards, self._conditions(settings)
+        if conditions.attention == "flash":
+            is_too_old = (cards[card].capability or AMPERE) < AMPERE
+            return "flash-attn needs Ampere or later. Without it, the card can be used" if is_too_old else ""
+        if conditions.attention != "sdpa":
+            return ""
+        runs_flash = conditions.fused.flash and not self._model.has_square_mask
+        return why_sdpa_fails(cards, card) if runs_flash or self._may_run_in_bf16(settings) else ""
 
     def cost_models(self, settings: DeviceMapSettings) -> list[DeviceMapCosts]:
         return [DeviceMapCosts(self._replays, self._conditions(settings), settings.context)]
@@ -79,7 +117,7 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
             env["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
         options: dict[str, str | int] = {
             "kernel": f"{self.model.format}_{self._matmul.name}",
-            "auto_class": "AutoModelForImageTextToText" if self.model.vision_modules else "AutoModelForCausalLM",
+            "auto_class": "AutoModelForImageTextToText" if self._model.towers else "AutoModelForCausalLM",
             "transformers": self._transformers_version[0],
         }
         return Launch(settings, self._flags(split), env=env, adapter_options=options)
@@ -110,6 +148,17 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
         had_it_early = model.model_type in LLAMA_LIKE and not self.model.declared.softcap
         return "sdpa" if release.has_attention_interface or had_it_early else "unfused"
 
+    def _may_run_in_bf16(self, settings: DeviceMapSettings) -> bool:
+        return settings.bfloat16 or (self._model.item == 2 and not self._runs_in_fp16())
+
+    def _fused_kernels(self, settings: DeviceMapSettings) -> FusedKernels:
+        is_recent = sdpa_capability(self.target.cards) >= AMPERE
+        return FusedKernels(
+            flash=is_recent and self._model.item == 2 and self.target.platform != "windows",
+            efficient=is_recent or not self._may_run_in_bf16(settings),
+            efficient_takes_groups=torch_fuses_grouped_keys(self.target.software),
+        )
+
     def _has_expandable_segments(self, settings: DeviceMapSettings) -> bool:
         """Whether the user has turned them on."""
         chosen = settings.expandable_segments or bool(self.target.software.expandable_segments)
@@ -137,7 +186,7 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
             attention=attention,
             batch=settings.batch,
             is_fp16=self._runs_in_fp16() and not settings.bfloat16,
-            is_windows=self.target.platform == "windows",
+            fused=self._fused_kernels(settings),
             with_expandable_segments=has_expandable or asks,
             with_fixed_segments=not has_expandable,
             spare_segments=spare_segments,
@@ -153,6 +202,10 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
         if self._matmul.name != "plain":
             assumptions.append(
                 f"The quantized matrices run on the {self._matmul.name} kernel, which must be there to use."
+            )
+        if self._model.family is HfFamily.QWEN3_5:
+            assumptions.append(
+                "The recurrent layers are planned as PyTorch runs them without flash-linear-attention, in FP32."
             )
         if attention == "unfused":
             dtype = (
@@ -172,14 +225,30 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
         return assumptions
 
     def _warnings(self, settings: DeviceMapSettings) -> list[str]:
-        conditions, dimensions, warnings = self._conditions(settings), self.model.dimensions, []
+        warnings = []
         if settings.flash_attn and not self.can_use_flash_attn:
             warnings.append(f"{self.info.title} cannot be told to use flash-attn, so the plan is without it.")
-        keys_stay_grouped = self._release.leaves_keys_grouped and dimensions.kv_heads < dimensions.heads
-        runtimes = (conditions.runtime(card.capability or USUAL_CAPABILITY) for card in self.target.cards)
-        if conditions.attention == "sdpa" and keys_stay_grouped and not all(each.torch_has_flash for each in runtimes):
-            warnings.append(
-                "On Windows and before Ampere, PyTorch has no fused attention for grouped heads, so memory "
-                "grows with the square of the prompt. Another loader runs a much longer context."
-            )
+        if self._attention(settings) == "sdpa" and (unfused := self._why_sdpa_is_unfused(settings)):
+            warnings.append(unfused)
         return warnings
+
+    def _why_sdpa_is_unfused(self, settings: DeviceMapSettings) -> str:
+        model, fused = self._model, self._fused_kernels(settings)
+        if not fused.efficient:
+            return (
+                "Before Ampere, PyTorch has no fused attention in BF16, so memory grows with the square of the prompt. "
+                'In FP16 it has: set "dtype" to "float16" in config.json, if the model tolerates that.'
+            )
+        grouped = (layer for layer in set(model.layers) if layer.kv_width and model.leaves_keys_grouped(layer))
+        selected = {fused.select(layer.head_dim, masked=False, grouped=True) for layer in grouped}
+        if fused.efficient_takes_groups or SdpaKernel.MATH not in selected:
+            return ""
+        release = ".".join(map(str, TORCH_WITH_GROUPED_KEYS))
+        if self.target.software.version("torch"):
+            fix = "A newer PyTorch, or another loader, runs a much longer context."
+        else:
+            fix = f"If yours is newer, give --python or --assume torch={release} for a much longer context."
+        return (
+            f"Before its release {release}, PyTorch has no fused attention for this model's grouped heads here, "
+            f"so memory grows with the square of the prompt. {fix}"
+        )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from autosplit.common.errors import Unsupported
 from autosplit.common.units import round_up
 from autosplit.hardware.generations import AMPERE, TURING
+from autosplit.hardware.machine import Card
 from autosplit.loaders.contract.settings import Target
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Matrix
@@ -16,7 +17,8 @@ from autosplit.profiler.model.spec import ModelSpec
 _SCRATCH_TOKENS, _SCRATCH_BATCH = 2048, 8  # what the ExLlama kernels' buffers are sized for, whatever the prompt
 _SCRATCH_PADDING = 256
 _MARLIN_ROWS, _MARLIN_COLUMNS = 64, 256  # the largest tile that a multiprocessor adds up in FP32
-_MARLIN_GROUP_SIZES, _MARLIN_COLUMN_STEP = (32, 64, 128), 64
+_MARLIN_GROUP_SIZES = (32, 64, 128)
+MARLIN_COLUMN_STEP = 64  # a matrix's outputs must be a multiple of this
 _UNPACK_FROM_ROWS = 128  # kernel_switch_threshold
 
 
@@ -93,19 +95,25 @@ def quantized_bits(model: ModelSpec) -> int:
     return next(matrix.packed_bits for matrix in model.matrices() if matrix.quantized)
 
 
-def gptqmodel_kernel(model: ModelSpec, target: Target) -> MatmulKernel:
+def turing_cards(target: Target) -> list[Card]:
+    """Marlin is chosen for them whatever the model's type, and then fails unless that is FP16 (gptq_marlin.cu)."""
+    return [card for card in target.cards if card.capability == TURING]
+
+
+def gptqmodel_kernel(model: ModelSpec, target: Target, *, in_bf16: bool, allow_marlin: bool = True) -> MatmulKernel:
     """The first that takes the model and every card, in GPTQModel's own order (SUPPORTS_* in qlinear/)."""
     matrices = [matrix for matrix in model.matrices() if matrix.quantized]
     bits, groups = matrices[0].packed_bits, matrices[0].parts["scales"].shape[0]
     declared, is_awq = model.declared.quantization or {}, model.format == "awq"
     oldest_card = min((card.capability for card in target.cards if card.capability), default=AMPERE)
     if (
-        target.platform != "windows"
+        allow_marlin
+        and target.platform != "windows"
         and oldest_card >= (AMPERE if is_awq else TURING)
         and bits in (4, 8)
         and (is_awq or declared.get("sym") is not False)
         and (groups == 1 or matrices[0].inputs // groups in _MARLIN_GROUP_SIZES)
-        and not any(matrix.outputs % _MARLIN_COLUMN_STEP for matrix in matrices)
+        and not any(matrix.outputs % MARLIN_COLUMN_STEP for matrix in matrices)
     ):
         return MatmulKernel("marlin", bits, matrices[0].has_row_order and declared.get("desc_act") is not False)
     if is_awq:
@@ -115,5 +123,5 @@ def gptqmodel_kernel(model: ModelSpec, target: Target) -> MatmulKernel:
     if bits == 3:
         raise Unsupported("autosplit cannot size the compiled kernel that it uses for 3 bits")
     if bits == 4:
-        return MatmulKernel("exllamav2", bits, converts=model.declared.dtype == "bfloat16")
+        return MatmulKernel("exllamav2", bits, converts=in_bf16)
     return MatmulKernel("triton", bits)

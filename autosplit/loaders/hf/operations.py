@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from autosplit.hardware.generations import multiprocessors
 from autosplit.hardware.machine import Capability
+from autosplit.loaders.hf.families import HfFamily
 from autosplit.loaders.hf.model import HfModel
+from autosplit.loaders.hf.sdpa import FusedKernels
 from autosplit.memory.trace import NO_TENSOR, Trace
 from autosplit.profiler.model.layers import Dense, Matrix
 
@@ -20,9 +22,10 @@ class Runtime(NamedTuple):
 
     attention: str  # sdpa, flash or unfused
     capability: Capability
-    torch_has_flash: bool  # PyTorch's own SDPA can choose its flash kernel
+    fused: FusedKernels  # among which PyTorch's own SDPA chooses
     batch: int
     is_fp16: bool  # surely. Otherwise it is costed as BF16, whose softmax takes one more copy
+    wide_tables_first: bool = False  # Gemma 4 makes its rotary tables in the order of a set, which varies between runs
 
 
 class Operations:
@@ -54,11 +57,14 @@ class Operations:
             self.trace.matmul()
         return output
 
-    def norm(self, width: int, heads: int = 0) -> int:
+    def norm(self, width: int, heads: int = 0, *, weighted: bool = True) -> int:
         """RMSNorm works on copies in FP32. Its means are large enough to record only if there is one for each head."""
         trace, size, in_fp32, per_head = self.trace, self.size(width), 4 * self.rows * width, 4 * self.rows * heads
         if self.model.has_layer_norm:
             return trace.allocate(size)
+        if self.model.family is not HfFamily.USUAL:
+            scaled = self.normalized_in_fp32(trace.allocate(in_fp32), in_fp32, per_head)
+            return trace.replace(trace.replace(scaled, in_fp32) if weighted else scaled, size)
         upcast, squares = trace.allocate(in_fp32), trace.allocate(in_fp32)
         means = trace.replace(squares, per_head)
         roots = trace.replace(trace.allocate(per_head), per_head)
@@ -69,6 +75,17 @@ class Operations:
         output = trace.replace(trace.allocate(size), size)
         trace.free(scaled, means)
         return output
+
+    def normalized_in_fp32(self, tensor: int, size: int, per_head: int) -> int:
+        """x * rsqrt(mean(x * x) + epsilon), which takes the place of `tensor`."""
+        trace = self.trace
+        means = trace.replace(trace.replace(trace.allocate(size), per_head), per_head)
+        factors = trace.allocate(per_head)
+        if self.model.family is not HfFamily.GEMMA4:  # whose norm holds them in a variable
+            means = self.reassign(means, NO_TENSOR)
+        normalized = trace.replace(factors, size)
+        trace.free(tensor, means)
+        return normalized
 
     def mlp(self, mlp: Dense) -> int:
         trace, wide = self.trace, self.size(mlp.width)
@@ -87,29 +104,43 @@ class Operations:
         return output
 
     def experts(self, expert: Dense) -> int:
-        trace, model, dimensions = self.trace, self.model, self.model.dimensions
-        choices, scores = self.rows * dimensions.active_experts, 4 * self.rows * dimensions.experts
-        logits = self.linear(Matrix(dimensions.hidden, dimensions.experts))
-        softmax_reads_fp16 = self.runtime.is_fp16 and model.model_type == "qwen3_moe"
-        upcast = NO_TENSOR if softmax_reads_fp16 else trace.allocate(scores)
-        chosen = trace.replace(trace.replace(upcast, scores), 8 * choices)  # softmax, then top-k
-        if model.release.joins_experts and not expert.up.quantized:
-            output = self._all_experts_at_once(expert)
-        else:
-            output = self._one_expert_at_a_time(expert)
-        trace.free(logits, chosen)
+        routing = self.route()
+        output = self.routed_experts(expert, fp32_weights=self.model.model_type == "mixtral")
+        self.trace.free(*routing)
         return output
 
-    def _all_experts_at_once(self, expert: Dense) -> int:
+    def router_logits(self) -> int:
+        return self.linear(Matrix(self.model.dimensions.hidden, self.model.dimensions.experts))
+
+    def route(self) -> list[int]:
+        """Returns the router's logits and its choices."""
+        trace, model, dimensions = self.trace, self.model, self.model.dimensions
+        choices, scores = self.rows * dimensions.active_experts, 4 * self.rows * dimensions.experts
+        logits = self.router_logits()
+        softmax_reads_fp16 = self.runtime.is_fp16 and model.model_type in ("qwen3_moe", "qwen3_5_moe")
+        upcast = NO_TENSOR if softmax_reads_fp16 else trace.allocate(scores)
+        return [logits, trace.replace(trace.replace(upcast, scores), 8 * choices)]  # softmax, then top-k
+
+    def routed_experts(self, expert: Dense, *, fp32_weights: bool = False) -> int:
+        """Where the router gives `fp32_weights`, the weighted sum is in FP32 too."""
+        if self.model.release.joins_experts and not expert.up.quantized:
+            return self._all_experts_at_once(expert, fp32_weights)
+        return self._one_expert_at_a_time(expert)
+
+    def _all_experts_at_once(self, expert: Dense, fp32_weights: bool) -> int:
         """grouped_mm_experts_forward, which copies each token for every expert that it chose."""
         trace, active = self.trace, self.model.dimensions.active_experts
         indices, copies, wide = 8 * self.rows * active, self.state * active, self.size(expert.width) * active
-        held = [trace.allocate(indices), trace.allocate(indices), trace.allocate(copies)]
+        held = [trace.allocate(indices), trace.allocate(indices)]  # the choices, sorted by expert, and their order
+        trace.free(trace.allocate(indices), trace.allocate(2 * indices))  # the sort's own
+        held.append(trace.replace(trace.allocate(indices), copies))
         gate_and_up = trace.allocate(2 * wide)
         product = trace.replace(trace.allocate(wide), wide)
         trace.free(gate_and_up)
-        held.append(trace.replace(trace.replace(product, copies), copies))
-        if self.model.model_type == "mixtral":  # its router's weights are FP32, and so is the weighted sum
+        by_expert, inverse_order = trace.replace(product, copies), trace.allocate(indices)
+        trace.free(trace.allocate(indices))
+        held.append(self.reassign(by_expert, trace.replace(inverse_order, copies)))
+        if fp32_weights:
             output = trace.replace(trace.replace(trace.allocate(2 * copies), 2 * self.state), self.state)
         else:
             output = trace.replace(trace.allocate(copies), self.state)

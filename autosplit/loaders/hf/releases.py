@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from autosplit.loaders.contract.versions import Version, with_changes
+from autosplit.loaders.hf.families import GEMMA4_TYPES, QWEN3_5_TYPES
 from autosplit.loaders.software import Software
 
 LLAMA_LIKE = ("llama", "mistral", "mixtral", "qwen2")
@@ -34,6 +35,7 @@ class TransformersRelease(NamedTuple):
     quantizes_through_gptqmodel: bool = False  # and no longer through AutoGPTQ, which does not import beside it
     runs_awq_in_fp16: bool = False  # even if the config says BF16 (AwqQuantizer.update_dtype)
     reads_rope_type: bool = False  # in rope_scaling, as Llama 3.1 has it
+    lacks: tuple[str, ...] = (*QWEN3_5_TYPES, *GEMMA4_TYPES)  # model types that came later
     # Attention
     has_sdpa: bool = False
     has_attention_interface: bool = False  # a function for each kernel, in every family. It frees its own temporaries
@@ -42,6 +44,8 @@ class TransformersRelease(NamedTuple):
     boolean_masks: bool = False
     copies_for_masked_sdpa: bool = True  # a slice of the mask, and contiguous inputs
     leaves_keys_grouped: bool = False  # PyTorch gets them as they are, and not repeated for each query head
+    repeats_wide_heads: bool = False  # except those that are too wide for its flash kernel
+    packs_decoding_queries: bool = False  # for one token, the queries of a group become rows, and no keys are repeated
     rotary: Mapping[str, Rotary] = MappingProxyType({"gemma": Rotary.PER_LAYER, _OTHERS: Rotary.STORED})
     # The cache and the logits
     layers_return_cache: bool = True  # among their outputs, so hooks move it between cards
@@ -85,11 +89,19 @@ _CHANGES: dict[Version, dict[str, object]] = {
         "copies_for_masked_sdpa": False,
         "trims_sliding_cache": True,
     },
-    (5, 27): {"traced": (*LLAMA_LIKE, "qwen3", "qwen3_moe", "gemma2")},
+    (5, 2): {"lacks": GEMMA4_TYPES},
+    (5, 5): {"lacks": ("gemma4_unified",)},
+    (5, 10): {"lacks": ()},
+    (5, 13): {"repeats_wide_heads": True},
+    (5, 27): {
+        "packs_decoding_queries": True,
+        "traced": (*LLAMA_LIKE, "qwen3", "qwen3_moe", "gemma2", *QWEN3_5_TYPES, *GEMMA4_TYPES),
+    },
     (5, 28): {"traced": ()},
 }
 _TORCH_WITH_SDPA = (2, 1, 1)  # the first whose SDPA transformers uses
 _TORCH_WITH_EXPANDABLE_SEGMENTS = (2, 2)
+TORCH_WITH_GROUPED_KEYS = (2, 14)  # in its memory-efficient attention
 
 
 def transformers_release(version: Version) -> TransformersRelease:
@@ -97,9 +109,15 @@ def transformers_release(version: Version) -> TransformersRelease:
 
 
 def torch_has_sdpa(software: Software) -> bool:
-    """Like the next, it takes an unknown release for a recent one."""
+    """It takes an unknown release for a recent one."""
     return (software.version("torch") or _TORCH_WITH_SDPA) >= _TORCH_WITH_SDPA
 
 
+def torch_fuses_grouped_keys(software: Software) -> bool:
+    """Without its flash kernel. An unknown release counts as an older one, which needs far more memory."""
+    return (software.version("torch") or ()) >= TORCH_WITH_GROUPED_KEYS
+
+
 def torch_expands_segments(software: Software) -> bool:
+    """It takes an unknown release for a recent one."""
     return (software.version("torch") or _TORCH_WITH_EXPANDABLE_SEGMENTS) >= _TORCH_WITH_EXPANDABLE_SEGMENTS

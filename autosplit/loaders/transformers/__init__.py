@@ -2,6 +2,7 @@
 
 from autosplit.loaders.contract.info import LoaderInfo
 from autosplit.loaders.hf import MAX_MEMORY, ROUND_CONTEXTS
+from autosplit.profiler.model.layers import MixerKind
 
 INFO = LoaderInfo(
     name="transformers",
@@ -11,6 +12,7 @@ INFO = LoaderInfo(
     formats=("unquantized", "gptq", "awq"),
     options=frozenset({"vision"}),
     round_contexts=ROUND_CONTEXTS,
+    mixers=(MixerKind.FULL, MixerKind.SLIDING, MixerKind.RECURRENT),
     split=MAX_MEMORY,
     default_chunk=0,
 )

@@ -29,6 +29,7 @@ _FAMILIES = {
     "gemma2": Family(sliding_period=2, usual_window=4096, gemma_scaling=True, post_norms=True),
     "gemma3": Family(sliding_period=6, gemma_scaling=True, post_norms=True),
     "gemma4": Family(sliding_period=6, gemma_scaling=True, post_norms=True),
+    "gemma4unified": Family(sliding_period=6, gemma_scaling=True, post_norms=True),
     "gpt2": Family(transposed_weights=True),
     "gptoss": Family(sliding_period=2),
     "laguna": Family(sliding_period=4, period_starts_full=True),
