@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 
 from autosplit.common.units import KIB, MIB
-from autosplit.hardware.generations import multiprocessors
-from autosplit.hardware.machine import Capability
+from autosplit.hardware.generations import USUAL_CAPABILITY, multiprocessors
+from autosplit.hardware.machine import Capability, Card
 from autosplit.memory.trace import NO_TENSOR, Trace
 
 FLASH_TILE = 64  # query rows for each thread block, where flash attention splits the keys
@@ -22,6 +22,15 @@ ALIGNMENT = 8  # elements. The fused kernels need heads, and rows of a mask, of 
 def blas_workspace(capability: Capability) -> int:
     """parseChosenWorkspaceSize in ATen's CublasHandlePool.cpp. The first matmul allocates it, and it stays."""
     return 32 * MIB if capability >= (9, 0) else 8 * MIB + 128 * KIB
+
+
+def blas_workspaces(cards: Sequence[Card]) -> tuple[int, ...]:
+    """The sizes that any of these cards may get. PyTorch chooses one for the whole process, at its first matmul.
+
+    The smaller one can be the worse: it settles in a large idle segment, and keeps that from being returned.
+    """
+    capabilities = [card.capability or USUAL_CAPABILITY for card in cards] or [USUAL_CAPABILITY]
+    return tuple(sorted({blas_workspace(capability) for capability in capabilities}))
 
 
 def flash_splits(heads: int, queries: int, keys: int, capability: Capability) -> int:

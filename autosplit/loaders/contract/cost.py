@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from autosplit.loaders.contract.layout import CPU, Device, Shard
@@ -40,6 +40,11 @@ class Cost(NamedTuple):
             temporary=max(self.temporary, other.temporary),
             margin=self.margin + other.margin,
         )
+
+
+def most_costly(alternatives: Iterable[Cost]) -> Cost:
+    """Of the ways in which a card may run, where it is not known which it will."""
+    return max(alternatives, key=lambda cost: cost.total)
 
 
 class Component(NamedTuple):

@@ -7,8 +7,9 @@ from functools import lru_cache
 
 from autosplit.common.units import round_up
 from autosplit.hardware.generations import AMPERE
-from autosplit.hardware.machine import Capability
-from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
+from autosplit.hardware.machine import Card
+from autosplit.loaders.contract.cards import sdpa_capability
+from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel, most_costly
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllama.forward import SDPA_ROWS, ExLlamaPasses
 from autosplit.loaders.exllama.weights import ExLlamaWeights
@@ -16,6 +17,7 @@ from autosplit.loaders.exllama_shared.attention import RotaryTables, repeated_ke
 from autosplit.loaders.exllama_shared.prompt import PACKING_SWING, last_chunk_margin
 from autosplit.loaders.exllama_shared.settings import ExLlamaSettings
 from autosplit.memory.allocator import GRANULE, SMALL_LIMIT, SMALL_SEGMENT, Allocator
+from autosplit.memory.kernels import blas_workspaces
 from autosplit.profiler.model.spec import ModelSpec
 
 _FUSED_MLP_ROWS = 2  # `fused_mlp_thd`
@@ -26,10 +28,9 @@ _workload = lru_cache(maxsize=256)(ExLlamaPasses.workload)
 
 class ExLlamaCosts(WholeBlockCostModel):
     def __init__(
-        self, model: ModelSpec, weights: ExLlamaWeights, settings: ExLlamaSettings, kernel: str, sdpa_card: Capability
+        self, model: ModelSpec, weights: ExLlamaWeights, settings: ExLlamaSettings, kernel: str, cards: Sequence[Card]
     ) -> None:
-        """PyTorch chooses its attention kernel for `sdpa_card`, whichever card runs it."""
-        self._has_flash = sdpa_card >= AMPERE
+        self._has_flash, self._blas_workspaces = sdpa_capability(cards) >= AMPERE, blas_workspaces(cards)
         self._model, self._weights, self._settings, self.kernel = model, weights, settings, kernel
         self._layer_cache = 4 * settings.tokens_cached * model.layers[0].kv_width
         self._tables = RotaryTables.of(settings.context, model.dimensions.head_dim)
@@ -39,6 +40,9 @@ class ExLlamaCosts(WholeBlockCostModel):
         self.context_limit = settings.chunk**2  # beyond max_attention_size, `forward` would take chunks of no tokens
 
     def card_cost(self, card: Device, run: range) -> Cost:
+        return most_costly(self._cost_with(workspace, card, run) for workspace in self._blas_workspaces)
+
+    def _cost_with(self, blas_workspace: int, card: Device, run: range) -> Cost:
         layers = self._layers_in(run)
         has_head = len(layers) < len(run)
         memory = Allocator()
@@ -62,6 +66,7 @@ class ExLlamaCosts(WholeBlockCostModel):
                 self.kernel,
                 card.capability,
                 self._has_flash,
+                blas_workspace,
                 bool(layers),
                 has_head,
             )

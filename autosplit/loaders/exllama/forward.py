@@ -26,6 +26,7 @@ class ExLlamaPasses(NamedTuple):
     kernel: str  # sdpa, or unfused for torch 2.0
     capability: Capability
     has_flash: bool  # PyTorch may choose its flash kernel
+    blas_workspace: int
     has_layers: bool
     has_head: bool
 
@@ -42,7 +43,7 @@ class ExLlamaPasses(NamedTuple):
 
     def trace(self, chunks: Sequence[Chunk]) -> Trace:
         """`_forward`, for each chunk."""
-        trace = Trace(blas_workspace=kernels.blas_workspace(self.capability))
+        trace = Trace(blas_workspace=self.blas_workspace)
         for chunk in chunks if self.has_layers else chunks[-1:]:
             sizes = ChunkSizes(self.dimensions, self.settings, chunk)
             mask = attention.build_mask(trace, sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autosplit.loaders.contract.cards import sdpa_capability, why_sdpa_fails
+from autosplit.loaders.contract.cards import why_sdpa_fails
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.layout import Block
 from autosplit.loaders.contract.loader import Launch, Loader, Notes
@@ -34,8 +34,9 @@ class ExLlama(Loader[ExLlamaSettings]):
         return "" if self.target.platform == "windows" else why_sdpa_fails(self.target.cards, card)
 
     def cost_models(self, settings: ExLlamaSettings) -> list[ExLlamaCosts]:
-        chosen_for = sdpa_capability(self.target.cards)
-        return [ExLlamaCosts(self.model, self._weights, settings, kernel, chosen_for) for kernel in self._kernels]
+        return [
+            ExLlamaCosts(self.model, self._weights, settings, kernel, self.target.cards) for kernel in self._kernels
+        ]
 
     def encoding(self, settings: ExLlamaSettings, components: Sequence[Component] = ()) -> FillInOrder:
         """It counts only weights, so every kernel places alike."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
+from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel, most_costly
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllama_shared.attention import repeated_keys_at_full_context
 from autosplit.loaders.exllama_shared.prompt import PACKING_SWING, SKIPPED_STEPS_MARGIN, last_chunk_margin
@@ -36,8 +36,10 @@ class _Peaks(NamedTuple):
 
 
 class V2Costs(WholeBlockCostModel):
-    def __init__(self, weights: V2Weights, settings: ExLlamaSettings, kernel: str) -> None:
-        model = weights.model
+    def __init__(
+        self, weights: V2Weights, settings: ExLlamaSettings, kernel: str, blas_workspaces: Sequence[int]
+    ) -> None:
+        model, self._blas_workspaces = weights.model, blas_workspaces
         self._weights, self._settings, self.kernel = weights, settings, kernel
         self._model = V2Model(model.dimensions, weights.family, weights.window, model.family.parallel_block)
         self._scratch = weights.scratch_buffers(settings.chunk * settings.batch)
@@ -58,6 +60,9 @@ class V2Costs(WholeBlockCostModel):
         return 0 if self.kernel == "flash" else repeated_keys_at_full_context(self._model.dimensions, self._settings)
 
     def card_cost(self, card: Device, run: range) -> Cost:
+        return most_costly(self._cost_with(workspace, card, run) for workspace in self._blas_workspaces)
+
+    def _cost_with(self, blas_workspace: int, card: Device, run: range) -> Cost:
         modules, cache = self._weights.modules[run.start : run.stop], self._cache_tensors(run)
         scratch = max(self._scratch[run.start : run.stop])
         preparer = next((module for module in modules if module.after_first_quantized is not None), None)
@@ -68,9 +73,8 @@ class V2Costs(WholeBlockCostModel):
         elif preparer is None and sublayers[-1].kind == "head":
             late_scratch = scratch
         builds_mask = run.start == 0 and self.kernel == "unfused"
-        passes = workload(
-            self._model, self._settings, self.kernel, V2Card(card.capability, sublayers, builds_mask, late_scratch)
-        )
+        of_card = V2Card(card.capability, blas_workspace, sublayers, builds_mask, late_scratch)
+        passes = workload(self._model, self._settings, self.kernel, of_card)
         side_pool, holes = self._weights.side_pool(run)  # the forward passes run on that stream too
 
         def load(memory: Allocator, module: V2Module) -> int:

@@ -15,7 +15,6 @@ from autosplit.loaders.exllamav2.families import V2Family
 from autosplit.loaders.exllamav2.releases import FULL_CHUNK_KERNELS
 from autosplit.loaders.exllamav2.weights import Sublayer
 from autosplit.memory.allocator import Allocator
-from autosplit.memory.kernels import blas_workspace
 from autosplit.memory.trace import NO_TENSOR, Trace
 from autosplit.profiler.model.spec import Dimensions
 
@@ -34,6 +33,7 @@ class V2Card(NamedTuple):
     """What the forward pass needs to know of one card."""
 
     capability: Capability
+    blas_workspace: int
     sublayers: tuple[Sublayer, ...]  # a short pattern that stands for all that it holds
     builds_mask: bool  # later cards get a copy
     # Without a quantized matrix the load does not prepare the card, and the first pass does, with this scratch buffer.
@@ -81,7 +81,7 @@ class V2Passes:
 
     def __init__(self, model: V2Model, settings: Settings, kernel: str, card: V2Card) -> None:
         self._model, self._settings, self._kernel, self._card = model, settings, kernel, card
-        self._trace = Trace(blas_workspace=blas_workspace(card.capability))
+        self._trace = Trace(blas_workspace=card.blas_workspace)
         self._late_scratch = card.late_scratch
         self._mask = NO_TENSOR
 

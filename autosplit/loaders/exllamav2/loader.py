@@ -17,6 +17,7 @@ from autosplit.loaders.exllamav2.encoding import accounting
 from autosplit.loaders.exllamav2.families import family_for
 from autosplit.loaders.exllamav2.releases import KernelChoice, choose_kernels
 from autosplit.loaders.exllamav2.weights import V2Weights
+from autosplit.memory.kernels import blas_workspaces
 from autosplit.profiler.model.config import number, text_settings
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.model.vision import vision_tower_of
@@ -38,7 +39,8 @@ class ExLlamaV2(Loader[ExLlamaSettings]):
         return number(text_settings(self.model.headers.config), *_CONTEXT_KEYS) or 2048
 
     def cost_models(self, settings: ExLlamaSettings) -> list[V2Costs]:
-        return [V2Costs(self._weights, settings, kernel) for kernel in self._choice(settings).kernels]
+        workspaces = blas_workspaces(self.target.cards)
+        return [V2Costs(self._weights, settings, kernel, workspaces) for kernel in self._choice(settings).kernels]
 
     def component(self, role: str, settings: ExLlamaSettings) -> Component:
         return self._vision

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from autosplit.hardware.generations import USUAL_CAPABILITY
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
+from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel, most_costly
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.hf import ROUND_CONTEXTS
 from autosplit.loaders.hf.delta_net import state_sizes
@@ -40,12 +40,13 @@ class Conditions(NamedTuple):
     batch: int
     is_fp16: bool
     fused: FusedKernels
+    blas_workspaces: tuple[int, ...]  # the sizes that a card may get
     with_expandable_segments: bool  # the plan has to hold with them
     with_fixed_segments: bool  # and with PyTorch's default allocator
     spare_segments: int  # the margin with fixed segments, in those of the largest tensor
 
     def runtime(self, capability: Capability) -> Runtime:
-        return Runtime(self.attention, capability, self.fused, self.batch, self.is_fp16)
+        return Runtime(self.attention, capability, self.blas_workspaces[-1], self.fused, self.batch, self.is_fp16)
 
 
 class HfReplays:
@@ -100,24 +101,26 @@ class HfReplays:
 
     def _replay(self, conditions: Conditions, capability: Capability, card_size: int, run: range, context: int) -> Cost:
         runtime, share = conditions.runtime(capability), self.share_of(run)
-        runtimes = [runtime]
+        runtimes = [runtime._replace(blas_workspace=size) for size in conditions.blas_workspaces]
         if self.model.family is HfFamily.GEMMA4 and share.is_first:
-            runtimes.append(runtime._replace(wide_tables_first=True))
+            runtimes += [each._replace(wide_tables_first=True) for each in runtimes]
         traces = (self._make_trace(each, share, context) for each in runtimes)
-        costs = (self._cost_of_trace(trace, conditions, card_size, run, context) for trace in traces)
-        return max(costs, key=lambda cost: cost.total)
+        return most_costly(self._cost_of_trace(trace, conditions, card_size, run, context) for trace in traces)
 
     def _cost_of_trace(self, trace: Trace, conditions: Conditions, card_size: int, run: range, context: int) -> Cost:
         loaded = self.weights.load(run, card_size, not conditions.with_fixed_segments, None)
+        # A recurrent layer's state may settle elsewhere than in the trace, and keep a page or a segment to itself.
+        stray_states = PAGE * sum(1 for layer in self.share_of(run).layers if isinstance(layer.mixer, Recurrent))
         need = with_margin = 0
         if conditions.with_fixed_segments:
             need = self._need_with_fixed_segments(trace, run, card_size)
-            with_margin = need + conditions.spare_segments * segment_for(trace.largest)
+            with_margin = need + max(conditions.spare_segments * segment_for(trace.largest), stray_states)
         # Where fixed segments waste far more than expandable ones can, the second replay would change nothing.
-        if conditions.with_expandable_segments and with_margin < loaded.memory.held + trace.peak_live + _MOST_IN_PAGES:
+        most_in_pages = loaded.memory.held + trace.peak_live + _MOST_IN_PAGES + stray_states
+        if conditions.with_expandable_segments and with_margin < most_in_pages:
             in_pages = self._need_with_expandable_segments(trace, run, card_size)
             # On a full card a tensor may land elsewhere than it does here, and touch a new page at either end.
-            need, with_margin = max(need, in_pages), max(with_margin, in_pages + 2 * PAGE)
+            need, with_margin = max(need, in_pages), max(with_margin, in_pages + 2 * PAGE + stray_states)
         weights, cache = self.weights.nbytes(run), self.cache_bytes(run, conditions.batch, context)
         temporary = max(0, need - loaded.memory.held - cache)
         persistent = need + loaded.small_pool - weights - cache - temporary

@@ -13,7 +13,7 @@ from autosplit.memory.trace import NO_TENSOR
 from autosplit.profiler.model.layers import Recurrent
 
 CHUNK = 64  # tokens that the delta rule takes at a time
-_CHUNKS_TRACED = 2  # or one more, to end on the same turn. The state alternates between two places
+_CHUNKS_TRACED = 2  # later ones allocate the same, but not in the same places. The plan's margin allows for that
 
 
 def state_sizes(mixer: Recurrent, item: int, batch: int) -> tuple[int, int]:
@@ -114,7 +114,7 @@ class DeltaNet:
         """The loop over the chunks. Returns the last state, and adds what the last turn leaves to `held`."""
         ops, trace = self._ops, self._trace
         new_values = from_state = NO_TENSOR
-        for _ in range(min(chunks, _CHUNKS_TRACED + chunks % 2)):
+        for _ in range(min(chunks, _CHUNKS_TRACED)):
             new_values = ops.reassign(new_values, trace.replace(trace.allocate(chunk_size), chunk_size))
             from_state = trace.replace(from_state, chunk_size)
             trace.free(trace.replace(trace.allocate(chunk_size), chunk_size))

@@ -15,7 +15,6 @@ from autosplit.loaders.hf.layer import LayerOperations
 from autosplit.loaders.hf.model import HfLayer, HfModel
 from autosplit.loaders.hf.operations import Operations, Runtime
 from autosplit.loaders.hf.qwen3_5 import POSITION_BYTES, Qwen35Layers
-from autosplit.memory.kernels import blas_workspace
 from autosplit.memory.trace import NO_TENSOR, Trace
 
 _LAYERS_TRACED = 3  # of equal ones in a row. The first has steps of its own, and the second frees the first's output
@@ -35,7 +34,7 @@ class CardShare(NamedTuple):
 
 
 def generation_trace(model: HfModel, runtime: Runtime, share: CardShare, prompt: int) -> Trace:
-    trace, states = Trace(smallest=SMALLEST_TRACED, blas_workspace=blas_workspace(runtime.capability)), LayerStates()
+    trace, states = Trace(smallest=SMALLEST_TRACED, blas_workspace=runtime.blas_workspace), LayerStates()
     prompt_logits = _HfPass(Operations(model, runtime, trace, tokens=prompt, keys=prompt), states, share).run()
     _HfPass(Operations(model, runtime, trace, tokens=1, keys=prompt + 1), states, share).run()
     trace.free(prompt_logits)

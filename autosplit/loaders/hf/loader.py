@@ -32,6 +32,7 @@ from autosplit.loaders.hf.sdpa import FusedKernels, SdpaKernel
 from autosplit.loaders.hf.settings import DeviceMapSettings
 from autosplit.loaders.hf.weights import HfWeights, Reader
 from autosplit.loaders.software import ALLOCATOR_VARIABLES, EXPANDABLE
+from autosplit.memory.kernels import blas_workspaces
 from autosplit.profiler.model.spec import ModelSpec
 
 _BALANCING_SPARE = 1.25  # blocks that get_balanced_memory allows a card beyond its share
@@ -178,6 +179,8 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
         has_expandable, asks = self._has_expandable_segments(settings), self._asks_for_expandable_segments(settings)
         if not self._is_traced(attention, settings.batch):
             spare_segments = 2  # one for another prompt, and one for allocations that come in another order
+        elif asks and self._model.family is HfFamily.QWEN3_5:
+            spare_segments = 1  # the chunks of the delta rule that are not traced can leave its state anywhere
         elif asks:
             spare_segments = 0  # other prompts are safe through the expandable segments
         else:
@@ -187,6 +190,7 @@ class DeviceMapLoader(Loader[DeviceMapSettings]):
             batch=settings.batch,
             is_fp16=self._runs_in_fp16() and not settings.bfloat16,
             fused=self._fused_kernels(settings),
+            blas_workspaces=blas_workspaces(self.target.cards),
             with_expandable_segments=has_expandable or asks,
             with_fixed_segments=not has_expandable,
             spare_segments=spare_segments,

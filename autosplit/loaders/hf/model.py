@@ -25,6 +25,7 @@ _RENAMES = (
     (r"(?=vis|multi_modal)", "model."),
     (r"model\.vision_embedder", "model.embed_vision"),
 )
+_WITH_OWN_EXPERT_LOOP = ("mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe")  # REPLACE_MODULE in GPTQModel's defuser
 _AUDIO = re.compile(r"audio_tower|embed_audio")
 DELTA_NET_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")  # in the order in which they run
 
@@ -84,7 +85,11 @@ class HfModel:
         self.has_tied_head = spec.head is None or spec.declared.tied_head
         self.has_square_mask = self.model_type in release.square_mask_in
         self.cache_on_first_card = round_trip and release.layers_return_cache
-        self.is_traced = item == 2 and self.model_type in release.traced
+        self.loops_over_copies = (
+            release.joins_experts and has_quantized_experts(spec) and self.model_type not in _WITH_OWN_EXPERT_LOOP
+        )
+        # The virtual cards cannot route tokens in that loop as a real router does.
+        self.is_traced = item == 2 and self.model_type in release.traced and not self.loops_over_copies
 
     def window_of(self, layer: HfLayer) -> int:
         """0 if the layer is full, or if this release treats it as full."""

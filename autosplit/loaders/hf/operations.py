@@ -22,6 +22,7 @@ class Runtime(NamedTuple):
 
     attention: str  # sdpa, flash or unfused
     capability: Capability
+    blas_workspace: int
     fused: FusedKernels  # among which PyTorch's own SDPA chooses
     batch: int
     is_fp16: bool  # surely. Otherwise it is costed as BF16, whose softmax takes one more copy
@@ -125,6 +126,8 @@ class Operations:
         """Where the router gives `fp32_weights`, the weighted sum is in FP32 too."""
         if self.model.release.joins_experts and not expert.up.quantized:
             return self._all_experts_at_once(expert, fp32_weights)
+        if self.model.loops_over_copies:
+            return self._one_expert_at_a_time_on_copies(expert)
         return self._one_expert_at_a_time(expert)
 
     def _all_experts_at_once(self, expert: Dense, fp32_weights: bool) -> int:
@@ -145,6 +148,24 @@ class Operations:
         else:
             output = trace.replace(trace.allocate(copies), self.state)
         trace.free(*held)
+        return output
+
+    def _one_expert_at_a_time_on_copies(self, expert: Dense) -> int:
+        """linear_loop_experts_forward in GPTQModel's defuser, with the worst routing: each expert gets every token."""
+        trace, active, wide = self.trace, self.model.dimensions.active_experts, self.size(expert.width)
+        held = [trace.allocate(8 * self.rows * active), trace.allocate(self.state * active)]
+        results = trace.allocate(self.state * active)
+        tokens = gate = up = product = result = NO_TENSOR  # each lives until the next expert's is made
+        for _ in range(min(_EXPERTS_TRACED, active)):
+            tokens = trace.replace(tokens, self.state)
+            gate = self.reassign(gate, self.linear(expert.gate or expert.up))
+            up = self.reassign(up, self.linear(expert.up))
+            joined = trace.allocate(2 * wide)
+            product = self.reassign(product, trace.replace(trace.allocate(wide), wide))
+            trace.free(joined)
+            result = self.reassign(result, self.linear(expert.down))
+        output = trace.replace(trace.replace(results, self.state * active), self.state)
+        trace.free(*held, tokens, gate, up, product, result)
         return output
 
     def _one_expert_at_a_time(self, expert: Dense) -> int:
