@@ -77,7 +77,7 @@ def choose_loader(model: ModelSpec, name: str | None, target: Target, roles: Seq
             return loader
         able.append(info.name)
     if old_card:
-        fixes = [*old_card.fixes, *(f"use --loader {name}" for name in able)]
+        fixes = [*old_card.fixes, f"use --loader {listed(able, last='or')}"] if able else old_card.fixes
         advice = ", or ".join(fixes) or "use a GGUF file of the model, with llama.cpp"
         raise Unsupported(f"{old_card} {advice[0].upper()}{advice[1:]}.")
     if able:

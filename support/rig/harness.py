@@ -26,11 +26,16 @@ def commas(values):
 
 
 def run_loader(model, cards, *, env=None, **options):
-    """The report of run_loader.py. `cards` are totals in MiB; `options` are its own, with True for a switch."""
+    """The report of run_loader.py. `cards` are totals in MiB; `options` are its own, with True for a switch.
+
+    A tuple repeats its option, and `env` has further environment variables.
+    """
     command = [PYTHON, HERE / "run_loader.py", "--model", model, "--gpus", commas(cards)]
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
-        if value:
+        if isinstance(value, tuple):
+            command += [word for each in value for word in (flag, each)]
+        elif value:
             command += [flag] if value is True else [flag, commas(value) if isinstance(value, list) else str(value)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
     done = subprocess.run(command, capture_output=True, text=True, env=environment)

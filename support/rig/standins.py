@@ -222,6 +222,8 @@ def exllamav3() -> None:
 
 def _marlin_gemm(x: Tensor, *args: Any) -> Tensor:
     """The output, a buffer for adding up in FP32, and with act-order a reordered copy of the input."""
+    if x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) == (7, 5):
+        raise RuntimeError("Marlin takes only FP16 on Turing")  # as gptq_marlin.cu does
     g_idx, (rows, columns) = args[6], args[10:12]
     output = x.new_empty((rows, columns))
     tiles = torch.cuda.get_device_properties(x.device).multi_processor_count * min(64, -(-rows // 16) * 16)

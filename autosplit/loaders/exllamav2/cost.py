@@ -104,7 +104,18 @@ class V2Costs(WholeBlockCostModel):
                 earlier_peak, on_roomy_card.with_margin(margin), min(on_full_card.with_margin(margin), never_full_from)
             )
 
-        margin = peak(passes.margin) - peak(0)
+        # It may also be full in the middle of a module, and then place the later weights worse. So we go down from
+        # the size that is never full, for as long as the load and the passes still fit.
+        safe = never_full_from
+        while safe > peak(passes.margin):
+            memory = Allocator(capacity=safe - 1)
+            for module in modules[:-1]:
+                load(memory, module)
+            if (need := max(finish_load_and_prefill(memory).with_margin(passes.margin), memory.peak)) >= safe:
+                break
+            safe = need
+
+        margin = max(safe, peak(passes.margin)) - peak(0)
         if len(modules) > _MODULES_TRACED and not sublayers[0].quantized:
             margin += SKIPPED_STEPS_MARGIN  # the hidden state moves from module to module, also in those not traced
         # One more small segment holds the temporaries of loading, such as argsort's.

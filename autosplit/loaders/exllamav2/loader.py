@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from autosplit.hardware.generations import AMPERE
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.loader import Launch, Loader, Notes, Variant, Variants
 from autosplit.loaders.contract.settings import Target
@@ -37,6 +38,17 @@ class ExLlamaV2(Loader[ExLlamaSettings]):
     @cached_property
     def default_context(self) -> int:  # type: ignore[override]
         return number(text_settings(self.model.headers.config), *_CONTEXT_KEYS) or 2048
+
+    def why_unusable(self, card: int, settings: ExLlamaSettings) -> str:
+        """PyTorch picks its attention kernel for the current device: GPU 0 at first, and then the head's card."""
+        is_old = [(each.capability or AMPERE) < AMPERE for each in self.target.cards]
+        picks_flash = "sdpa" in self._choice(settings).kernels and self.target.platform != "windows"
+        if not (picks_flash and is_old[card]) or all(is_old):
+            return ""
+        return (
+            "beside a newer card, PyTorch picks an attention kernel that this one cannot run. "
+            "To use both, set EXLLAMA_NO_SDPA=1 for autosplit and the loader"
+        )
 
     def cost_models(self, settings: ExLlamaSettings) -> list[V2Costs]:
         workspaces = blas_workspaces(self.target.cards)
