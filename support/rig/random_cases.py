@@ -38,8 +38,8 @@ MULTIMODAL = {
 MULTIMODAL_SHARE = 0.3  # of those loaders' cases
 AUTOGPTQ = ["llama-7b", "llama-13b", "llama-33b", "llama-2-70b", "mistral-7b", "qwen2.5-72b", "mixtral-11bx2"]
 USUAL_CAPABILITY = "8.6"
-FROM_AMPERE = ["8.6", "8.9", "12.0"]
-CAPABILITIES = ["6.1", "7.5", *FROM_AMPERE]
+BEFORE_AMPERE, FROM_AMPERE = ["6.1", "7.5"], ["8.6", "8.9", "12.0"]
+CAPABILITIES = BEFORE_AMPERE + FROM_AMPERE
 MIXED_SHARE = 0.4  # of the machines, whose cards each have a generation of their own
 
 
@@ -166,10 +166,18 @@ def _draw_multimodal(draw, loader, folder):
 
 
 def _draw_capabilities(draw, loader, count):
+    """Only mixes in which the loader can use every card, since the cards are sized for that."""
     choices = FROM_AMPERE if loader == "exllamav3" else CAPABILITIES
-    if draw.random() < MIXED_SHARE:
-        return [draw.choice(choices) for _ in range(count)]
-    return [draw.choice(choices)] * count
+    if draw.random() >= MIXED_SHARE:
+        return [draw.choice(choices)] * count
+    if loader == "exllamav2":
+        choices = draw.choice([BEFORE_AMPERE, FROM_AMPERE])
+    capabilities = [draw.choice(choices) for _ in range(count)]
+    older = [each for each in capabilities if each in BEFORE_AMPERE]
+    if older and loader != "llama.cpp":  # PyTorch picks its attention kernel for the first card
+        capabilities.remove(older[0])
+        capabilities.insert(0, older[0])
+    return capabilities
 
 
 def _draw_prompt(draw, context):
@@ -192,7 +200,7 @@ def draw_case(seed, scratch):
         title, model, options = draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
         size = sum(file.stat().st_size for file in model.parent.rglob("*") if file.is_file()) / MIB
         unfused = options.get("flash_attn", loader not in ("exllama", "exllamav2")) is False
-        if loader == "exllamav2" and not set(capabilities) <= set(FROM_AMPERE):  # flash-attn does not run there
+        if loader == "exllamav2" and capabilities[0] in BEFORE_AMPERE:  # flash-attn does not run there
             options["flash_attn"], unfused = False, True
         most = min(LONGEST, 14 * options["chunk"]) if unfused else LONGEST
         for _ in range(12):

@@ -48,7 +48,8 @@ def test_the_longest_plan_runs(recipe, config, loader, cards, capabilities, tmp_
 
 def test_grouped_heads_in_fp16_are_not_refused_on_turing(tmp_path):
     case = case_of("mistral-7b fp16", FP16, "transformers", [18432], ["7.5"], tmp_path)
-    assert run_tightly(case, autosplit.plan(case.model, context=4000, **case.machine()))[0]
+    plan = autosplit.plan(case.model, context=4000, **case.machine())
+    assert case.with_more_used(no_room(plan)).run(plan, env=plan.env)[0]  # which a context that is not round needs
 
 
 @pytest.mark.parametrize(

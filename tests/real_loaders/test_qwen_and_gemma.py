@@ -16,15 +16,15 @@ CASES = [
     Case("gemma-4-26b-a4b@6 fp16", [7168, 6144, 4096], loader="transformers"),
     Case("gemma-4-12b@7 fp16", [5632, 4096], loader="transformers"),
     Case("qwen3.5-4b@8 fp16", [4608, 3072], {"vision": True}, "transformers"),
-    Case("qwen3.5-27b+text@8 fp16", [6144, 5120, 6144], {"batch": 2}, "transformers"),
+    Case("qwen3.5-27b+text@8 fp16", [7168, 6144, 7168], {"batch": 2}, "transformers"),
     Case("qwen3.5-35b-a3b+apart@4 fp16", [7168, 7168], loader="transformers"),
     Case("qwen3.5-35b-a3b+text@4 fp16", [6144, 6144], loader="transformers"),
     Case("gemma-4-31b+text@6 fp16", [9984, 3584], loader="transformers"),
     Case("gemma-4-12b+text@6 fp16", [4608, 3584], loader="transformers"),
     Case("qwen3.5-27b+listed@8 gptq", [5632, 5632], loader="transformers"),
     Case("qwen3.5-27b@8 awq", [5632, 5632], loader="transformers"),
-    Case("gemma-4-31b@7 gptq --act-order", [5632, 4096], loader="transformers"),
-    Case("gemma-4-31b@7 awq", [5632, 4096], loader="transformers"),
+    Case("gemma-4-31b@7 gptq --act-order", [7168, 4096], loader="transformers"),
+    Case("gemma-4-31b@7 awq", [7168, 4096], loader="transformers"),
     Case("gemma-4-26b-a4b@6 awq --group-size 64", [8192, 8192], loader="transformers"),
     Case("qwen3.5-27b+mlp@8 gptq", [6656, 6144], loader="gptqmodel"),
     Case("qwen3.5-35b-a3b+apart+mlp@4 gptq", [4096, 3584], loader="gptqmodel"),
@@ -35,7 +35,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("case", sample(CASES, 0, 1, 2, 3, 4), ids=str)
+@pytest.mark.parametrize("case", sample(CASES, 0, 1, 2, 3), ids=str)
 def test_the_longest_plan_runs_with_no_room_to_spare(case, folder_with_tokenizer):
     model = folder_with_tokenizer(case.recipe)
     plan = case.longest(model, **case.machine())

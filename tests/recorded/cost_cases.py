@@ -127,6 +127,10 @@ CASES = {
         "fused": Case("phi3 fp16", context=4096, flash_attn=True),
         "vision": Case("gemma3 fp16", context=4096, vision=True),
         "exllama-kernel": Case("llama-13b@6 gptq", context=2048, assume="transformers=4.38.2"),
+        "bf16-on-turing": Case("mistral-7b@6 fp16", context=5000, gpus="3xT4"),
+        "delta-net": Case("qwen3.5-35b-a3b@8 fp16", context=4096),
+        "wide-heads": Case("gemma-4-26b-a4b@6 fp16", context=4096),
+        "masks-everywhere": Case("gemma-4-12b@6 fp16", context=4096),
         "fp32": Case("tiny fp16", context=4096, config={"torch_dtype": "float32"}),
     },
     "autogptq": {
@@ -141,6 +145,7 @@ CASES = {
         "marlin": Case("llama-3.3-70b@6 gptq --group-size 32", context=64, environment=EXPANDABLE),
         "experts": Case("many_experts gptq --act-order", context=8192),
         "converted": Case("llama-3.1-8b@6 gptq", context=2048, platform="windows"),
+        "experts-on-copies": Case("qwen3.5-35b-a3b+apart@4 gptq", context=2048),
         "triton": Case("llama-13b@6 gptq --bits 2", context=2048),
     },
 }
