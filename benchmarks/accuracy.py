@@ -1,6 +1,6 @@
 """Seeded random cases, each planned at its longest context and run by the real loader on virtual cards.
 
-    .venv/bin/python -m benchmarks.accuracy FIRST_SEED COUNT [--rivals N] [--plot FILE] [--keep FOLDER]
+    .venv/bin/python -m benchmarks.accuracy FIRST_SEED COUNT [--loader NAME] [--rivals N] [--plot FILE] [--keep FOLDER]
 
 It prints the tables of docs/accuracy.md, and fails if a plan ran out of memory. The plot needs matplotlib.
 """
@@ -15,12 +15,13 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from autosplit.common.units import GIB
+from autosplit.common.units import GIB, PAGE_TOKENS
 from autosplit.loaders import LOADERS
 from support.rig.harness import require_rig
-from support.rig.random_cases import LONGEST, a_miss_fails, draw_case, run_tightly
+from support.rig.random_cases import LONGEST, a_miss_fails, draw_case, loader_of, run_tightly
 
 STEP = 512  # tokens, to which a rival's longest context is sought
+TIGHT_SHARE = 0.95
 OWN_CHOICE = dict.fromkeys(["exllamav2", "exllamav3", "llama.cpp"], "The loader's own autosplit, or `--fit`")
 OWN_CHOICE |= dict.fromkeys(["transformers", "autogptq", "gptqmodel"], '`device_map="auto"`')
 
@@ -48,12 +49,19 @@ def rivals_record(seed, case, plan):
     return {"rivals": rivals}
 
 
+def tightness_record(seed, case, plan):
+    """Whether plain card sizes run so much more context that ours is under TIGHT_SHARE of it."""
+    longer = (int(plan.context / TIGHT_SHARE) // PAGE_TOKENS + 1) * PAGE_TOKENS
+    return {"is_tight": not case.runs_with(plan, case.full_sizes, longer)}
+
+
 def record(measure, folder, seed):
     file = folder / f"{measure.__name__}-{seed}.json"
     if not file.exists():
         with tempfile.TemporaryDirectory() as scratch:
             case, plan = draw_case(seed, scratch)
             about = {"seed": seed, "model": case.title, **case.options, "cards": case.cards, "context": plan.context}
+            about |= {"capabilities": case.capabilities, "used": case.used, "prompt": case.prompt}
             file.write_text(json.dumps(about | measure(seed, case, plan)))
         print(file.read_text(), file=sys.stderr, flush=True)
     return json.loads(file.read_text())
@@ -102,15 +110,20 @@ if __name__ == "__main__":
     parser.add_argument("first", type=int)
     parser.add_argument("count", type=int)
     parser.add_argument("--rivals", type=int, default=0, help="also try the other methods on the first N cases")
+    parser.add_argument("--loader", help="only the seeds that draw this loader")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--keep", type=Path, help="a folder for each case's result, so that a run can be resumed")
     args = parser.parse_args()
     require_rig()
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor() as pool:
         seeds, folder = range(args.first, args.first + args.count), args.keep or Path(scratch)
+        seeds = [seed for seed in seeds if args.loader in (None, loader_of(seed))]
         folder.mkdir(exist_ok=True)
         plans = list(pool.map(partial(record, plan_record, folder), seeds))
         print_plans(plans)
+        of_v3 = [each["seed"] for each in plans if each["loader"] == "exllamav3"]
+        tight = sum(each["is_tight"] for each in pool.map(partial(record, tightness_record, folder), of_v3))
+        print(f"ExLlamaV3: {tight} of {len(of_v3)} reach {TIGHT_SHARE:.0%} of the context that plain card sizes run")
         if args.plot:
             plot(plans, args.plot)
         if args.rivals:

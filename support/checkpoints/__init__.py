@@ -6,13 +6,15 @@ from pathlib import Path
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.safetensors import Tensor
 from autosplit.profiler.sources.snapshot import write_snapshot
-from support.checkpoints import families, make_checkpoint, recent
+from support.checkpoints import families, make_checkpoint, multimodal, recent
 
 GUANACO = "llama-65b gptq --group-size -1 --act-order --legacy"
 
 
 def description(name):
-    """A model of `models/` or a function of `families` or `recent`. As 'llama-7b@8' it is cut to that many layers."""
+    """A model of `models/` or a function of another module here. As 'llama-7b@8' it is cut to that many layers."""
+    if model := multimodal.description(name):
+        return model
     name, _, layers = name.partition("@")
     if build := getattr(recent, name, None):
         return build(int(layers)) if layers else build()

@@ -16,6 +16,8 @@ class Regression:
     cards: list  # MiB
     used: list  # MiB that other programs hold
     squeezed: int  # the card that is made too small for the miss
+    capabilities: list | None = None
+    prompt: int | None = None  # tokens of a shorter one
 
     def __str__(self):
         return self.name
@@ -23,7 +25,7 @@ class Regression:
     def planned(self, folder):
         """The case, and its plan at the context that showed the fault, or at the longest if that no longer fits."""
         model = add_tokenizer(write_folder(self.recipe, folder / "model"))
-        case = Case(self.recipe, model, self.options, self.cards, self.used)
+        case = Case(self.recipe, model, self.options, self.cards, self.used, self.capabilities, self.prompt)
         longest = autosplit.plan(model, context=256, **case.machine()).memory_max_context
         return case, autosplit.plan(model, context=min(self.context, longest), **case.machine())
 
@@ -172,5 +174,45 @@ REGRESSIONS = [
         cards=[1647, 1569, 1818, 1878, 1932, 2747, 1603, 1691],
         used=[0, 0, 0, 0, 256, 971, 0, 168],
         squeezed=6,
+    ),
+    Regression(
+        "a card gets the larger cuBLAS workspace of the first",
+        "llama-13b@12 gptq --act-order",
+        {"loader": "gptqmodel"},
+        context=3072,
+        cards=[4019, 4109, 3755, 3836],
+        used=[0, 0, 0, 0],
+        squeezed=3,
+        capabilities=["12.0", "6.1", "7.5", "8.6"],
+    ),
+    Regression(
+        "a card gets the smaller cuBLAS workspace of the first",
+        "yi-34b-200k@16 gptq --group-size 32",
+        {"loader": "gptqmodel"},
+        context=6912,
+        cards=[4575, 5579, 5130, 4291, 5114, 5371, 4812],
+        used=[0, 300, 0, 0, 483, 1072, 260],
+        squeezed=5,
+        capabilities=["7.5", "8.9", "6.1", "7.5", "8.6", "12.0", "12.0"],
+    ),
+    Regression(
+        "the delta rule's state ends elsewhere than in a short trace",
+        "qwen3.5-27b+mlp@14 gptq",
+        {"loader": "gptqmodel"},
+        context=7936,
+        cards=[9237, 9623],
+        used=[0, 0],
+        squeezed=0,
+        capabilities=["12.0", "12.0"],
+    ),
+    Regression(
+        "the card is full in the middle of a module",
+        "qwen2.5-72b@27 fp16",
+        {"loader": "exllamav2", "chunk": 512, "flash_attn": False, "batch": 1, "cache": "fp8"},
+        context=2752,
+        cards=[9883, 12498, 14827, 6447, 14277],
+        used=[0, 0, 0, 0, 0],
+        squeezed=1,
+        capabilities=["6.1"] * 5,
     ),
 ]

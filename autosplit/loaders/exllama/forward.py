@@ -25,6 +25,8 @@ class ExLlamaPasses(NamedTuple):
     settings: Settings
     kernel: str  # sdpa, or unfused for torch 2.0
     capability: Capability
+    has_flash: bool  # PyTorch may choose its flash kernel
+    blas_workspace: int
     has_layers: bool
     has_head: bool
 
@@ -41,7 +43,7 @@ class ExLlamaPasses(NamedTuple):
 
     def trace(self, chunks: Sequence[Chunk]) -> Trace:
         """`_forward`, for each chunk."""
-        trace = Trace(blas_workspace=kernels.blas_workspace(self.capability))
+        trace = Trace(blas_workspace=self.blas_workspace)
         for chunk in chunks if self.has_layers else chunks[-1:]:
             sizes = ChunkSizes(self.dimensions, self.settings, chunk)
             mask = attention.build_mask(trace, sizes)
@@ -74,7 +76,7 @@ class ExLlamaPasses(NamedTuple):
         elif self.kernel == "unfused" and (masked or self._has_odd_heads):
             output = kernels.half_math_attention(trace, sizes.queries, sizes.all_keys, sizes.scores)
         else:
-            output = attention.sdpa(trace, sizes, self.capability, masked=masked)
+            output = attention.sdpa(trace, sizes, self.capability, masked=masked, has_flash=self.has_flash)
         projected = trace.replace(output, sizes.hidden)
         trace.free(queries, keys, values, normed)
         return projected

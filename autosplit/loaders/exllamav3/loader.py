@@ -9,6 +9,8 @@ from typing import Any
 
 from autosplit.common.errors import OptionError
 from autosplit.common.text import listed
+from autosplit.hardware.generations import AMPERE
+from autosplit.loaders.contract.cards import OldestCard
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.contract.loader import CannotPlan, Launch, Loader, Notes, Variant, Variants
@@ -47,6 +49,10 @@ class ExLlamaV3(Loader[V3Settings]):
             self._expandable = self._expands_by_itself and not switched_off
         else:
             self._expandable = target.software.expandable_segments and target.platform != "windows"
+
+    @property
+    def oldest_card(self) -> OldestCard:
+        return self._release.oldest_card
 
     def settings(self, asked: Settings, from_host: Mapping[str, Any]) -> V3Settings:
         settings = super().settings(asked, from_host)
@@ -117,6 +123,8 @@ class ExLlamaV3(Loader[V3Settings]):
                 "as in older config.yml files, and then needs more."
             )
         warnings = list(launch.software_warnings(self.target.software, self._release, settings.flash_attn))
+        if older := [card.name for card in self.target.cards if card.capability and card.capability < AMPERE]:
+            warnings.append(f"ExLlamaV3 runs on the {older[0]}, but TabbyAPI refuses cards before Ampere.")
         if not hosted:
             warnings += launch.instructions(settings.in_whole_pages(), self._state_bytes)
         if others := self.model.headers.other_weights:

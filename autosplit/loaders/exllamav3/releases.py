@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autosplit.common.units import MIB, next_power_of_two
 from autosplit.hardware.generations import AMPERE, TURING
-from autosplit.hardware.machine import Capability
+from autosplit.loaders.contract.cards import OldestCard
 from autosplit.loaders.contract.versions import Version, with_changes
 
 BLAS_WORKSPACE = 16 * MIB  # the extension's own, outside PyTorch (exl3_devctx.cu)
@@ -47,7 +47,7 @@ class Release(NamedTuple):
     stages_in_attention: bool = True  # it allocates the staged cache inside each attention
     holds_staging: bool = True  # it keeps a staged cache between passes, or a second one throughout the trial
     holds_attention_buffers: bool = True  # until the output has been projected
-    least_capability: Capability = AMPERE
+    oldest_card: OldestCard = OldestCard(AMPERE, "this release's kernels are made for Ampere")
     lock_bytes: int = 6 * MIB  # of the extension's own matrix products, outside PyTorch (exl3_devctx.cu)
     step_workspaces: int = 16 * MIB  # also outside PyTorch, from the first generated token on (exl3_gemv_*.cu)
     step_rows: int = 8  # MAX_BSZN: up to this many rows, a step runs in buffers that were made at the load
@@ -97,7 +97,7 @@ _CHANGES: dict[Version, dict[str, object]] = {
     (1, 5, 1): {"copies_routers": True},
     (1, 5, 3): {"returns_slabs": True},
     (1, 6): {"staging": Staging.WHOLE_CACHE},
-    (1, 6, 1): {"states": States.TWO_IN_FP32, "least_capability": TURING},
+    (1, 6, 1): {"states": States.TWO_IN_FP32, "oldest_card": OldestCard(TURING, "its kernels use tensor cores")},
     (1, 6, 2): {"states": States.TWO_IN_FP16},
     (1, 6, 5): {"staging": Staging.BOUNDED, "keeps_fp32_projection": False},
     (1, 7): {
