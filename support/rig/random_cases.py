@@ -84,10 +84,13 @@ class Case:
             report = llama_cpp.run_plan(plan, self.model, self.cards, *prompts, driver_mib=317, **machine)
             return report.ok and not report.gave_up_pipelining, report.peaks
         rig |= machine | {"flash_attn": self.options.get("flash_attn")}
+        # A device map has to hold for a full prompt without the plan's variables, and for any other only with them.
+        rig.setdefault("env", {} if plan.device_map else plan.env)
         report = run_plan(plan, self.model, self.cards, **rig)
         ran = report["status"] == "ok"
-        if ran and self.prompt:  # a device map holds for any other length only with the plan's variables
-            ran = run_plan(plan, self.model, self.cards, prompt=self.prompt, env=plan.env, **rig)["status"] == "ok"
+        if ran and self.prompt:
+            rig |= {"prompt": self.prompt, "env": plan.env}
+            ran = run_plan(plan, self.model, self.cards, **rig)["status"] == "ok"
         if self.loader == "exllamav3":  # where its trial may stop depends on the memory that is free now
             plan = autosplit.check(self.model, plan.split, context=plan.context, **self.machine())
         placed = plan.device_map or plan._origin.recipe.foresees(blocks_placed(report))
@@ -113,6 +116,7 @@ class Case:
         settings |= {"slots": plan.batch} if "slots" in plan._origin.recipe.options else {}
         settings |= {"option": "device_map=auto"} if plan.device_map else {}  # beside a max_memory, as hosts pass it
         settings |= machine | {"flash_attn": self.options.get("flash_attn")}
+        settings |= {} if plan.device_map else {"env": plan.env}
         try:
             report = run_loader(self.model, self.cards, split=split, context=context, **settings)
         except RuntimeError as error:
@@ -170,11 +174,9 @@ def _draw_capabilities(draw, loader, count):
     choices = FROM_AMPERE if loader == "exllamav3" else CAPABILITIES
     if draw.random() >= MIXED_SHARE:
         return [draw.choice(choices)] * count
-    if loader == "exllamav2":
-        choices = draw.choice([BEFORE_AMPERE, FROM_AMPERE])
     capabilities = [draw.choice(choices) for _ in range(count)]
     older = [each for each in capabilities if each in BEFORE_AMPERE]
-    if older and loader != "llama.cpp":  # PyTorch picks its attention kernel for the first card
+    if older and loader not in ("llama.cpp", "exllamav2"):  # PyTorch picks its attention kernel for the first card
         capabilities.remove(older[0])
         capabilities.insert(0, older[0])
     return capabilities
@@ -200,7 +202,7 @@ def draw_case(seed, scratch):
         title, model, options = draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
         size = sum(file.stat().st_size for file in model.parent.rglob("*") if file.is_file()) / MIB
         unfused = options.get("flash_attn", loader not in ("exllama", "exllamav2")) is False
-        if loader == "exllamav2" and capabilities[0] in BEFORE_AMPERE:  # flash-attn does not run there
+        if loader == "exllamav2" and set(capabilities) & set(BEFORE_AMPERE):  # flash-attn does not run there
             options["flash_attn"], unfused = False, True
         most = min(LONGEST, 14 * options["chunk"]) if unfused else LONGEST
         for _ in range(12):

@@ -93,13 +93,14 @@ def test_an_older_card_stays_empty_unless_it_comes_first(loader, snapshot):
     assert all(gpu.layers for gpu in on_windows.gpus)  # where PyTorch has no flash kernel to choose
 
 
-@pytest.mark.parametrize(("gpus", "older"), [("3090,T4", 1), ("T4,3090", 0)])
-def test_exllamav2_uses_an_older_card_beside_a_newer_only_without_sdpa(gpus, older, snapshot, monkeypatch):
-    model, options = snapshot("llama-7b@8 exl2"), LINUX | {"gpus": gpus, "strategy": "spread"}
-    plan = autosplit.plan(model, **options)
-    assert not plan.gpus[older].contents and any("EXLLAMA_NO_SDPA=1" in each for each in plan.warnings)
-    monkeypatch.setenv("EXLLAMA_NO_SDPA", "1")
-    assert all(gpu.layers for gpu in autosplit.plan(model, **options).gpus)
+@pytest.mark.parametrize(
+    ("gpus", "platform", "is_off"),
+    [("3090,T4", "linux", True), ("T4,3090", "wsl2", True), ("T4,P40", "linux", False), ("3090,T4", "windows", False)],
+)
+def test_exllamav2_is_kept_from_sdpa_on_cards_from_before_and_after_ampere(gpus, platform, is_off, snapshot):
+    plan = autosplit.plan(snapshot("llama-7b@8 exl2"), gpus=gpus, platform=platform, context=2048, strategy="spread")
+    assert all(gpu.layers for gpu in plan.gpus)
+    assert ("EXLLAMA_NO_SDPA" in plan.env) == any("EXLLAMA_NO_SDPA=1" in each for each in plan.warnings) == is_off
 
 
 def test_flash_attn_in_transformers_leaves_out_an_older_card(snapshot):

@@ -8,7 +8,6 @@ from autosplit.api.request import read_request
 from autosplit.common.units import MIB
 from autosplit.loaders.exllamav2 import cost as v2_cost
 from autosplit.loaders.hf import forward
-from autosplit.loaders.hf.operations import Runtime
 from autosplit.memory.allocator import Allocator
 from autosplit.memory.trace import ShrinkingReplay, Trace
 from support.costs import cost_model, cost_of
@@ -53,7 +52,7 @@ def test_the_floor_is_below_the_cost(loader, form, context, snapshot):
 )
 def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snapshot, monkeypatch):
     request = read_request(snapshot(f"mistral-7b@8 {form}"), {"loader": loader, "gpus": "3090", "assume": assume})
-    model, runtime = request.loader._model, Runtime("sdpa", (8, 6), torch_has_flash=True, batch=1, is_fp16=False)
+    model, runtime = request.loader._model, request.loader._conditions(request.settings).runtime((8, 6))
 
     def steps():
         shares = [forward.CardShare(model.layers, first, not first, not first) for first in (True, False)]

@@ -78,15 +78,13 @@ def test_an_older_card_behind_a_newer_one_really_fails(recipe, loader, tmp_path)
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("capabilities", [["7.5", "8.6"], ["8.6", "7.5"]])
-def test_exllamav2_runs_on_both_generations_only_without_sdpa(capabilities, tmp_path, monkeypatch):
+def test_exllamav2_runs_on_both_generations_only_without_sdpa(capabilities, tmp_path):
     """With the older card first, it fails only after a first answer, so this is a chat."""
     case = case_of("llama-7b@4 gptq", {}, "exllamav2", [8192, 8192], capabilities, tmp_path)
-    monkeypatch.setenv("EXLLAMA_NO_SDPA", "1")
     plan = autosplit.plan(case.model, context=1024, strategy="spread", **case.machine())
     assert all(gpu.layers for gpu in plan.gpus) and case.run(plan, chat=1)[0]
-    monkeypatch.delenv("EXLLAMA_NO_SDPA")
     with pytest.raises(RuntimeError, match="FlashAttention only supports Ampere"):
-        case.run(plan, chat=1)
+        case.run(plan, chat=1, env={})
 
 
 @pytest.mark.thorough

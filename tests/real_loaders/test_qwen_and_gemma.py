@@ -4,8 +4,8 @@ import pytest
 
 import autosplit
 from support.rig.harness import PYTHON, no_room, program_environment, run_loader, run_program, run_verify
-from support.rig.random_cases import a_miss_fails
 from support.rig.random_cases import Case as RandomCase
+from support.rig.random_cases import a_miss_fails
 from tests.real_loaders.cases import Case, sample
 
 pytestmark = pytest.mark.rig

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from autosplit.hardware.generations import AMPERE
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.loader import Launch, Loader, Notes, Variant, Variants
 from autosplit.loaders.contract.settings import Target
@@ -39,17 +38,6 @@ class ExLlamaV2(Loader[ExLlamaSettings]):
     def default_context(self) -> int:  # type: ignore[override]
         return number(text_settings(self.model.headers.config), *_CONTEXT_KEYS) or 2048
 
-    def why_unusable(self, card: int, settings: ExLlamaSettings) -> str:
-        """PyTorch picks its attention kernel for the current device: GPU 0 at first, and then the head's card."""
-        is_old = [(each.capability or AMPERE) < AMPERE for each in self.target.cards]
-        picks_flash = "sdpa" in self._choice(settings).kernels and self.target.platform != "windows"
-        if not (picks_flash and is_old[card]) or all(is_old):
-            return ""
-        return (
-            "beside a newer card, PyTorch picks an attention kernel that this one cannot run. "
-            "To use both, set EXLLAMA_NO_SDPA=1 for autosplit and the loader"
-        )
-
     def cost_models(self, settings: ExLlamaSettings) -> list[V2Costs]:
         workspaces = blas_workspaces(self.target.cards)
         return [V2Costs(self._weights, settings, kernel, workspaces) for kernel in self._choice(settings).kernels]
@@ -73,7 +61,8 @@ class ExLlamaV2(Loader[ExLlamaSettings]):
         return usual._replace(caches=[each for each in usual.caches if each.cache != "fp8"], kernels=statements)
 
     def launch(self, settings: ExLlamaSettings, split: str) -> Launch:
-        return Launch(settings, launch.flags(settings, split), self._choice(settings).flags)
+        choice = self._choice(settings)
+        return Launch(settings, launch.flags(settings, split), choice.flags, env=choice.env)
 
     def notes(self, settings: ExLlamaSettings, *, hosted: bool) -> Notes:
         choice, instructions = self._choice(settings), () if hosted else launch.instructions(settings)

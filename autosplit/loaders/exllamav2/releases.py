@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from autosplit.hardware.generations import AMPERE
@@ -17,6 +19,7 @@ class KernelChoice(NamedTuple):
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # which hold the loader to these kernels
+    env: Mapping[str, str] = MappingProxyType({})  # and the variables that do
 
 
 def choose_kernels(target: Target, flash_attn: bool | None, *, softcap: bool, windowed: bool) -> KernelChoice:
@@ -34,16 +37,34 @@ def choose_kernels(target: Target, flash_attn: bool | None, *, softcap: bool, wi
             "--flash-attn or --no-flash-attn gives a longer context."
         )
         return KernelChoice((*fallback.kernels, "flash"), (assumption, *fallback.assumptions), flags=fallback.flags)
-    warnings: tuple[str, ...] = ()
+    warnings = fallback.warnings
     if has_flash:
-        warnings = (
+        warnings += (
             f"flash-attn cannot run on the {too_old[0]}, so this plan is without it. Turn it off in the loader.",
         )
     assumptions = ("flash-attn is not used. With it this split does not hold.", *fallback.assumptions)
-    return KernelChoice(fallback.kernels, assumptions, warnings, ("--no_flash_attn", *fallback.flags))
+    return KernelChoice(fallback.kernels, assumptions, warnings, ("--no_flash_attn", *fallback.flags), fallback.env)
 
 
 def _without_flash_attn(target: Target, *, softcap: bool, windowed: bool) -> KernelChoice:
+    choice = _by_software(target, softcap=softcap, windowed=windowed)
+    if "sdpa" not in choice.kernels or not _sdpa_fails(target):
+        return choice
+    warning = (
+        "With cards from before and after Ampere, PyTorch picks an attention kernel that the older ones cannot run. "
+        "So the plan is for unfused attention, and the loader has to run with EXLLAMA_NO_SDPA=1."
+    )
+    kernels = tuple("unfused" if kernel == "sdpa" else kernel for kernel in choice.kernels)
+    return choice._replace(kernels=kernels, warnings=(warning,), env={"EXLLAMA_NO_SDPA": "1"})
+
+
+def _sdpa_fails(target: Target) -> bool:
+    """PyTorch picks its flash kernel by the current device: GPU 0 at first, and after an answer the head's card."""
+    is_old = {(card.capability or AMPERE) < AMPERE for card in target.cards}
+    return len(is_old) > 1 and target.platform != "windows"  # where it has no such kernel
+
+
+def _by_software(target: Target, *, softcap: bool, windowed: bool) -> KernelChoice:
     software = target.software
     sdpa_is_off = software.is_switched_off("sdpa")
     torch_is_old = (software.version("torch") or _TORCH_WITH_SDPA) < _TORCH_WITH_SDPA
