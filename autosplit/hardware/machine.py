@@ -70,7 +70,7 @@ class Card:
         context = max(own - holding.reserved, 0) if own else max(unseen - holding.reserved, LEAST_CUDA_CONTEXT)
         return replace(
             self,
-            free_bytes=free + min(context, overhead) + holding.releasable,
+            free_bytes=free + min(context, overhead),
             used_bytes=max(0, self.used_bytes + unseen - context - holding.reserved),
             processes=tuple(process for process in self.processes if process.pid != pid),
         )

@@ -1,6 +1,7 @@
 """A look ahead has to see the same room as the real plan does after the unload."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict
@@ -58,11 +59,25 @@ def refusal(models, monkeypatch):
 @pytest.mark.parametrize("platform", ["linux", "windows"])
 @pytest.mark.parametrize("loader", LOADS)
 def test_the_hosts_context_and_other_programs_stay(refusal, child, loader, platform):
-    afterwards = refusal(loader, platform, {HOST: CONTEXT})
-    assert refusal(loader, platform, {HOST: CONTEXT + MODEL}, reserved=MODEL, to_unload="model") == afterwards
+    def verdict(*arguments, **more):
+        return refusal(loader, platform, *arguments, **more).splitlines()[0]
+
+    afterwards = verdict({HOST: CONTEXT})
+    assert "MiB" in afterwards or "GiB" in afterwards
+    assert verdict({HOST: CONTEXT + MODEL}, reserved=MODEL, to_unload="model") == afterwards
     free_before_load = [] if platform == "linux" else [TOTAL - DESKTOP - CONTEXT] * 2
     with_server = {HOST: CONTEXT, child: MODEL}
-    assert refusal(loader, platform, with_server, to_unload="server", free_before_load=free_before_load) == afterwards
+    assert verdict(with_server, to_unload="server", free_before_load=free_before_load) == afterwards
+
+
+def test_a_remedy_holds_once_the_loaded_model_has_made_buffers_outside_pytorch(refusal):
+    def offered(*arguments, **more):
+        launch = {"options": {"overhead": CONTEXT}, "fit_context": False}  # an allowance with nothing to spare
+        message = refusal("exllamav3", "linux", *arguments, launch=launch, **more)
+        return int(re.search(r"Shorten the context to ([\d,]+)", message)[1].replace(",", ""))
+
+    beforehand = offered({HOST: CONTEXT + MODEL}, reserved=MODEL, to_unload="model")
+    assert beforehand <= offered({HOST: CONTEXT + 58 * MIB}) < offered({HOST: CONTEXT})
 
 
 def test_residents_go_by_their_size_where_the_allocator_lists_no_blocks(monkeypatch):
