@@ -21,7 +21,7 @@ from autosplit.solver.remedies import Remedy
 if TYPE_CHECKING:
     from autosplit.api.verification import Verification
 
-_KERNEL_SWITCHES = ("--no_flash_attn", "--no_xformers")
+_KERNEL_SWITCHES = ("--no_flash_attn", "--no_xformers", "--no_sdpa")
 _BAR = 48  # the width of a card's memory bar
 # Column widths in the table of cards. A card's name is clipped to make room for the list of its layers.
 _SHORTEST_NAME, _NAME, _NAME_AND_LAYERS = 9, 18, 31

@@ -101,6 +101,7 @@ def test_exllamav2_is_kept_from_sdpa_on_cards_from_before_and_after_ampere(gpus,
     plan = autosplit.plan(snapshot("llama-7b@8 exl2"), gpus=gpus, platform=platform, context=2048, strategy="spread")
     assert all(gpu.layers for gpu in plan.gpus)
     assert ("EXLLAMA_NO_SDPA" in plan.env) == any("EXLLAMA_NO_SDPA=1" in each for each in plan.warnings) == is_off
+    assert ("--no_sdpa" in plan.flags) == is_off
 
 
 def test_flash_attn_in_transformers_leaves_out_an_older_card(snapshot):

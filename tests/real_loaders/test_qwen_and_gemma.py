@@ -30,6 +30,9 @@ CASES = [
     Case("qwen3.5-35b-a3b+apart+mlp@4 gptq", [4096, 3584], loader="gptqmodel"),
     Case("gemma-4-31b@7 awq", [5632, 4096], loader="gptqmodel"),
     Case("gemma-4-26b-a4b@6 gptq --group-size 64", [8192, 8192], loader="gptqmodel"),
+    Case("gemma-4-12b@12 gptq", [5120, 3072], loader="transformers"),
+    Case("gemma-4-12b@12 awq", [5120, 3072], loader="gptqmodel"),
+    Case("qwen3.5-27b+text@8 gptq", [5632, 5632], loader="gptqmodel"),
     Case("qwen3.5-27b fp16", [24576] * 3, loader="transformers"),
     Case("gemma-4-31b fp16", [24576] * 4, loader="transformers"),
 ]

@@ -55,7 +55,8 @@ def _without_flash_attn(target: Target, *, softcap: bool, windowed: bool) -> Ker
         "So the plan is for unfused attention, and the loader has to run with EXLLAMA_NO_SDPA=1."
     )
     kernels = tuple("unfused" if kernel == "sdpa" else kernel for kernel in choice.kernels)
-    return choice._replace(kernels=kernels, warnings=(warning,), env={"EXLLAMA_NO_SDPA": "1"})
+    flags = (*choice.flags, "--no_sdpa")
+    return choice._replace(kernels=kernels, warnings=(warning,), flags=flags, env={"EXLLAMA_NO_SDPA": "1"})
 
 
 def _sdpa_fails(target: Target) -> bool:
