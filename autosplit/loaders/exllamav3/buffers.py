@@ -32,7 +32,8 @@ def load_buffers(model: V3Model, layer: Layer, setup: CardSetup) -> Buffers:
     """What `load_local` and `autosplit_prepare` make, and what stays."""
     buffers: Buffers = {}
     if (mlp := layer.mlp) and mlp.up.quantized:
-        item = 4 if Intermediates.FP32 in (model.family.mlp, layer.expert and model.family.shared_expert) else 2
+        intermediates = (layer.expert and model.family.shared_expert) or model.family.mlp
+        item = 2 if intermediates is Intermediates.IN_PLACE else 4  # a family that names no type gets FP32 here
         row = (model.dimensions.hidden + mlp.width) * item + 2 * mlp.width
         buffers["mlp", mlp.width] = 2 * model.release.step_rows * row
     if expert := layer.expert:

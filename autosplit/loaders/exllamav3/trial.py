@@ -127,6 +127,7 @@ def _try_blocks(
     # A card with only the head is handed just the rows that the head is tried with.
     state = 0 if isinstance(shapes[0], Matrix) else setup.chunk * model.state_bytes_per_token
     least = most = live = largest_pass = least_largest_pass = 0
+    has_experts = False
     for position, shape in enumerate(shapes):
         packed, is_head = slabs[position], isinstance(shape, Matrix)
         originals, original_bytes = [], 0
@@ -154,6 +155,9 @@ def _try_blocks(
         # The state arrives inside the first layer's pass, unless a module before it has made the streams.
         if position == 0 and is_first and model.dimensions.streams == 1:
             largest_pass = state + worst.peak_live
+        has_experts = has_experts or (isinstance(shape, Layer) and shape.expert is not None)
+        # Routing decides which holes are left in fixed segments, so after experts a pass may find none that it can use.
+        without_holes = memory.held + worst.play(Allocator()) if has_experts and not setup.expandable else 0
         worst.play(memory)
         largest_pass, least_largest_pass = max(largest_pass, worst.peak_live), max(least_largest_pass, best_live)
 
@@ -163,7 +167,7 @@ def _try_blocks(
         tensors = kept + packed.small_bytes + _SMALL_TENSORS + packed.unsure + sum(lasting.values()) + trial_bytes
         live = max(live, tensors + beside_weights + largest_pass)
         least = max(least, loaded + max(best_live + (0 if is_head else state), original_bytes))
-        most = max(most, memory.peak + small + trial_bytes + PAGE, live)
+        most = max(most, max(memory.peak, without_holes) + small + trial_bytes + PAGE, live)
         # The final norm is a module of its own, so the head's slabs are never returned.
         returns_slabs = model.release.returns_slabs and not is_head
         yield TrialResult(

@@ -63,7 +63,10 @@ def state_space_pass(chunk: Chunk, mamba: StateSpace) -> int:
     projected = chunk.linear(in_proj, 4)
     if (unpadded := mamba.inner_width + mamba.conv_width + mamba.heads) != in_proj.outputs:
         projected = trace.replace(projected, 4 * chunk.rows * unpadded)
-    held = [projected, chunk.fp16(mamba.conv_width)]
+    convolved = chunk.fp16(mamba.conv_width)
+    for _ in ("transposed", "convolved"):
+        convolved = trace.replace(convolved, 2 * chunk.rows * mamba.conv_width)
+    held = [projected, convolved]
     scan = [chunk.fp16(width) for width in (*[mamba.heads * mamba.state_dim] * 2, mamba.inner_width)]
     tile_states = trace.allocate(2 * -(-chunk.rows // _SCAN_TILE) * mamba.state_elements)
     scan += [trace.allocate(4 * mamba.state_elements), chunk.fp16(mamba.inner_width)]
