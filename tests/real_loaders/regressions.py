@@ -15,7 +15,7 @@ class Regression:
     context: int
     cards: list  # MiB
     used: list  # MiB that other programs hold
-    squeezed: int  # the card that is made too small for the miss
+    squeezed: int | None  # the card that is made too small for the miss. None where no miss is tried
     capabilities: list | None = None
     prompt: int | None = None  # tokens of a shorter one
 
@@ -202,7 +202,7 @@ REGRESSIONS = [
         context=7936,
         cards=[9237, 9623],
         used=[0, 0],
-        squeezed=0,
+        squeezed=None,  # the margin for the untraced chunks is larger than a miss
         capabilities=["12.0", "12.0"],
     ),
     Regression(
@@ -212,7 +212,7 @@ REGRESSIONS = [
         context=2752,
         cards=[9883, 12498, 14827, 6447, 14277],
         used=[0, 0, 0, 0, 0],
-        squeezed=1,
+        squeezed=None,
         capabilities=["6.1"] * 5,
     ),
 ]

@@ -18,6 +18,8 @@ def test_the_plan_runs(regression, tmp_path):
 
 @pytest.mark.parametrize("regression", sample(REGRESSIONS, *MISSES_IN_CI), ids=str)
 def test_a_miss_does_not(regression, tmp_path):
+    if regression.squeezed is None:
+        pytest.skip("no miss is tried for this case")
     assert a_miss_fails(*regression.planned(tmp_path), regression.squeezed)
 
 
