@@ -194,8 +194,7 @@ def _draw_capabilities(draw, loader, count):
         return [draw.choice(choices)] * count
     capabilities = [draw.choice(choices) for _ in range(count)]
     older = [each for each in capabilities if each in BEFORE_AMPERE]
-    # PyTorch picks its attention kernel for the first card.
-    if older and loader not in ("llama.cpp", "exllamav2", "exllamav3"):
+    if older and loader not in ("llama.cpp", "exllamav2"):  # PyTorch picks its attention kernel for the first card
         capabilities.remove(older[0])
         capabilities.insert(0, older[0])
     return capabilities

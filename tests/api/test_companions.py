@@ -10,7 +10,7 @@ LINUX = {"platform": "linux", "flash_attn": True}
 
 
 @pytest.mark.parametrize("form", ["exl2", "exl3"])
-@pytest.mark.parametrize(("gpus", "fast"), [("3090,3060", 0), ("3060,3090", 1), ("P40,4080", 1)])
+@pytest.mark.parametrize(("gpus", "fast"), [("3090,3060", 0), ("3060,3090", 1), ("2080 Ti,4080", 1)])
 def test_the_main_model_keeps_the_faster_card(form, gpus, fast, snapshot):
     draft = snapshot(f"qwen3_draft {form}")
     plan = autosplit.plan(snapshot(f"llama-3.1-8b {form}"), draft=draft, gpus=gpus, context=4096, **LINUX)

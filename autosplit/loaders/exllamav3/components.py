@@ -15,7 +15,6 @@ from autosplit.loaders.exllamav3.trial import CardTrial
 from autosplit.loaders.exllamav3.weights import Original, Slabs, layer_tensors, tensors_without_cache
 from autosplit.loaders.vision import picture_trace
 from autosplit.memory.allocator import PAGE, Allocator, ExpandableAllocator
-from autosplit.memory.kernels import blas_workspace
 from autosplit.profiler.model.prediction import PredictionHead
 from autosplit.profiler.model.vision import VisionTower
 
@@ -57,7 +56,7 @@ class MtpHead:
         model, shapes = self._model, self._shapes
         setup = main.setup(card)._replace(cache=main.cache._replace(type=main.settings.mtp_cache or main.cache.type))
         resting = CardTrial(model, setup, shapes, self._slabs, is_first=False).after(len(shapes)).resting
-        resting += step_bytes(model, shapes, setup, main.step_rows) - blas_workspace(card.capability)
+        resting += step_bytes(model, shapes, setup, main.step_rows) - setup.blas_workspaces[-1]
         cache, one_pass = (
             self.cache_bytes(setup.cache),
             pass_bytes(model, shapes, setup, main.longest_prompt, 1, predicts=True),

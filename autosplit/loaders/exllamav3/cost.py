@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from autosplit.common.units import KIB, MIB, PAGE_TOKENS, round_up
+from autosplit.hardware.machine import Card
 from autosplit.loaders.contract.cost import Cost, WholeBlockCostModel
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllamav3.blocks import LoadedBlocks
@@ -18,6 +20,7 @@ from autosplit.loaders.exllamav3.settings import CacheSize, CardSetup, V3Model, 
 from autosplit.loaders.exllamav3.shapes import BlockShape, Layer
 from autosplit.loaders.exllamav3.trial import SMALL_TENSORS_MARGIN, TRIAL_LOGITS, Bound, TrialResult
 from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, ExpandableAllocator, segment_for
+from autosplit.memory.kernels import blas_workspaces
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Matrix
 
@@ -33,7 +36,8 @@ class PassBytes(NamedTuple):
 class V3Costs(WholeBlockCostModel):
     kernel = "own"
 
-    def __init__(self, blocks: LoadedBlocks, settings: V3Settings, *, cards: int, expandable: bool) -> None:
+    def __init__(self, blocks: LoadedBlocks, settings: V3Settings, cards: Sequence[Card], *, expandable: bool) -> None:
+        self.blas_workspaces = blas_workspaces(cards)
         self.blocks, self.settings, self.expandable = blocks, settings.in_whole_pages(), expandable
         slots = settings.state_slots or settings.batch
         self.cache = CacheSize(settings.cache, self.settings.tokens_cached, slots, settings.draft_tokens)
@@ -51,7 +55,7 @@ class V3Costs(WholeBlockCostModel):
             sequences = min(sequences, max(slots, settings.batch))
         self.step_rows = sequences * (1 + settings.draft_tokens)
         self.kept_free = blocks.model.release.kept_free if settings.trial_margin is None else settings.trial_margin
-        self._tokens_in_flight = self._most_tokens_in_flight(cards)
+        self._tokens_in_flight = self._most_tokens_in_flight(len(cards))
 
     def card_cost(self, card: Device, run: range) -> Cost:
         weights, cache, resting = self._weights(run), self._caches(run), self._resting(card, run)
@@ -74,7 +78,7 @@ class V3Costs(WholeBlockCostModel):
         return self._weights(run) + self._caches(run)
 
     def setup(self, card: Device) -> CardSetup:
-        return CardSetup(self.cache, self.settings.chunk, card.capability, self.expandable)
+        return CardSetup(self.cache, self.settings.chunk, card.capability, self.expandable, self.blas_workspaces)
 
     def trial(self, card: Device, run: range) -> TrialResult:
         return self.blocks.trial(self.setup(card), run.start).after(len(run))

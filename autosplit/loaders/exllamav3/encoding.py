@@ -23,7 +23,6 @@ from autosplit.loaders.exllamav3.cost import V3Costs
 from autosplit.loaders.exllamav3.trial import Bound, TrialResult
 from autosplit.loaders.exllamav3.weights import SLAB
 from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, segment_for
-from autosplit.memory.kernels import blas_workspace
 
 _SLAB_PAGES = round_up(SLAB, PAGE) + PAGE  # the pages of an expandable segment that one slab can touch
 _NARROWEST_INTERVAL = 0.01  # GiB
@@ -107,7 +106,7 @@ class TrialEncoding(Encoding):
         if earlier_models and estimate != "least":  # they may have used up the free part
             return 0
         # set_memory_fraction_use adds to the number what touch_device has just reserved.
-        workspace = blas_workspace(room.device.capability)
+        workspace = self._costs.blas_workspaces[0 if estimate == "least" else -1]
         return -SMALL_SEGMENT - (round_up(workspace, PAGE) if self._costs.expandable else segment_for(workspace))
 
     def _most_reserved(self, run: range, number: float, room: Room, kept_free: int = 0) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from autosplit.common.errors import OptionError
 from autosplit.common.text import listed
 from autosplit.hardware.generations import AMPERE
-from autosplit.loaders.contract.cards import OldestCard
+from autosplit.loaders.contract.cards import OldestCard, why_sdpa_fails
 from autosplit.loaders.contract.cost import Component
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.contract.loader import CannotPlan, Launch, Loader, Notes, Variant, Variants
@@ -53,6 +53,10 @@ class ExLlamaV3(Loader[V3Settings]):
     @property
     def oldest_card(self) -> OldestCard:
         return self._release.oldest_card
+
+    def why_unusable(self, card: int, settings: V3Settings) -> str:
+        """On Turing it reads a prompt with PyTorch's attention."""
+        return why_sdpa_fails(self.target.cards, card)
 
     def settings(self, asked: Settings, from_host: Mapping[str, Any]) -> V3Settings:
         settings = super().settings(asked, from_host)
@@ -134,7 +138,7 @@ class ExLlamaV3(Loader[V3Settings]):
     def _costs_with(self, settings: V3Settings) -> V3Costs:
         blocks = self._blocks.with_offload(settings.cpu_moe)
         expandable = self._expandable or settings.expandable_segments
-        return V3Costs(blocks, settings, cards=len(self.target.cards), expandable=expandable)
+        return V3Costs(blocks, settings, self.target.cards, expandable=expandable)
 
     @property
     def _state_bytes(self) -> int:

@@ -72,6 +72,7 @@ class CardSetup(NamedTuple):
     chunk: int
     capability: Capability
     expandable: bool  # PyTorch uses expandable segments
+    blas_workspaces: tuple[int, ...]  # the sizes that it may get, in rising order
 
     @property
     def multiprocessors(self) -> int:

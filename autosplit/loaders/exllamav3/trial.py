@@ -22,7 +22,6 @@ from autosplit.loaders.exllamav3.settings import CacheSize, CardSetup, V3Model
 from autosplit.loaders.exllamav3.shapes import BlockShape, Layer
 from autosplit.loaders.exllamav3.weights import CACHE_HERE, Original, Slabs
 from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, ExpandableAllocator
-from autosplit.memory.kernels import blas_workspace
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Compressed, Matrix
 
@@ -120,8 +119,9 @@ def _try_blocks(
     model: V3Model, setup: CardSetup, shapes: Sequence[BlockShape], slabs: Slabs, is_first: bool
 ) -> Iterator[TrialResult]:
     memory = ExpandableAllocator() if setup.expandable else Allocator()
-    kept = blas_workspace(setup.capability)  # bytes of weights and caches in the large pool
-    memory.allocate(kept)  # touch_device
+    memory.allocate(setup.blas_workspaces[-1])  # touch_device
+    kept = setup.blas_workspaces[0]  # the least bytes of that, and of weights and caches, in the large pool
+    larger_workspace = setup.blas_workspaces[-1] - kept
     lasting: Buffers = {}
     only_in_trial: Buffers = {}
     # A card with only the head is handed just the rows that the head is tried with.
@@ -165,7 +165,7 @@ def _try_blocks(
         loaded = kept + packed.small_reserved
         beside_weights = _beside_head(model, shape, state) if isinstance(shape, Matrix) else state
         tensors = kept + packed.small_bytes + _SMALL_TENSORS + packed.unsure + sum(lasting.values()) + trial_bytes
-        live = max(live, tensors + beside_weights + largest_pass)
+        live = max(live, tensors + larger_workspace + beside_weights + largest_pass)
         least = max(least, loaded + max(best_live + (0 if is_head else state), original_bytes))
         most = max(most, max(memory.peak, without_holes) + small + trial_bytes + PAGE, live)
         # The final norm is a module of its own, so the head's slabs are never returned.
