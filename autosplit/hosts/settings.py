@@ -213,6 +213,8 @@ def _webui_values(request: Request, plan: Plan, flags: str) -> dict[str, Any]:
     if plan.loader == "exllamav2":
         kernels = plan._origin.recipe.kernels
         values |= {"no_flash_attn": "flash" not in kernels, "no_xformers": "xformers" not in kernels}
+        if "--no_sdpa" in plan.flags:
+            values["no_sdpa"] = True
     return values
 
 

@@ -153,3 +153,9 @@ def test_resolve_split(models, caplog):
         autosplit.resolve_split("auto", model, context="16k", **options)
     with pytest.raises(autosplit.AutosplitError, match="not a size"):
         autosplit.resolve_split("automatic")
+
+
+def test_the_webui_is_told_to_turn_sdpa_off_on_a_mix_of_generations(tmp_path, cli):
+    root, models, _ = make_host(tmp_path, "webui", "exl2", gpus="3090,T4", assume="exllamav2=0.3.2,torch=2.6")
+    assert cli("profile", "apply", "p", "--webui", root).status == 0
+    assert as_the_webui_reads(models / "config-user.yaml", NAME)["no_sdpa"] is True

@@ -42,6 +42,15 @@ def test_auto_survives_other_models_numbers_and_an_idle_unload(models):
     assert "your split 24,24 is left as it is" in session.log and "--gpu-split auto" in session.log
 
 
+def test_the_webuis_own_switch_turns_sdpa_off_on_a_mix_of_generations(models):
+    def is_off(gpus):
+        session = webui(models, "--model", "70b.json", "--gpu-split=auto", run=[*V2, "--gpus", gpus])
+        assert session.splits
+        return bool(session.steps("no_sdpa"))
+
+    assert is_off("A6000,P40") and not is_off("A6000,3090")
+
+
 def test_the_page_keeps_the_word_and_shows_remedies(models):
     steps = [["pick", "70b.json"], ["click"], ["pick", "72b.json"], ["type", {"ctx_size": 65536}], ["click"]]
     steps += [["eval", "shared.args.ctx_size"]]

@@ -81,11 +81,13 @@ def test_a_large_card_that_is_nearly_full_is_no_small_card(snapshot, tmp_path):
     assert autosplit.plan(snapshot("tiny fp16"), gpus=file, overhead="300MB", **LINUX).fits
 
 
-@pytest.mark.parametrize("loader", ["exllama", "transformers", "gptqmodel", "autogptq"])
+@pytest.mark.parametrize("loader", ["exllama", "exllamav3", "transformers", "gptqmodel", "autogptq"])
 def test_an_older_card_stays_empty_unless_it_comes_first(loader, snapshot):
     model, options = snapshot("mistral-7b@8 gptq"), LINUX | {"loader": loader, "strategy": "spread"}
     if loader == "exllama":
         model = snapshot("llama-7b@8 gptq")
+    elif loader == "exllamav3":
+        model = snapshot("mistral-7b@8 exl3")
     plan = autosplit.plan(model, gpus="3090,T4", **options)
     assert not plan.gpus[1].contents and any("put the older card first" in each for each in plan.warnings)
     assert all(gpu.layers for gpu in autosplit.plan(model, gpus="T4,3090", **options).gpus)

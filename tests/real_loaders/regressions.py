@@ -215,4 +215,14 @@ REGRESSIONS = [
         squeezed=None,
         capabilities=["6.1"] * 5,
     ),
+    Regression(
+        "ExLlamaV3's cards get the larger cuBLAS workspace of the first",
+        "gemma-2-27b@22 exl3 --bits 4.86 --seed 1",
+        {"loader": "exllamav3", "chunk": 2048, "cache": "q4"},
+        context=30464,
+        cards=[5078, 5459, 5170],
+        used=[0, 468, 0],
+        squeezed=2,
+        capabilities=["12.0", "8.6", "8.6"],
+    ),
 ]

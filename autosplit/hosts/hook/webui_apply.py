@@ -39,6 +39,8 @@ def applied(answer: Answer, args: Any) -> Iterator[None]:
     with ExitStack() as changes:
         if getattr(args, "autosplit", False):  # ExLlamaV2's own autosplit would override the split
             changes.enter_context(replaced(args, "autosplit", False))
+        if "--no_sdpa" in recipe.flags:  # the web UI's own switch would override the plan's variable
+            changes.enter_context(replaced(args, "no_sdpa", True))
         if "torch" in sys.modules and answer.adapter.is_installed():
             if recipe.device_map:
                 _inject_device_map(answer, changes)

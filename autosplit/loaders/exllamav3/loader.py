@@ -55,8 +55,8 @@ class ExLlamaV3(Loader[V3Settings]):
         return self._release.oldest_card
 
     def why_unusable(self, card: int, settings: V3Settings) -> str:
-        """On Turing it reads a prompt with PyTorch's attention."""
-        return why_sdpa_fails(self.target.cards, card)
+        """On Turing it reads a prompt with PyTorch's attention, which on Windows has no kernel that needs Ampere."""
+        return "" if self.target.platform == "windows" else why_sdpa_fails(self.target.cards, card)
 
     def settings(self, asked: Settings, from_host: Mapping[str, Any]) -> V3Settings:
         settings = super().settings(asked, from_host)

@@ -38,6 +38,8 @@ def _dispatch(kind):
         split = [float(number) for number in args.gpu_split.split(",")] if args.gpu_split else None
         context = getattr(args, shared.CONTEXT)
         shared.report(load=model_name, split=args.gpu_split, context=context, torch="torch" in sys.modules)
+        if getattr(args, "no_sdpa", False):
+            shared.report(step="no_sdpa")
         if not os.environ.get("REAL"):
             return model_name
         from modules import backends

@@ -18,7 +18,7 @@ else:
     parser.add_argument("--cache-type", "--cache_type", default="fp16")
     parser.add_argument("--model-draft")
     parser.add_argument("--cpu-memory")
-    for flag in ("autosplit", "enable_tp", "cfg-cache", "no_flash_attn", "load-in-4bit", "bf16"):
+    for flag in ("autosplit", "enable_tp", "cfg-cache", "no_flash_attn", "no_sdpa", "load-in-4bit", "bf16"):
         parser.add_argument(f"--{flag}", action="store_true")
 if ERA == 2026:
     for flag, default in {"gpu-layers": -1, "batch-size": 1024, "ubatch-size": 1024, "parallel": 1}.items():
