@@ -39,7 +39,7 @@ def applied(answer: Answer, args: Any) -> Iterator[None]:
     with ExitStack() as changes:
         if getattr(args, "autosplit", False):  # ExLlamaV2's own autosplit would override the split
             changes.enter_context(replaced(args, "autosplit", False))
-        if "--no_sdpa" in recipe.flags:  # the web UI's own switch would override the plan's variable
+        if "EXLLAMA_NO_SDPA" in recipe.env:  # the web UI overrides it with a switch of its own
             changes.enter_context(replaced(args, "no_sdpa", True))
         if "torch" in sys.modules and answer.adapter.is_installed():
             if recipe.device_map:

@@ -128,7 +128,7 @@ class ExLlamaV3(Loader[V3Settings]):
             )
         warnings = list(launch.software_warnings(self.target.software, self._release, settings.flash_attn))
         if older := [card.name for card in self.target.cards if card.capability and card.capability < AMPERE]:
-            warnings.append(f"ExLlamaV3 runs on the {older[0]}, but TabbyAPI refuses cards before Ampere.")
+            warnings.append(f"TabbyAPI refuses cards before Ampere, such as the {older[0]}.")
         if not hosted:
             warnings += launch.instructions(settings.in_whole_pages(), self._state_bytes)
         if others := self.model.headers.other_weights:
