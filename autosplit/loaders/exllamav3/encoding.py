@@ -147,7 +147,11 @@ class TrialEncoding(Encoding):
         return landing._replace(ceilings=tuple(ceilings))
 
     def _trial(self, run: range, room: Room) -> TrialResult:
-        return self._costs.trial(room.device, run)
+        trial = self._costs.trial(room.device, run)
+        if not (self._release.slab_limit and self._beside(run).weights):
+            return trial
+        # The model fills the rest of a slab that its vision tower or its head has opened, and may so need one fewer.
+        return trial._replace(least=Bound(trial.least.reserved - SLAB, trial.least.live - SLAB))
 
     def _running(self, run: range, room: Room) -> int:
         return self._costs.running(room.device, run, self._beside(run).temporary)

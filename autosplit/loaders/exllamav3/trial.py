@@ -20,7 +20,7 @@ from autosplit.loaders.exllamav3.forward.feed_forward import expert_bound
 from autosplit.loaders.exllamav3.releases import MOST_STAGED_TOKENS, Staging
 from autosplit.loaders.exllamav3.settings import CacheSize, CardSetup, V3Model
 from autosplit.loaders.exllamav3.shapes import BlockShape, Layer
-from autosplit.loaders.exllamav3.weights import CACHE_HERE, Original, Slabs
+from autosplit.loaders.exllamav3.weights import CACHE_HERE, KeptBeforeAmpere, Original, Slabs
 from autosplit.memory.allocator import PAGE, SMALL_SEGMENT, Allocator, ExpandableAllocator
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Compressed, Matrix
@@ -132,7 +132,7 @@ def _try_blocks(
         packed, is_head = slabs[position], isinstance(shape, Matrix)
         originals, original_bytes = [], 0
         for step in packed.large:
-            if isinstance(step, Original):
+            if isinstance(step, Original) and not (isinstance(step, KeptBeforeAmpere) and setup.before_ampere):
                 originals.append(memory.allocate(step))
                 original_bytes += step
                 continue

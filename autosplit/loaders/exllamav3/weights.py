@@ -33,6 +33,10 @@ class Original(int):
     """The size of a tensor as it is in the file. It is converted, and freed once the whole block has been read."""
 
 
+class KeptBeforeAmpere(Original):
+    """Older cards cannot use the converted tensor for a prompt, so there this one stays beside it."""
+
+
 class BlockTensors:
     """One block's allocations, in the loader's order."""
 
@@ -88,7 +92,7 @@ class BlockTensors:
         if module.name.endswith("_down"):
             self.sizes += [Original(size), -2 * module.inputs * round_up(module.outputs + 1, _RESIDUAL_ROWS)]
         else:
-            self.sizes += [Original(size), -size]
+            self.sizes += [KeptBeforeAmpere(size), -size]
 
     def _add_unquantized(self, module: Module) -> None:
         """It is read, and then transposed and padded."""

@@ -72,6 +72,9 @@ def _normed_state(chunk: Chunk) -> int:
         return chunk.fp16(chunk.hidden)
     mixed = chunk.scratch(chunk.hidden, 2)
     if chunk.model.family.gated_residuals:  # their mixing norms too
+        if chunk.before_ampere:  # it has no kernel there, and PyTorch makes the normed streams, gates and their product
+            streams = chunk.model.dimensions.streams * chunk.hidden
+            chunk.trace.free(chunk.fp16(streams), chunk.fp16(streams), *[chunk.fp32(streams) for _ in range(3)])
         return mixed
     return chunk.trace.replace(mixed, 2 * chunk.rows * chunk.hidden)
 
