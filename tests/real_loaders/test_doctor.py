@@ -83,7 +83,7 @@ def test_the_checks_read_the_cards_as_cuda_orders_them():
     assert (
         status == 1
         and report["checks"]["GPU 0"].startswith("Large")
-        and "exllamav3 1.6.5" in report["checks"]["Loaders"]
+        and "exllamav3 1.7.4" in report["checks"]["Loaders"]
     )
     assert {"busy-gpu", "card-order"} <= {finding["cause"] for finding in report["findings"]}
 

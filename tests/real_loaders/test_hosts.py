@@ -113,7 +113,7 @@ def test_tabby_a_remedy_holds_after_the_unload(release, tmp_path):
     recipes = {"a": "llama-3.1-8b@4 exl3", "b": "llama-3.1-8b@12 exl3"}
     small, too_long = ["api", "a", {"max_seq_len": 2048}], ["api", "b", {"max_seq_len": TOO_LONG}]
     steps = [["prompt"], ["embed", 100], ["embed", 600], too_long, ["follow", "b", "Shorten"], small]
-    steps += [too_long, ["take", 100], ["follow", "b", "Shorten"], ["prompt"]]
+    steps += [too_long, ["take", 250], ["follow", "b", "Shorten"], ["prompt"]]
     flags = ["--model-name", "a", "--max-seq-len", 2048, "--cuda-malloc-async", "false"]
     session = run("tabby", tmp_path, [4096, 2560], recipes, flags, steps, release, options=TIGHT[1:])
     assert [step["loaded"] for step in session.steps("api")] == ["a", "a", "a"]
