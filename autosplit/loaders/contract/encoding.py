@@ -19,9 +19,7 @@ class Room(NamedTuple):
     budget: int = UNLIMITED  # what the plan lets it allocate, which leaves out the user's reserve
     held: int = 0  # by the models that this process has already loaded
     device: Device = Device(0)
-    reserved_before: int = (
-        0  # the part of `held` that is not for this deployment, and so is there in any order of loading
-    )
+    reserved_before: int = 0  # the part of `held` that is not this deployment's, so it is there in any order of loading
 
 
 class Leftover(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from autosplit.common.units import PAGE_TOKENS
-from autosplit.loaders.contract.cost import Cost
+from autosplit.loaders.contract.cost import Cost, most_costly
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllamav3.blocks import checked_shape_of
 from autosplit.loaders.exllamav3.cache import cache_tensors
@@ -50,7 +50,7 @@ class MtpHead:
 
     def cost(self, main: V3Costs, cards: Collection[Device]) -> Cost:
         """On whichever of the cards needs the most."""
-        return max((self._cost_on(card, main) for card in cards), key=lambda cost: cost.total)
+        return most_costly(self._cost_on(card, main) for card in cards)
 
     def _cost_on(self, card: Device, main: V3Costs) -> Cost:
         model, shapes = self._model, self._shapes

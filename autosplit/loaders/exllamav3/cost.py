@@ -24,7 +24,7 @@ from autosplit.memory.kernels import blas_workspaces
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention, Matrix
 
-_TINY_CACHE_PER_TOKEN = 32 * KIB
+_TINY_CACHE_PER_TOKEN = 32 * KIB  # our own limit on the search's time. It is no part of any cost
 _TYPICAL_SLAB_WASTE = 128 * MIB  # for estimates only
 
 
@@ -120,8 +120,7 @@ class V3Costs(WholeBlockCostModel):
             return 0
         feeds_head = self._feeds_head(run)
         per_token = model.state_bytes_per_token if run.stop <= last or feeds_head else 0
-        indexed = (shape for shape in self.blocks.distinct_shapes(run) if isinstance(shape, Layer))
-        per_token += max((_kept_choices(shape) for shape in indexed), default=0)
+        per_token += _kept_choices(self.blocks.distinct_shapes(run))
         if not feeds_head:
             return self._tokens_in_flight * per_token
         normed = model.prediction_bytes_per_token
@@ -165,9 +164,10 @@ class V3Costs(WholeBlockCostModel):
         return self._caches_before[run.stop] - self._caches_before[run.start]
 
 
-def _kept_choices(layer: Layer) -> int:
-    """The bytes for one token that an indexer leaves for later layers."""
-    return index_width(layer.indexer) if layer.indexer and not isinstance(layer.mixer, Attention) else 0
+def _kept_choices(shapes: Sequence[BlockShape]) -> int:
+    """The most bytes for one token that an indexer among these blocks leaves for later layers."""
+    layers = (shape for shape in shapes if isinstance(shape, Layer) and not isinstance(shape.mixer, Attention))
+    return max((index_width(layer.indexer) for layer in layers if layer.indexer), default=0)
 
 
 @lru_cache(maxsize=512)
@@ -201,9 +201,7 @@ def _pass_trace(
             held = [trace.allocate(rows * model.state_bytes_per_token)]
         if model.release.defers_residual and model.adds_outputs_in_norms:
             held.append(chunk.fp32(chunk.hidden))
-        held.append(
-            trace.allocate(rows * max(_kept_choices(each) if isinstance(each, Layer) else 0 for each in layers))
-        )
+        held.append(trace.allocate(rows * _kept_choices(layers)))
         for shape in layers * 2:
             layer_pass(chunk, shape)
         trace.free(*held)

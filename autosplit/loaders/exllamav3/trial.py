@@ -76,6 +76,12 @@ def _shared_trial_pass(model: V3Model, shape: BlockShape, setup: CardSetup, wors
     return trace
 
 
+@lru_cache(maxsize=512)
+def _in_new_segments(one_pass: Trace) -> int:
+    """What a pass reserves if it finds no holes. Layers of one shape share their trace, and so this replay."""
+    return one_pass.play(Allocator())
+
+
 def _extra_measure(chunk: Chunk, layer: Layer) -> None:
     """autosplit_extra_measure, in which a module allocates what a full cache or the worst routing would need."""
     trace, release, mixer = chunk.trace, chunk.model.release, layer.mixer
@@ -157,7 +163,7 @@ def _try_blocks(
             largest_pass = state + worst.peak_live
         has_experts = has_experts or (isinstance(shape, Layer) and shape.expert is not None)
         # Routing decides which holes are left in fixed segments, so after experts a pass may find none that it can use.
-        without_holes = memory.held + worst.play(Allocator()) if has_experts and not setup.expandable else 0
+        without_holes = memory.held + _in_new_segments(worst) if has_experts and not setup.expandable else 0
         worst.play(memory)
         largest_pass, least_largest_pass = max(largest_pass, worst.peak_live), max(least_largest_pass, best_live)
 
