@@ -24,4 +24,4 @@ def test_drawing_ends_when_every_model_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(harness, "PYTHON", tmp_path / "python")
     monkeypatch.setattr(random_cases, "MOST_REFUSALS", 2)
     with pytest.raises(AutosplitError, match="no interpreter"):
-        random_cases.draw_case(0, tmp_path)
+        random_cases.draw_case(0, tmp_path, "exllama")

@@ -1,4 +1,4 @@
-"""Seeded random cases for every loader: a model, settings, and 1 to 8 unequal cards that are partly in use.
+"""Seeded random cases for PyTorch's loaders: a model, settings, and 1 to 8 unequal cards that are partly in use.
 
 The cards are of one generation or of several, and each case has a shorter prompt beside the one that fills the context.
 """
@@ -13,15 +13,11 @@ from pathlib import Path
 import autosplit
 from autosplit.api.request import read_request
 from autosplit.common.units import PAGE_TOKENS, round_up
-from autosplit.profiler import read_model
-from support.checkpoints import GUANACO, add_tokenizer, description, gguf_draws, multimodal, write_folder
-from support.checkpoints.gguf_files import write_gguf
+from support.checkpoints import GUANACO, add_tokenizer, description, multimodal, write_folder
 from support.costs import longest_context_of
 from support.rig import llama_cpp
 from support.rig.harness import CONTEXT_MIB, MIB, blocks_placed, commas, machine_options, no_room, run_loader, run_plan
 
-# By the seed's last digit.
-LOADERS = ["exllama", *["exllamav2", "exllamav3", "llama.cpp"] * 2, "transformers", "autogptq", "gptqmodel"]
 MISS_MIB, LONGEST = 256, 65024  # the rig keeps the values of no more tokens
 MOST_REFUSALS = 30  # so many mean that the fault is not in the models
 LLAMA_GPTQ = ["llama-7b gptq", "llama-13b gptq --group-size 32", "llama-33b gptq --legacy", GUANACO, "llama-2-70b gptq"]
@@ -39,6 +35,7 @@ MULTIMODAL = {
 # For ExLlamaV3, with the most layers to draw and whether the model has a prediction head.
 RECENT = [("qwen35", 32, True), ("qwen35_experts", 12, True), ("gemma4_experts", 12, False), ("laguna", 12, False)]
 RECENT += [("gemma4_unified", 48, False), ("muse_glimmer", 32, False), ("nemotron_nano", 21, True), ("qwen4", 8, True)]
+WITH_EXPERTS = ["qwen35_experts", "gemma4_experts", "laguna", "nemotron_nano", "qwen4"]
 MULTIMODAL_SHARE = 0.3  # of those loaders' cases
 AUTOGPTQ = ["llama-7b", "llama-13b", "llama-33b", "llama-2-70b", "mistral-7b", "qwen2.5-72b", "mixtral-11bx2"]
 USUAL_CAPABILITY = "8.6"
@@ -83,11 +80,6 @@ class Case:
     def run(self, plan, **rig):
         """Whether the real loader ran both prompts as planned, and the most that the full one used on each card."""
         machine = {"other_mib": self.used, "capability": self.capability}
-        if self.loader == "llama.cpp":
-            shorter = [[301] * self.prompt] if self.prompt else []  # another token, so that none of it is reused
-            prompts = [*shorter, plan.context - 8]
-            report = llama_cpp.run_plan(plan, self.model, self.cards, *prompts, driver_mib=317, **machine)
-            return report.ok and not report.gave_up_pipelining, report.peaks
         rig |= machine | {"flash_attn": self.options.get("flash_attn")}
         # A device map has to hold for a full prompt without the plan's variables, and for any other only with them.
         rig.setdefault("env", {} if plan.device_map else plan.env)
@@ -111,13 +103,6 @@ class Case:
     def runs_with(self, plan, split, context):
         """With the plan's settings, but another split or "auto", and all of the model on the cards."""
         machine = {"other_mib": self.used, "capability": self.capability}
-        if self.loader == "llama.cpp":
-            flags = dict(zip(plan.flags[::2], plan.flags[1::2], strict=True)) | {"-c": context * plan.batch}
-            flags |= {"-ts": split, "--fit": "off"} if split != "auto" else dict.fromkeys(("-ts", "-ngl", "-ot"))
-            words = [str(word) for pair in flags.items() if pair[1] for word in pair]
-            command = [llama_cpp.SERVER, "-m", self.model, *words]
-            report = llama_cpp.serve(command, self.cards, context - 4, only_on_cards=True, **machine)
-            return report.ok
         settings = {name: getattr(plan, name) for name in ("loader", "cache", "chunk", "batch")}
         if self.loader == "exllamav3":  # it refuses a chunk that is longer than the cache
             settings["chunk"] = min(plan.chunk, round_up(context, PAGE_TOKENS))
@@ -145,10 +130,6 @@ class Case:
 def _draw_model(draw, loader, folder):
     """Its title, its path and its settings. Most are cut short, because the rig's time goes by the layer."""
     options = {"loader": loader}
-    if loader == "llama.cpp":
-        model = gguf_draws.draw_model(draw)
-        options |= gguf_draws.draw_options(draw, model, offloading=False)
-        return f"{model.architecture} {model.quant}", write_gguf(model, folder / "m.gguf", words=True), options
     if loader.startswith("exllama"):
         options["chunk"], layers = draw.choice([2048, 2048, 2048, 1024, 512]), draw.randint(16, 48)
         unusual = UNUSUAL if loader == "exllamav3" else []
@@ -187,6 +168,14 @@ def _draw_recent(draw, loader, folder):
     return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
 
 
+def _draw_with_experts_in_ram(draw, loader, folder):
+    layers = draw.randint(6, 10)
+    recipe = f"{draw.choice(WITH_EXPERTS)}@{layers} exl3 --bits {draw.uniform(2, 6):.2f} --seed {draw.randrange(99)}"
+    options = {"loader": loader, "chunk": draw.choice([2048, 1024]), "cache": draw.choice(["fp16", "q8"])}
+    options |= {"cpu_moe": draw.randint(1, layers // 2), "ram": "200GB"}
+    return recipe, add_tokenizer(write_folder(recipe, folder / "model")), options
+
+
 def _draw_capabilities(draw, loader, count):
     """Only mixes in which the loader can use every card, since the cards are sized for that."""
     choices = ["7.5", *FROM_AMPERE] if loader == "exllamav3" else CAPABILITIES
@@ -194,7 +183,7 @@ def _draw_capabilities(draw, loader, count):
         return [draw.choice(choices)] * count
     capabilities = [draw.choice(choices) for _ in range(count)]
     older = [each for each in capabilities if each in BEFORE_AMPERE]
-    if older and loader not in ("llama.cpp", "exllamav2"):  # PyTorch picks its attention kernel for the first card
+    if older and loader != "exllamav2":  # PyTorch picks its attention kernel for the first card
         capabilities.remove(older[0])
         capabilities.insert(0, older[0])
     return capabilities
@@ -206,13 +195,9 @@ def _draw_prompt(draw, context):
     return draw.randint(shortest, context - 8)
 
 
-def loader_of(seed):
-    return LOADERS[seed % len(LOADERS)]
-
-
-def draw_case(seed, scratch):
+def draw_case(seed, scratch, loader, *, experts_in_ram=False):
     """A case and its plan, at the longest context that the memory allows."""
-    draw, loader = random.Random(seed), loader_of(seed)
+    draw = random.Random(seed)
     count = draw.choice([1, 2, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8])
     # What is drawn from a second generator does not shift the draws of models and sizes.
     extra = random.Random(f"generations and prompt {seed}")
@@ -221,6 +206,8 @@ def draw_case(seed, scratch):
     draw_model = _draw_multimodal if is_multimodal else _draw_model
     if loader == "exllamav3" and extra.random() < MULTIMODAL_SHARE:
         draw_model = _draw_recent
+    if experts_in_ram:
+        draw_model = _draw_with_experts_in_ram
     refusals = 0
     while True:
         title, model, options = draw_model(draw, loader, Path(tempfile.mkdtemp(dir=scratch)))
@@ -231,7 +218,7 @@ def draw_case(seed, scratch):
         most = min(LONGEST, 14 * options["chunk"]) if unfused else LONGEST
         for _ in range(12):
             shares = [draw.uniform(1, 3) for _ in range(count)]
-            total = size * draw.uniform(0.95, 1.3) + draw.uniform(0, 2500)
+            total = size * draw.uniform(*(0.5, 1.1) if experts_in_ram else (0.95, 1.3)) + draw.uniform(0, 2500)
             used = [draw.choice([0, 0, draw.randint(100, 1500)]) for _ in shares]
             fixed = 317 + CONTEXT_MIB + draw.uniform(300, 1200 if "chunk" in options else 3000)
             cards = [int(total * share / sum(shares) + fixed) + more for share, more in zip(shares, used, strict=True)]
@@ -245,9 +232,7 @@ def draw_case(seed, scratch):
                 if refusals == MOST_REFUSALS:
                     raise
                 break
-            # For these, llama.cpp sorts tokens by expert on the host, from values that virtual cards do not compute.
-            routed = any(kind in title for kind in ("IQ1_M", "F16")) and read_model(model).dimensions.experts
-            if 2048 <= longest <= most and not routed:
+            if 2048 <= longest <= most:
                 case = replace(case, prompt=_draw_prompt(extra, longest), slow_card=extra.randrange(count))
                 return case, autosplit.plan(model, context=longest, **case.machine())
 

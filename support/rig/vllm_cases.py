@@ -1,6 +1,9 @@
 """Judging a plan for vLLM: run it, and look for a partition or an order that gets a larger cache."""
 
+import random
+import tempfile
 from itertools import permutations
+from pathlib import Path
 from typing import NamedTuple
 
 import autosplit
@@ -45,12 +48,13 @@ class Case(NamedTuple):
         return autosplit.check(model, split, **options) if split else autosplit.plan(model, **options)
 
     def run(self, model, plan, order, partition, **options):
-        """With the plan's settings. The virtual cards are given in the order of the stages."""
+        """With the plan's settings. The cards go in the stages' order. With no `partition`, vLLM splits evenly."""
         keywords = plan.load_kwargs | options
         if self.real_weights:
             keywords["load_format"] = "auto"
         env = {name: value for name, value in plan.env.items() if name != "CUDA_VISIBLE_DEVICES"}
-        if not plan.tensor_parallel:
+        env.pop("VLLM_PP_LAYER_PARTITION", None)
+        if partition and not plan.tensor_parallel:
             env["VLLM_PP_LAYER_PARTITION"] = harness.commas(partition)
         env |= {"VGPU_CAPABILITY": harness.commas(map(self.generation, order))}
         return run_vllm(model, [self.cards[card] for card in order], keywords, env)
@@ -130,6 +134,40 @@ def _best_in_another_order(case, model, plan, order):
     return split if tokens >= _NEAR_ENOUGH * own else None
 
 
+def draw_case(seed, folder, *, tensor_parallel=False):
+    """A shortened model on cards that hold it with a little to spare: the case, the model's folder, and the plan."""
+    draw = random.Random(seed)
+    for _ in range(_MOST_DRAWS):
+        name, most_layers, forms = draw.choice(_DRAWN_MODELS)
+        recipe = f"{name}@{draw.randint(most_layers // 2, most_layers)} {draw.choice(forms)}"
+        count = 2 if tensor_parallel else draw.choice([2, 2, 3])
+        capabilities = [draw.choice(_DRAWN_CAPABILITIES) for _ in range(count)]
+        options = {"context": 1024 * draw.choice([4, 8, 16]), "cache": draw.choice(["fp16", "fp16", "fp8"])}
+        options |= {"enforce_eager": draw.random() < 0.8, "tensor_parallel": tensor_parallel}
+        case = Case(recipe, (), options, tuple(capabilities if draw.random() < 0.4 else capabilities[:1] * count))
+        case = case._replace(real_weights=options["cache"] == "fp8")
+        model = case.write(Path(tempfile.mkdtemp(dir=folder), "model"))
+        size = sum(file.stat().st_size for file in model.iterdir()) // harness.MIB
+        shares, spare = [draw.uniform(1, 1.3 if tensor_parallel else 3) for _ in range(count)], draw.uniform(2500, 5000)
+        case = case._replace(cards=tuple(int(size * share / sum(shares) + spare) for share in shares))
+        try:
+            return case, model, case.plan(model)
+        except autosplit.AutosplitError:  # too large, or a format or a cache that these cards do not run
+            continue
+    raise RuntimeError(f"Seed {seed} gave no case.")
+
+
+_MOST_DRAWS = 40
+_DRAWN_CAPABILITIES = ["7.5", "8.6", "8.6", "8.9", "12.0"]
+_DRAWN_MODELS = [  # the most layers to draw, and the formats
+    ("llama-3.1-8b", 24, ["gptq", "awq", "fp16", "ct-int8", "ct-fp8"]),
+    ("mistral-7b", 24, ["gptq", "awq"]),
+    ("qwen3-32b", 16, ["awq", "gptq", "fp8", "nvfp4", "ct-int"]),
+    ("qwen2.5-72b", 10, ["gptq", "awq"]),
+    ("qwen3-30b-a3b", 12, ["gptq", "ct-int", "ct-fp8"]),
+    ("qwen3.5-27b", 24, ["ct-int", "awq", "fp8"]),
+    ("gemma-4-31b", 18, ["awq", "ct-int"]),
+]
 EAGER = {"enforce_eager": True}
 TENSOR = {"tensor_parallel": True}
 _24_12, _24_16_12 = (24576, 12288), (24576, 16384, 12288)
