@@ -12,7 +12,7 @@ from autosplit.api.solving import Solution
 from autosplit.common.text import listed
 from autosplit.common.units import format_size
 from autosplit.hardware.catalogue import about_unknown_cards
-from autosplit.hardware.machine import CUDA
+from autosplit.hardware.machine import CUDA, Card, Machine
 from autosplit.hardware.pinned import WAYS_OUT, PinnedLimit
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.loader import Launch, Notes
@@ -29,13 +29,44 @@ def assumptions(solution: Solution, notes: Notes) -> Iterator[str]:
     info = request.loader.info
     yield from _about_the_loader(request)
     yield from notes.assumptions
-    if solution.checked and request.asked_context is None and settings.context == request.default_context:
+    if _has_default_context(solution):
         yield f"The context is {info.title}'s default, {settings.context:,} tokens. --context sets it."
     yield from _about_the_cards(request)
     for each in _companion_notes(solution):
         yield from each.assumptions
     if settings.batch > 1 and info.split.kind is SplitKind.SIZES:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
+
+
+def assumptions_in_brief(solution: Solution) -> Iterator[str]:
+    """A few words for each of those that a user is likeliest to have to correct."""
+    request = solution.request
+    info, machine = request.loader.info, request.machine
+    release = request.software.release(info.package)
+    if release or not info.uses_torch:
+        yield f"{info.title} {release or info.checked_releases[0]}"
+    else:
+        yield f"{info.title} {info.checked_releases[0]}, which is not installed here"
+    if _has_default_context(solution):
+        yield f"its default context of {request.default_context:,}"
+    if request.options.get("overhead") is None:
+        sizes = dict.fromkeys(format_size(budget.overhead) for budget in request.planner.budgets)
+        taker = "CUDA" if all(card.is_local_cuda for card in machine.cards) else "the driver"
+        yield f"{listed(sizes, last='or')} a card for {taker}"
+    if _cards_taken_as_empty(machine):
+        yield "empty cards"
+    if unknown := [index for index, card in enumerate(machine.cards) if not card.capability and card.backend == CUDA]:
+        yield f"an RTX 30 (Ampere) for GPU {listed(unknown)}"
+
+
+def _has_default_context(solution: Solution) -> bool:
+    request, context = solution.request, solution.verdict.settings.context
+    return solution.checked and request.asked_context is None and context == request.default_context
+
+
+def _cards_taken_as_empty(machine: Machine) -> list[Card]:
+    described = [card for card in machine.cards if not card.is_reported and (card.server or not machine.live)]
+    return [] if any(card.uuid or card.used_bytes for card in described) else described
 
 
 def warnings(
@@ -113,8 +144,7 @@ def _about_the_cards(request: Request) -> Iterator[str]:
             terms = listed(f"{format_size(max(own[name] for own in margins))} for {name}" for name in margins[0])
             yield f"That includes margins from published logs: up to {terms}. `autosplit verify` corrects them."
     yield from about_unknown_cards(machine)
-    described = [card for card in machine.cards if not card.is_reported and (card.server or not machine.live)]
-    if described and not any(card.uuid or card.used_bytes for card in described):
+    if described := _cards_taken_as_empty(machine):
         whose = "CUDA's" if all(card.backend == CUDA for card in described) else "llama.cpp's"
         order = f" and are listed in {whose} order" if machine.cards_differ else ""
         yield f"The described cards are empty{order}. --reserve leaves room for a desktop."

@@ -7,7 +7,7 @@ from typing import Any
 
 from autosplit.adapters.recipe import Recipe
 from autosplit.api import explain
-from autosplit.api.caveats import assumptions, warnings
+from autosplit.api.caveats import assumptions, assumptions_in_brief, warnings
 from autosplit.api.gpu_plans import gpu_plans
 from autosplit.api.origin import Origin, card_order, known_peers, needs_fix, stage_order
 from autosplit.api.request import Request
@@ -76,6 +76,7 @@ def present(solution: Solution) -> Plan:
         tensor_parallel=settings.tensor_parallel,
         override_tensor=settings.override_tensor or None,
         basis="asked" if any(each.loader.basis == "asked" for each in deployment.with_own_split) else "calculated",
+        _assumed_in_brief=list(assumptions_in_brief(solution)),
         _from_profile=solution.from_profile,
         _origin=Origin(
             request.options,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -122,6 +123,7 @@ class Plan(_Applies):
     override_tensor: str | None = None  # the tensors that do not go with their layer, as llama.cpp's -ot
     basis: str = "calculated"  # or "asked", where the loader's own program gave the figures
     tensor_parallel: bool = False
+    _assumed_in_brief: Sequence[str] = field(default=(), repr=False, compare=False)
 
     @property
     def draft(self) -> DraftPlan | None:

@@ -13,9 +13,10 @@ from autosplit.api.machines import machine_for
 from autosplit.api.result import DoesNotFit
 from autosplit.api.verification import not_attempted, run_verification
 from autosplit.cli import doctor_command, offload_command, profile_commands, reports
-from autosplit.cli.options import Json, Model, OptionalModel, Save, with_options
+from autosplit.cli.notes import Detail, show_notes
+from autosplit.cli.options import Json, Model, OptionalModel, Quiet, Save, Verbose, with_options
 from autosplit.cli.output import note, show, show_json
-from autosplit.cli.plan_command import PRINTABLE, READING, answer, save_if_it_fits, show_notes, show_plan
+from autosplit.cli.plan_command import PRINTABLE, READING, answer, save_if_it_fits, show_plan
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import user_path
 from autosplit.common.progress import progress_bar
@@ -58,10 +59,18 @@ def plan(
     only: Annotated[
         str | None, typer.Option("--print", metavar="WHAT", help=f"Print only {listed(PRINTABLE, last='or')}.")
     ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option(
+            "--for", metavar="HOST", help="Spell it for webui, tabbyapi, llama-server, koboldcpp or llama-cpp-python."
+        ),
+    ] = None,
     as_json: Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find the split. With no --context: the model's own, or else the longest that fits."""
-    show_plan(options, model, save, only, as_json)
+    show_plan(options, model, save, only, host, as_json, Detail.of(quiet=quiet, verbose=verbose))
 
 
 @app.command(context_settings={"allow_extra_args": True})
@@ -84,18 +93,29 @@ def check(
         ),
     ] = None,
     as_json: Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
 ) -> None:
     """Judge a split, and offer the right one. With no --context: the loader's default."""
+    detail = Detail.of(quiet=quiet, verbose=verbose)
     with progress_bar(READING) as options["progress"]:
         # Unquoted, "17 24" reaches us as two words.
         result = autosplit.check(model, gpu_split and " ".join([gpu_split, *invocation.args]), **options)
-    answer(result, as_json, judged=True, saved_map=gpu_split is None)
+    answer(result, as_json, detail, judged=True, saved_map=gpu_split is None)
 
 
 @app.command()
 @with_options(*(name for name in OPTIONS if name not in ("gpus", "platform")))
-def verify(options: Options, model: OptionalModel = None, save: Save = None, as_json: Json = False) -> None:
+def verify(
+    options: Options,
+    model: OptionalModel = None,
+    save: Save = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
     """Load for real, fill the context, and compare with the plan. Later plans use what it measures."""
+    detail = Detail.of(quiet=quiet, verbose=verbose)
     if save is not None:
         from autosplit.profiles import path_for
 
@@ -112,7 +132,7 @@ def verify(options: Options, model: OptionalModel = None, save: Save = None, as_
         show_json(result.to_dict())
     else:
         show((reports.verification_report(result) if result.plan.fits else reports.plan_report(result.plan)) + "\n")
-        show_notes(replace(result.plan, warnings=[*result.warnings, *result.plan.warnings]))
+        show_notes(replace(result.plan, warnings=[*result.warnings, *result.plan.warnings]), detail)
     raise typer.Exit(0 if result.ok else 1)
 
 

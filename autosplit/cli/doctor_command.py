@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from autosplit.api.result import SCHEMA_VERSION
+from autosplit.cli.notes import notes
 from autosplit.cli.options import Json, with_options
 from autosplit.cli.output import note, show, show_json, wrap
-from autosplit.cli.reports import notes, plan_report
+from autosplit.cli.reports import plan_report
 from autosplit.common.errors import AutosplitError
 from autosplit.common.files import unreadable, user_path
 from autosplit.options import Options

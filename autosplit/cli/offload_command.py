@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from autosplit.cli.notes import notes
 from autosplit.cli.options import Json, with_options
 from autosplit.cli.output import continued, show, show_json, wrap
-from autosplit.cli.reports import notes, remedy_lines, table, title
+from autosplit.cli.reports import remedy_lines, table, title
 from autosplit.common.units import GIB, format_size, parse_count
 from autosplit.hardware.host import parse_platform
 from autosplit.options import Options

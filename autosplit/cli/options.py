@@ -20,6 +20,8 @@ OptionalModel = Annotated[
 ]
 Save = Annotated[str | None, Option(metavar="NAME", help="Save the plan as a profile, for --profile.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no assumptions. Warnings are still shown.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show every assumption, and not just a summary.")]
 
 
 def _annotation(row: table.Option) -> Any:

@@ -12,6 +12,7 @@ from autosplit.api.request import read_request
 from autosplit.api.result import DoesNotFit, Plan
 from autosplit.api.solving import check_split_suffices, solve
 from autosplit.cli import reports
+from autosplit.cli.notes import Detail, show_notes
 from autosplit.cli.output import note, note_to_paste, show, show_json
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import progress_bar
@@ -23,8 +24,9 @@ from autosplit.profiler.sources.quants import SeveralQuants
 PRINTABLE = ("split", "flags", "python")
 READING = "Reading headers"
 _VALUES = {flag_of(name): name for name, option in OPTIONS.items() if option.kind.metavar}
-_VALUES |= {"--save": "save", "--print": "only"}
-_SWITCHES = {"--json": ("as_json", True)} | {  # a spelling is --on, or --on/--off
+_VALUES |= {"--save": "save", "--print": "only", "--for": "host"}
+_OWN_SWITCHES = {"--json": "as_json", "--quiet": "quiet", "--verbose": "verbose"}
+_SWITCHES = {flag: (name, True) for flag, name in _OWN_SWITCHES.items()} | {  # a spelling is --on, or --on/--off
     word: (name, position == 0)
     for name, option in OPTIONS.items()
     for spelling in option.spellings
@@ -49,11 +51,20 @@ def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:
             return None
         else:
             found["model"] = word
-    own = {name: found.pop(name, None) for name in ("model", "save", "only")}
-    return own | {"as_json": found.pop("as_json", False), "options": found}
+    own = {name: found.pop(name, None) for name in ("model", "save", "only", "host")}
+    detail = Detail.of(quiet=found.pop("quiet", False), verbose=found.pop("verbose", False))
+    return own | {"as_json": found.pop("as_json", False), "detail": detail, "options": found}
 
 
-def show_plan(options: Options, model: str | None, save: str | None, only: str | None, as_json: bool) -> NoReturn:
+def show_plan(
+    options: Options,
+    model: str | None,
+    save: str | None,
+    only: str | None,
+    host: str | None,
+    as_json: bool,
+    detail: Detail,
+) -> NoReturn:
     only = only if only is None else only.strip().lower()
     if only is not None and (only not in PRINTABLE or as_json):
         raise AutosplitError(f"--print takes {listed(PRINTABLE, last='or')}, and does not go with --json.")
@@ -75,7 +86,7 @@ def show_plan(options: Options, model: str | None, save: str | None, only: str |
     if has_default_context and save is not None and result.fits:
         _say_which_context_was_saved(result)
     if only is None:
-        answer(result, as_json, judged=False)
+        answer(result, as_json, detail, judged=False)
     if only == "flags" and result.split and not result.flags:
         raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
     if only != "python" and (miss := miss_without_map(request, result)):
@@ -94,9 +105,9 @@ def show_plan(options: Options, model: str | None, save: str | None, only: str |
                 note_to_paste("set", variable_lines(name, value, platform))
         if only in ("split", "flags") and result.draft_split:
             note("draft split", result.draft_split)
-        if has_default_context:
+        if has_default_context and detail is not Detail.QUIET:
             note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
-        show_notes(result)
+        show_notes(result, detail)
     else:
         note("error", str(DoesNotFit(result)))
     raise SystemExit(0 if result.fits else 1)
@@ -119,14 +130,10 @@ def save_if_it_fits(name: str | None, result: Plan) -> None:
         note("warning", "Nothing fits, so no profile was saved.")
 
 
-def answer(result: Plan, as_json: bool, *, judged: bool, saved_map: bool = False) -> NoReturn:
+def answer(result: Plan, as_json: bool, detail: Detail, *, judged: bool, saved_map: bool = False) -> NoReturn:
     if as_json:
         show_json(result.to_dict())
     else:
         show(reports.plan_report(result, judged=judged and not (saved_map and result.device_map)) + "\n")
-        show_notes(result)
+        show_notes(result, detail)
     raise SystemExit(0 if result.fits else 1)
-
-
-def show_notes(result: Plan) -> None:
-    reports.notes(result.warnings, result.assumptions)

@@ -9,8 +9,9 @@ from typing import NoReturn
 from autosplit.api.comparing import compare
 from autosplit.api.presenting import present
 from autosplit.api.solving import solve
+from autosplit.cli.notes import notes
 from autosplit.cli.output import show, show_json, wrap
-from autosplit.cli.reports import clip, gib, notes, table, title
+from autosplit.cli.reports import clip, gib, table, title
 from autosplit.options import Options, value_of
 from autosplit.profiler.sources.quants import SeveralQuants
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from autosplit.adapters.recipe import map_lines
 from autosplit.api.result import GpuPlan, Plan
-from autosplit.cli.output import WIDTH, lines_to_paste, note, shell_command_to_paste, variables_to_paste, wrap
+from autosplit.cli.output import WIDTH, lines_to_paste, shell_command_to_paste, variables_to_paste, wrap
 from autosplit.common.text import listed
 from autosplit.common.units import GIB, MIB, format_size
 from autosplit.hardware.machine import CUDA, Machine
@@ -154,12 +154,6 @@ def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:
         yield wrap(remedy.description + ending, f"  {number}. ", "     ")
         if remedy.flags:
             yield from lines_to_paste(remedy.flags, indent=" " * 7)
-
-
-def notes(warnings: Sequence[str], assumptions: Sequence[str]) -> None:
-    for kind, texts in (("warning", warnings), ("assumed", assumptions)):
-        for text in texts:
-            note(kind, text)
 
 
 def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
