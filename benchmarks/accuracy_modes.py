@@ -157,11 +157,11 @@ def in_vllm(seed, folder, **drawing):
 
 
 def rivals_in_vllm(seed, folder):
-    """With its cards in the same order as ours. The cache that it finds is set beside the one that we promise."""
+    """The caches that vLLM finds with its own partition and with ours, on cards in the same order."""
     case, model, plan = vllm_cases.draw_case(seed, folder)
-    order, _ = vllm_cases.stages_of(plan)
-    report = case.run(model, plan, order, None, prompt=False, max_model_len=PAGE_TOKENS * 4)
-    return {"vLLM's even split": report.get("cache_tokens", 0) / plan.cache_tokens}
+    order, ours = vllm_cases.stages_of(plan)
+    reports = [case.run(model, plan, order, each, prompt=False, max_model_len=2048) for each in (None, ours)]
+    return {"vLLM's even split": reports[0].get("cache_tokens", 0) / reports[1]["cache_tokens"]}
 
 
 def _pytorch_mode(title, loader):

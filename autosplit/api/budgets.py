@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import groupby
 
+from autosplit.common.errors import AutosplitError
 from autosplit.hardware.machine import Machine
 from autosplit.hardware.measurements import Measurements
 from autosplit.loaders.contract.loader import AnyLoader
@@ -34,7 +35,16 @@ def budgets_from(options: Options, machine: Machine, usual_overheads: Sequence[i
     cards = len(machine.cards)
     overheads = sizes_of(options, "overhead", cards) or usual_overheads
     budgets = map(CardBudget, machine.cards, overheads, sizes_of(options, "reserve", cards) or [0] * cards)
-    return [_never_short(budget) if budget.card.server else budget for budget in budgets]
+    usable = [_never_short(budget) if budget.card.server else budget for budget in budgets]
+    if (only := value_of(options, "only_gpu")) is None:
+        return usable
+    if only >= cards:
+        raise AutosplitError(f"--only-gpu: there is no GPU {only}. `autosplit gpus` lists them, from 0 to {cards - 1}.")
+    return with_only_card(usable, only)
+
+
+def with_only_card(budgets: Sequence[CardBudget], card: int) -> list[CardBudget]:
+    return [budget._replace(is_left_out=index != card) for index, budget in enumerate(budgets)]
 
 
 def _never_short(budget: CardBudget) -> CardBudget:
@@ -59,4 +69,5 @@ def policy_from(options: Options, *, cards_differ: bool) -> Policy:
         value_of(options, "strategy") or usual,
         value_of(options, "reserve_last") or 0,
         free_offloads=free_offloads(options),
+        ram_bandwidth=value_of(options, "ram_bandwidth"),
     )

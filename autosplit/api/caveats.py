@@ -19,12 +19,13 @@ from autosplit.loaders.contract.loader import Launch, Notes
 from autosplit.loaders.software import ALLOCATOR_VARIABLES
 from autosplit.options import value_of
 from autosplit.profiler.model.spec import ModelSpec
+from autosplit.solver.speed import USUAL_RAM_BANDWIDTH, Speed
 
 _PEER_FAULTS = ("corrupt", "hung")
 _PLATFORMS = {"linux": "Linux", "windows": "Windows", "wsl2": "WSL2"}
 
 
-def assumptions(solution: Solution, notes: Notes) -> Iterator[str]:
+def assumptions(solution: Solution, notes: Notes, speed: Speed) -> Iterator[str]:
     request, settings = solution.request, solution.verdict.settings
     info = request.loader.info
     yield from _about_the_loader(request)
@@ -36,9 +37,11 @@ def assumptions(solution: Solution, notes: Notes) -> Iterator[str]:
         yield from each.assumptions
     if settings.batch > 1 and info.split.kind is SplitKind.SIZES:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
+    if _guesses_ram_bandwidth(request, speed):
+        yield f"The estimate of the speed is for system RAM of {USUAL_RAM_BANDWIDTH} GB/s. --ram-bandwidth sets it."
 
 
-def assumptions_in_brief(solution: Solution) -> Iterator[str]:
+def assumptions_in_brief(solution: Solution, speed: Speed) -> Iterator[str]:
     """A few words for each of those that a user is likeliest to have to correct."""
     request = solution.request
     info, machine = request.loader.info, request.machine
@@ -57,6 +60,12 @@ def assumptions_in_brief(solution: Solution) -> Iterator[str]:
         yield "empty cards"
     if unknown := [index for index, card in enumerate(machine.cards) if not card.capability and card.backend == CUDA]:
         yield f"an RTX 30 (Ampere) for GPU {listed(unknown)}"
+    if _guesses_ram_bandwidth(request, speed):
+        yield f"RAM of {USUAL_RAM_BANDWIDTH} GB/s"
+
+
+def _guesses_ram_bandwidth(request: Request, speed: Speed) -> bool:
+    return speed.uses_ram and request.planner.policy.ram_bandwidth is None and not request.hosted
 
 
 def _has_default_context(solution: Solution) -> bool:
@@ -95,7 +104,7 @@ def warnings(
         )
     if in_ram := loader.in_ram(solution.verdict.settings):
         need, ram = request.planner.costs(solution.verdict.settings)[0].ram.total, loader.target.available_ram()
-        warning = f"The host keeps {in_ram}, which is much slower and takes {format_size(need)} of RAM."
+        warning = f"System RAM keeps {in_ram}, which is slower and takes {format_size(need)} there."
         if ram is not None and ram < need:
             warning += f" Only {format_size(ram)} is available, so it will read from disk for every token."
         yield warning

@@ -22,11 +22,13 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
         own = [f"{share:.0%} of each"] if share else _name_blocks(blocks)
         contents = [*own, *_companions_on(index, positions, planner, verdict)]
         if cost.total and not contents:  # it runs prompts through the weights in system RAM
-            contents = ["host's work"]
+            contents = ["work for RAM"]
         if own_cost is not None:
             overhead, beside, reserve = budget.overhead, budget.beside_models, budget.reserve
             if len(all_blocks) - 1 in positions:
                 reserve += planner.policy.reserve_last
+            if budget.is_left_out and cost.total:  # none of it is the model's to use
+                reserve = max(0, free - overhead - beside)
         elif budget.shortfall_when_empty:
             overhead, beside, reserve = budget.overhead, budget.beside_models, 0
         else:

@@ -43,6 +43,8 @@ def check(
     """Judge a split, or a profile's. A miss is an answer, not an error: see `fits`, `problem` and `remedies`."""
     if gpu_split is None and options.get("profile") is None:
         raise AutosplitError("Give the split to judge, as in --gpu-split 17.2,24, or a --profile.")
+    if options.get("only_gpu") is not None:
+        raise AutosplitError("The split that is judged says which cards are used. Leave --only-gpu out.")
     request = read_request(model, options)
     cards, syntax, saved = len(request.machine.cards), request.loader.info.split, request.profile
     warnings, device_map, companion_splits = [], None, {}

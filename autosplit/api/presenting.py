@@ -8,17 +8,19 @@ from typing import Any
 from autosplit.adapters.recipe import Recipe
 from autosplit.api import explain
 from autosplit.api.caveats import assumptions, assumptions_in_brief, warnings
+from autosplit.api.faster import faster_plan
 from autosplit.api.gpu_plans import gpu_plans
 from autosplit.api.origin import Origin, card_order, known_peers, needs_fix, stage_order
 from autosplit.api.request import Request
 from autosplit.api.result import Plan
-from autosplit.api.solving import Solution
+from autosplit.api.solving import Solution, at_longest_context
 from autosplit.common.shell import command_line
 from autosplit.loaders.contract.info import PeerFix, SplitKind
 from autosplit.loaders.contract.layout import CPU, Device
 from autosplit.loaders.contract.loader import Launch
 from autosplit.options import value_of
 from autosplit.solver.remedies import Remedy
+from autosplit.solver.speed import speed_of
 from autosplit.solver.verdict import Outcome, Verdict
 
 
@@ -35,6 +37,7 @@ def present(solution: Solution) -> Plan:
     max_memory = dict(enumerate(f"{number}GiB" for number in verdict.split.split(",")))
     costs = request.planner.costs(verdict.settings)
     draft_model = draft.member.loader.model if draft else None
+    speed, longest = speed_of(request.planner, verdict), at_longest_context(solution)
     return Plan(
         fits=verdict.fits,
         problem=None if verdict.fits else explain.problem(request, verdict, gpus),
@@ -65,7 +68,7 @@ def present(solution: Solution) -> Plan:
         host_bytes=request.planner.ram_bytes(verdict.settings),
         gpus=gpus,
         remedies=[_for_a_new_plan(each) for each in solution.remedies] if solution.of_saved_map else solution.remedies,
-        assumptions=list(assumptions(solution, notes)),
+        assumptions=list(assumptions(solution, notes, speed)),
         warnings=[
             *solution.warnings,
             *explain.other_readings(solution),
@@ -76,7 +79,12 @@ def present(solution: Solution) -> Plan:
         tensor_parallel=settings.tensor_parallel,
         override_tensor=settings.override_tensor or None,
         basis="asked" if any(each.loader.basis == "asked" for each in deployment.with_own_split) else "calculated",
-        _assumed_in_brief=list(assumptions_in_brief(solution)),
+        tokens_per_second=speed.empty,
+        tokens_per_second_full=speed.full,
+        max_context_split=longest.split if longest else None,
+        faster=None if solution.checked or request.hosted else faster_plan(request, verdict),
+        _uses_ram=bool(loader.in_ram(verdict.settings)),
+        _assumed_in_brief=list(assumptions_in_brief(solution, speed)),
         _from_profile=solution.from_profile,
         _origin=Origin(
             request.options,

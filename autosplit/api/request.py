@@ -149,7 +149,7 @@ def read_request(
     except AutosplitError as error:
         hint = f"The profile in use is {profile.path}. A model or an option given beside it overrides it."
         if isinstance(error, OptionError):
-            raise OptionError(error.cause, f"{error.advice}\n{hint}") from None
+            raise type(error)(error.cause, f"{error.advice}\n{hint}") from None
         raise _same_kind(error)(f"{error}\n{hint}") from None
 
 

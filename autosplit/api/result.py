@@ -123,6 +123,11 @@ class Plan(_Applies):
     override_tensor: str | None = None  # the tensors that do not go with their layer, as llama.cpp's -ot
     basis: str = "calculated"  # or "asked", where the loader's own program gave the figures
     tensor_parallel: bool = False
+    tokens_per_second: float | None = None  # an estimate with an empty context, or None where it is unknown
+    tokens_per_second_full: float | None = None  # likewise with a full one
+    max_context_split: str | None = None
+    faster: Remedy | None = None  # a clearly faster plan for the same context
+    _uses_ram: bool = field(default=False, repr=False)  # for weights that every token reads
     _assumed_in_brief: Sequence[str] = field(default=(), repr=False, compare=False)
 
     @property
@@ -157,7 +162,8 @@ class Plan(_Applies):
             **values,
             "max_memory": self.max_memory and {str(card): size for card, size in self.max_memory.items()},
             "gpus": [asdict(gpu) for gpu in self.gpus],
-            "remedies": [{"description": each.description, "flags": list(each.flags)} for each in self.remedies],
+            "remedies": [each.to_dict() for each in self.remedies],
+            "faster": self.faster and self.faster.to_dict(),
         }
 
 

@@ -17,7 +17,7 @@ from autosplit.loaders import choose_loader
 from autosplit.loaders.contract.info import SplitKind
 from autosplit.loaders.contract.settings import Settings
 from autosplit.loaders.split_text import parse_split
-from autosplit.options import with_flags
+from autosplit.options import with_keywords
 from autosplit.solver.largest_cache import best_plan, with_full_cache
 from autosplit.solver.longest import longest_context, plan_or_enlarge_cache
 from autosplit.solver.offload import most_offload_within_ram, plan_with_least_offload
@@ -67,13 +67,22 @@ def _promised(solution: Solution) -> Iterator[Verdict]:
     """The plan itself, and those behind its longest context and its remedies."""
     request, verdict = solution.request, solution.verdict
     yield verdict
-    at_longest = _with_offload_of(request, verdict)
-    is_longest = verdict.fits and solution.max_context == verdict.settings.context
-    if solution.max_context and not is_longest:
-        yield request.planner.plan(request.loader.leanest(replace(at_longest, context=solution.max_context)))
+    if (longest := at_longest_context(solution)) and longest is not verdict:
+        yield longest
     for remedy in solution.remedies:
         if remedy.flags:
-            yield request.planner.plan(with_flags(verdict.settings, remedy.flags))
+            yield request.planner.plan(with_keywords(verdict.settings, remedy.options))
+
+
+def at_longest_context(solution: Solution) -> Verdict | None:
+    """The plan behind `max_context`, or None if no context fits."""
+    request, verdict, context = solution.request, solution.verdict, solution.max_context
+    if not context:
+        return None
+    if verdict.fits and context == verdict.settings.context:
+        return verdict
+    settings = replace(_with_offload_of(request, verdict), context=context)
+    return best_plan(request.planner, settings)
 
 
 def _solve(request: Request, whole_plan: bool) -> Solution:
@@ -162,7 +171,7 @@ def solution_of(request: Request, verdict: Verdict, *, checked: bool = False, of
 def _with_the_same_loader(request: Request, remedy: Remedy) -> Remedy:
     """Without tensor parallelism the default loader may be another one, for which the remedy does not hold."""
     loader = request.loader
-    if "--no-tensor-parallel" not in remedy.flags or request.options.get("loader"):
+    if remedy.options.get("tensor_parallel") is not False or request.options.get("loader"):
         return remedy
     usual = choose_loader(loader.model, None, loader.target._replace(tensor_parallel=False))
     return remedy if usual.info is loader.info else replace(remedy, flags=(*remedy.flags, "--loader", loader.info.name))

@@ -15,6 +15,7 @@ from autosplit.common.text import printable
 WIDTH = 80
 # What stays on one line: all up to a space that is outside quotes, and before a flag or after a comma.
 _PIECE = re.compile(r"""(?:'[^']*'|"[^"]*"|[^ ]|(?<!,) (?!-))+""")
+_SEPARATOR = re.compile(r"(?<! ) · ")  # in a title. In the bars' legend the dot has two spaces before it
 _PLAIN = str.maketrans("·█▓▒░", ".#=+-")
 
 
@@ -72,7 +73,7 @@ def show(text: str, stream: TextIO | None = None) -> None:
     encoding = stream.encoding or "ascii"
     text = printable(text)
     if not encoding.lower().startswith("utf"):
-        text = text.replace(" · ", " | ").translate(_PLAIN)
+        text = _SEPARATOR.sub(" | ", text).translate(_PLAIN)
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 

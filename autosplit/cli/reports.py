@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from autosplit.adapters.recipe import map_lines
 from autosplit.api.result import GpuPlan, Plan
 from autosplit.cli.output import WIDTH, lines_to_paste, shell_command_to_paste, variables_to_paste, wrap
+from autosplit.cli.speed_words import speed_range
 from autosplit.common.text import listed
 from autosplit.common.units import GIB, MIB, format_size
 from autosplit.hardware.machine import CUDA, Machine
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _KERNEL_SWITCHES = ("--no_flash_attn", "--no_xformers", "--no_sdpa")
 _BAR = 48  # the width of a card's memory bar
+_LEGEND = "█ weights  ▓ cache  ▒ working  ░ CUDA  · free"
 # Column widths in the table of cards. A card's name is clipped to make room for the list of its layers.
 _SHORTEST_NAME, _NAME, _NAME_AND_LAYERS = 9, 18, 31
 
@@ -113,6 +115,7 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
             yield wrap(f"On {server}: GPU {listed(indices)}.", "  ", "  ")
     yield ""
     yield wrap(_context_line(plan), "  ", "  ")
+    yield from _speed_lines(plan)
     if plan.env and plan.fits and not loader_named(plan.loader).command:
         yield ""
         if plan._origin.machine.leaves_cards_out:
@@ -151,9 +154,26 @@ def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:
         yield "  What would fit:"
     for number, remedy in enumerate(remedies, 1):
         ending = ":" if remedy.flags else "."
-        yield wrap(remedy.description + ending, f"  {number}. ", "     ")
+        yield wrap(_with_speed(remedy) + ending, f"  {number}. ", "     ")
         if remedy.flags:
             yield from lines_to_paste(remedy.flags, indent=" " * 7)
+
+
+def _with_speed(remedy: Remedy) -> str:
+    if remedy.tokens_per_second is None:
+        return remedy.description
+    return f"{remedy.description} ({speed_range(remedy.tokens_per_second, uses_ram=remedy._uses_ram)} tokens/s)"
+
+
+def _speed_lines(plan: Plan) -> Iterator[str]:
+    if plan.tokens_per_second is not None:
+        at_first = speed_range(plan.tokens_per_second, uses_ram=plan._uses_ram)
+        when_full = plan.tokens_per_second_full and speed_range(plan.tokens_per_second_full, uses_ram=plan._uses_ram)
+        later = f", and {when_full} with a full context" if when_full and when_full != at_first else ""
+        yield f"  Estimated speed: {at_first} tokens/s{'' if when_full else ' at first'}{later}."
+    if plan.faster:
+        yield wrap(f"{_with_speed(plan.faster)}:", "  ", "  ")
+        yield from lines_to_paste(plan.faster.flags, indent="    ")
 
 
 def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
@@ -171,6 +191,7 @@ def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
         yield from (" " * heading.index("Layers") + words for words in more)
         if gpu.contents:
             yield f"    {_bar(gpu)}{_bar_caption(gpu)}"
+    yield f"    {_LEGEND}"
 
 
 def _bar_caption(gpu: GpuPlan) -> str:
@@ -202,8 +223,16 @@ def _context_line(plan: Plan) -> str:
         return line + "No context fits."
     line += f"Longest context: {plan.max_context:,} tokens"
     if plan.max_context == plan.model_max_context:
-        return f"{line}, the model's limit."
-    return f"{line} of the model's {plan.model_max_context:,}." if plan.model_max_context else f"{line}."
+        line += ", the model's limit"
+    elif plan.model_max_context:
+        line += f" of the model's {plan.model_max_context:,}"
+    if plan.fits and plan.max_context == plan.context:
+        return f"{line}."
+    if loader_named(plan.loader).split.kind is SplitKind.DEVICE_MAP:
+        return f"{line}. That takes its own device map."
+    if plan.max_context_split == plan.split:
+        return f"{line}, with the same split."
+    return f"{line}. That takes the split {plan.max_context_split}."
 
 
 def verification_report(result: Verification) -> str:
@@ -222,7 +251,7 @@ def verification_report(result: Verification) -> str:
     if result.peer_copies:
         copies = ", ".join(f"{copy.source} to {copy.target} {copy.result}" for copy in result.peer_copies)
         all_ok = all(copy.result == "ok" for copy in result.peer_copies)
-        fixed = "" if all_ok else " They went through the host instead."
+        fixed = "" if all_ok else " They went through system RAM instead."
         lines += ["", wrap(f"Direct copies: {copies}.{fixed}", "  ", "  ")]
     if result.error:
         lines += ["", wrap(f"The loader said: {clip(result.error, 4 * WIDTH)}", "  ", "  ")]

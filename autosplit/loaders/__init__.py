@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from autosplit.common.errors import AutosplitError, OptionError, Unsupported
+from autosplit.common.errors import AutosplitError, Unsupported, UnsupportedOption
 from autosplit.common.text import close_match, listed
 from autosplit.hardware.machine import CUDA, Card
 from autosplit.loaders.contract.info import LoaderInfo
@@ -102,7 +102,7 @@ def choose_loader(model: ModelSpec, name: str | None, target: Target, roles: Seq
         advice = ", or ".join(fixes) or "use a GGUF file of the model, with llama.cpp"
         raise Unsupported(f"{old_card} {advice[0].upper()}{advice[1:]}.")
     if able:
-        raise OptionError(refusals[0], f"Use --loader {listed(able, last='or')}.")
+        raise UnsupportedOption(refusals[0], f"Use --loader {listed(able, last='or')}.")
     fix = "Try another quant" if model.format == "gguf" else "Plan a GGUF file of the model, or split this one by hand"
     raise Unsupported(
         f"{refusals[0]} autosplit plans it for no other loader. {fix}: `autosplit inspect` shows its sizes."

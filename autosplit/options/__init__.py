@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from itertools import pairwise
 from typing import Any
 
 from autosplit.common.errors import AutosplitError, UnsupportedOption
@@ -20,6 +19,7 @@ __all__ = [
     "LAYER_SPLIT_INSTEAD",
     "OPTIONS",
     "SETTINGS",
+    "SWITCHES",
     "Options",
     "PathLike",
     "changed_flags",
@@ -27,17 +27,24 @@ __all__ = [
     "companions_in",
     "flag_of",
     "free_offloads",
+    "keywords_of",
     "programs_in",
     "settings_from",
     "sizes_of",
     "value_of",
-    "with_flags",
+    "with_keywords",
 ]
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
 LAYER_SPLIT_INSTEAD = "Leave --tensor-parallel out, for a split by layers."
 _OFFLOADS = ("cpu_moe", "gpu_layers")
 SETTINGS = [field.name for field in fields(Settings) if field.name in OPTIONS]  # the options that are settings
+SWITCHES = {  # each flag's option, and the value that it gives. A spelling is --on, or --on/--off
+    flag: (name, position == 0)
+    for name, option in OPTIONS.items()
+    for spelling in option.spellings
+    for position, flag in enumerate(spelling.split("/"))
+}
 
 
 def check_keywords(options: Mapping[str, object]) -> None:
@@ -97,6 +104,8 @@ def _check_tensor_parallelism(options: Options, loader: LoaderInfo) -> None:
         raise UnsupportedOption(f"autosplit does not plan tensor parallelism for {loader.title}.", LAYER_SPLIT_INSTEAD)
     if free_offloads(options):
         raise UnsupportedOption("autosplit chooses no offload under tensor parallelism.", LAYER_SPLIT_INSTEAD)
+    if options.get("only_gpu") is not None:
+        raise AutosplitError("Tensor parallelism needs two or more cards. Leave --only-gpu or --tensor-parallel out.")
     if value_of(options, "reserve_last"):
         raise AutosplitError("Under tensor parallelism no card is the last. Give --reserve instead of --reserve-last.")
 
@@ -132,8 +141,20 @@ def changed_flags(before: Settings, after: Settings) -> list[str]:
     return words
 
 
-def with_flags(settings: Settings, flags: Sequence[str]) -> Settings:
-    """The reverse of `changed_flags`, for the settings that take a value."""
-    values = dict(pairwise(flags))
-    given = {name: values[flag_of(name)] for name in SETTINGS if OPTIONS[name].kind.metavar and flag_of(name) in values}
-    return replace(settings, **{name: value_of(given, name) for name in given})
+def keywords_of(flags: Sequence[str]) -> dict[str, Any]:
+    """The same as keyword arguments. A flag that is no option's is the one for the split of `check`."""
+    keywords: dict[str, Any] = {}
+    words = iter(flags)
+    for flag in words:
+        name = flag.removeprefix("--").replace("-", "_")
+        if flag in SWITCHES:
+            keywords.update([SWITCHES[flag]])
+        elif name in SETTINGS:
+            keywords[name] = value_of({name: next(words)}, name)
+        else:
+            keywords[name if name in OPTIONS else "gpu_split"] = next(words)
+    return keywords
+
+
+def with_keywords(settings: Settings, keywords: Mapping[str, Any]) -> Settings:
+    return replace(settings, **{name: value for name, value in keywords.items() if name in SETTINGS})

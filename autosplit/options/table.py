@@ -93,7 +93,7 @@ class Options(TypedDict, total=False):
         bool | Literal["auto"] | None,
         Option(
             ValueKind(None, _NUMBERS, values.peer_fix, bool | Literal["auto"]),
-            "Copy between cards through the host. By default, unless a test found direct copies good.",
+            "Copy between cards through system RAM. By default, unless a test found direct copies good.",
             ("--peer-fix/--no-peer-fix",),
             saved=True,
             about_cards=True,
@@ -104,6 +104,9 @@ class Options(TypedDict, total=False):
         Option(ValueKind("NAME"), "Start from a saved profile, by name or path. Other options override it."),
     ]
     revision: Annotated[str | None, Option(ValueKind("BRANCH"), "The branch, tag or commit of a hub id.")]
+    quant: Annotated[
+        str | None, Option(ValueKind("NAME", (str,)), "One of the quants in a folder or a repository, such as Q4_K_M.")
+    ]
     context: Annotated[int | str | None, Option(_TOKENS, "8192 or 32k. Never lowered.", saved=True)]
     cache: Annotated[
         str | None,
@@ -147,6 +150,13 @@ class Options(TypedDict, total=False):
     ram: Annotated[
         Size | None, Option(SIZE, "System RAM that is available. Detected on this machine.", about_cards=True)
     ]
+    ram_bandwidth: Annotated[
+        float | str | None,
+        Option(
+            ValueKind("GB/S", _NUMBERS, values.bandwidth),
+            "Of system RAM, for the speed. 70 by default.",
+        ),
+    ]
     draft: Annotated[
         PathLike | None,
         Option(ValueKind("MODEL"), "A draft model, to plan together with the main one.", role="draft"),
@@ -185,7 +195,7 @@ class Options(TypedDict, total=False):
         Option(SIZES, "What CUDA takes per card outside PyTorch's allocator.", saved=True, about_cards=True),
     ]
     pinned_limit: Annotated[
-        Size | None, Option(SIZE, "The most host memory that can be pinned. WSL2 limits it.", saved=True)
+        Size | None, Option(SIZE, "The most system RAM that can be pinned. WSL2 limits it.", saved=True)
     ]
     strategy: Annotated[
         str | None,
@@ -195,6 +205,10 @@ class Options(TypedDict, total=False):
             saved=True,
             about_cards=True,
         ),
+    ]
+    only_gpu: Annotated[
+        int | str | None,
+        Option(ValueKind("N", _NUMBERS, values.card_number), "Put the model on this card alone, and leave the others."),
     ]
     progress: Progress | None  # only the library has this
 

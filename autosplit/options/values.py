@@ -13,11 +13,28 @@ from autosplit.common.units import MIB, THOUSANDS, parse_count, parse_size
 Size = str | int | float
 
 ALL_LAYERS = 9999
+_FASTEST_RAM = 1500  # GB/s. A larger number is the speed of a module, such as 3200
 STRATEGIES = ("balanced", "speed", "spread")
 
 
 def count(value: object, flag: str) -> int:
     return parse_count(str(value), flag)
+
+
+def card_number(value: object, flag: str) -> int:
+    if not (match := re.fullmatch(r"(?:gpu|cuda)?[ :]?(\d{1,3})", str(value).strip().lower(), re.ASCII)):
+        raise AutosplitError(f"{flag} takes one card's number, such as 0, not {value!r}. `autosplit gpus` lists them.")
+    return int(match[1])
+
+
+def bandwidth(value: object, flag: str) -> int:
+    """In GB/s."""
+    match = re.fullmatch(r"(\d{1,4}(?:\.\d+)?) ?(?:gb(?:/s|ps)?)?", str(value).strip().lower(), re.ASCII)
+    if not match or not 1 <= float(match[1]) <= _FASTEST_RAM:
+        raise AutosplitError(
+            f"{flag} takes GB/s, not {value!r}. That is MT/s x channels x 0.008: 96 for two channels of DDR5-6000."
+        )
+    return round(float(match[1]))
 
 
 def layers_or_auto(value: object, flag: str) -> int | str:

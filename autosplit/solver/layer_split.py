@@ -28,6 +28,7 @@ class Policy(NamedTuple):
     free_offloads: frozenset[str] = frozenset()  # the options for offloading whose values are ours to choose
     order: CardOrder | None = None  # of the cards. None leaves it to the search, among those that the loader allows
     last_resorts: tuple[tuple[int, ...], ...] = ()  # groups of cards. Each stays empty if those before it suffice
+    ram_bandwidth: int | None = None  # GB/s, if the user has said
 
 
 class LayerSplit:
@@ -184,7 +185,11 @@ class LayerSplit:
         return self._available[card] - (landing.ceilings[card] if landing.ceilings else UNLIMITED)
 
     def _closest_miss(self) -> Verdict:
-        closest = self._from_packer(self._packer.closest(self._available))
+        if any(budget.is_left_out for budget in self._budgets):
+            only = next(card for card, budget in enumerate(self._budgets) if not budget.is_left_out)
+            closest = (self._blocks.start,) * only + (self._blocks.stop,) * (len(self._budgets) - only)
+        else:
+            closest = self._from_packer(self._packer.closest(self._available))
         verdict = self.ask_for(closest)
         if verdict.outcomes[0].placement == closest:
             return verdict

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from autosplit.loaders.contract.settings import Settings
 from autosplit.solver.planner import Planner
 from autosplit.solver.search import last_true
+from autosplit.solver.speed import fastest_first, tokens_per_second
 from autosplit.solver.verdict import Verdict
 
 
@@ -16,13 +17,18 @@ def first_that_fits(steps: Sequence[Settings], fits: Callable[[Settings], bool])
 
 
 def plan_with_least_offload(planner: Planner, settings: Settings) -> Verdict:
-    """`Planner.plan`, where the policy leaves the offload to us. A miss is the one with the most offload."""
+    """`Planner.plan`, where the policy leaves the offload to us. A miss is the one with the most offload.
+
+    Of the loader's ways to offload, we take the one that leaves the least in system RAM, or a clearly faster one.
+    """
     if planner.fits(settings):
         return planner.plan(settings)
     starts = settings, *planner.loader.offload_starts(settings, planner.policy.free_offloads)
     verdicts = [_least_offload_from(planner, start) for start in starts]
-    fitting = [verdict for verdict in verdicts if verdict.fits]
-    return min(fitting, key=lambda verdict: planner.ram_bytes(verdict.settings), default=verdicts[0])
+    fitting = sorted((each for each in verdicts if each.fits), key=lambda each: planner.ram_bytes(each.settings))
+    if not fitting:
+        return verdicts[0]
+    return fitting[fastest_first([tokens_per_second(planner, each) for each in fitting])[0]]
 
 
 def _least_offload_from(planner: Planner, settings: Settings) -> Verdict:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from autosplit.common.shell import command_line
 from autosplit.common.text import listed
@@ -13,12 +13,13 @@ from autosplit.common.units import format_size
 from autosplit.loaders.contract.encoding import numbers_in
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.contract.settings import Settings
-from autosplit.options import changed_flags
+from autosplit.options import changed_flags, keywords_of
 from autosplit.solver.largest_cache import best_plan
 from autosplit.solver.longest import longest
 from autosplit.solver.offload import first_that_fits
 from autosplit.solver.planner import Planner
 from autosplit.solver.search import last_true
+from autosplit.solver.speed import fastest_first, tokens_per_second
 from autosplit.solver.verdict import Verdict
 
 _SHORTEST_USEFUL_CONTEXT = 256
@@ -33,6 +34,17 @@ class Remedy:
 
     description: str
     flags: tuple[str, ...] = ()
+    tokens_per_second: float | None = None  # the estimate for the plan that they give, where there is one
+    _uses_ram: bool = field(default=False, repr=False)  # for weights, which makes that estimate less sure
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The flags as keyword arguments."""
+        return keywords_of(self.flags)
+
+    def to_dict(self) -> dict[str, Any]:
+        about = {"description": self.description, "flags": list(self.flags), "options": self.options}
+        return about | {"tokens_per_second": self.tokens_per_second}
 
 
 class CheckedSplit(NamedTuple):
@@ -44,7 +56,10 @@ class CheckedSplit(NamedTuple):
 
 
 def find_remedies(planner: Planner, settings: Settings, checked: CheckedSplit | None = None) -> list[Remedy]:
-    """Remedies in order of what they cost the user: speed, other programs, precision, context, another download."""
+    """Remedies in order of what they cost the user: speed, other programs, precision, context, another download.
+
+    One that generates clearly faster moves ahead of those with an estimate.
+    """
     search = _RemedySearch(planner, settings, checked)
     remedies = list(search.in_another_environment())
     if planner.fits(settings):
@@ -57,6 +72,7 @@ def find_remedies(planner: Planner, settings: Settings, checked: CheckedSplit | 
             *search.with_the_same_split(),
         ]
     remedies += search.without_full_cards()
+    remedies += search.with_all_cards()
     remedies += search.with_a_known_kernel()
     remedies += search.with_smaller_chunks()
     remedies += search.with_a_layer_split()
@@ -71,7 +87,7 @@ def find_remedies(planner: Planner, settings: Settings, checked: CheckedSplit | 
     remedies += search.with_a_smaller_quantization()
     if remedies == without_drafting:  # nothing so far keeps what the user asked for
         remedies.append(Remedy("Add a card, or use a smaller model or quantization"))
-    return remedies
+    return [remedies[position] for position in fastest_first([each.tokens_per_second for each in remedies])]
 
 
 def remedies_for_ram(
@@ -109,15 +125,17 @@ class _RemedySearch:
 
     def offer(self, description: str, settings: Settings, planner: Planner | None = None, *more_flags: str) -> Remedy:
         planner, flags = planner or self._planner, [*changed_flags(self._settings, settings), *more_flags]
+        speed = tokens_per_second(planner, planner.plan(settings)) if planner.loader.info.speed else None
+        offered = Remedy(description, tuple(flags), speed, bool(planner.loader.in_ram(settings)))
         if self._checked is None:
-            return Remedy(description, tuple(flags))
+            return offered
         verdict, command = best_plan(planner, settings), command_line(["autosplit", "plan", *flags])
         if verdict.order != planner.orders(settings)[0]:
             if not planner.in_order(planner.orders(settings)[0]).fits(settings):
                 return Remedy(f"{description}, with the cards in another order: see `{command}`")
             verdict = best_plan(planner.in_order(planner.orders(settings)[0]), settings)
         if planner.judge(settings, verdict.split).fits:
-            return Remedy(description, (*flags, self._checked.flag, verdict.split))
+            return replace(offered, flags=(*flags, self._checked.flag, verdict.split))
         # The plan is a device map, and no max_memory gives its placement.
         return Remedy(f"{description.replace('a split', 'a placement')}: the device map from `{command}`")
 
@@ -153,6 +171,13 @@ class _RemedySearch:
             )
         elif full:
             yield Remedy(f"Leave GPU {listed(full)} out, and plan again: the loader opens every card")
+
+    def with_all_cards(self) -> Iterator[Remedy]:
+        budgets = self._planner.budgets
+        if any(budget.is_left_out for budget in budgets):
+            planner = self._planner.changed([budget._replace(is_left_out=False) for budget in budgets])
+            if planner.fits(self._settings):
+                yield Remedy("Leave --only-gpu out, to use the other cards too")
 
     def with_a_known_kernel(self) -> Iterator[Remedy]:
         for settings, description in self._variants.kernels:
@@ -272,13 +297,11 @@ class _RemedySearch:
                 continue
             settings = way[first_that_fits(way, self._planner.fits)]
             need, ram = self._planner.ram_bytes(settings), self._planner.loader.target.available_ram()
-            what = f"Keep {self._planner.loader.in_ram(settings)} on the host"
+            what = f"Keep {self._planner.loader.in_ram(settings)} in system RAM"
             if ram is None or need <= ram:
-                yield self.offer(f"{what}, which is much slower and takes {format_size(need)} of RAM", settings)
+                yield self.offer(f"{what}, which is slower and takes {format_size(need)} there", settings)
             else:
-                beyond_ram.append(
-                    Remedy(f"{what}, once {format_size(need)} of RAM is available; {format_size(ram)} is")
-                )
+                beyond_ram.append(Remedy(f"{what}, once {format_size(need)} is available; {format_size(ram)} is"))
         yield from beyond_ram[:1]
 
     def with_the_same_split(self) -> Iterator[Remedy]:

@@ -13,6 +13,7 @@ from autosplit.common.errors import OptionError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.cards import OldestCard
 from autosplit.loaders.contract.contexts import RoundContexts
+from autosplit.loaders.contract.speed import SpeedModel
 from autosplit.loaders.split_text import Given, Split, parse_split
 from autosplit.profiler.model.layers import MixerKind
 
@@ -67,6 +68,7 @@ class LoaderInfo(NamedTuple):
     oldest_card: OldestCard | None = None  # where that depends on the release, see `Loader.oldest_card`
     command: tuple[str, ...] = ()  # what goes before the model, for a loader whose split is in its environment
     peer_fix: PeerFix = PeerFix()
+    speed: SpeedModel | None = None  # None for a loader with too few published runs
     smaller_format: str = ""  # a format that comes at any bitrate, in the words of a remedy
     # text-generation-webui's flags for the context and the cache type. None shows the loader's own flags instead.
     webui_flags: tuple[str, str] | None = ("--max_seq_len", "--cache_type")

@@ -13,9 +13,10 @@ from autosplit.loaders.contract.cards import OldestCard
 from autosplit.loaders.contract.cost import Component, CostModel
 from autosplit.loaders.contract.encoding import Encoding, Room
 from autosplit.loaders.contract.info import LoaderInfo
-from autosplit.loaders.contract.layout import Block, CardOrder, Placement
+from autosplit.loaders.contract.layout import Block, CardOrder, Device, Layout, Placement
 from autosplit.loaders.contract.settings import Settings, Target
 from autosplit.loaders.contract.sharing import Sharing
+from autosplit.loaders.contract.speed import Reads
 from autosplit.loaders.contract.versions import Version
 from autosplit.loaders.software import version_of
 from autosplit.profiler.model.spec import ModelSpec
@@ -199,6 +200,10 @@ class Loader(ABC, Generic[OwnSettings]):
     def in_ram(self, settings: OwnSettings) -> str:
         """What the settings leave in system RAM, in words."""
         return ""
+
+    def reads(self, settings: OwnSettings, layout: Layout, depth: int) -> Mapping[Device, Reads]:
+        """For one token after `depth` others. Empty where the runs behind `info.speed` say nothing of the case."""
+        return {}
 
     def variants(self, settings: OwnSettings) -> Variants:
         names = self.info.caches.names

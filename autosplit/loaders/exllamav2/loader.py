@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from autosplit.loaders.contract.cost import Component
+from autosplit.loaders.contract.layout import Device, Layout
 from autosplit.loaders.contract.loader import Launch, Loader, Notes, Variant, Variants
 from autosplit.loaders.contract.settings import Target
+from autosplit.loaders.contract.speed import Reads
 from autosplit.loaders.exllama_shared.encoding import FillInOrder
 from autosplit.loaders.exllama_shared.settings import ExLlamaSettings
 from autosplit.loaders.exllamav2 import INFO, launch
@@ -48,6 +50,15 @@ class ExLlamaV2(Loader[ExLlamaSettings]):
     def encoding(self, settings: ExLlamaSettings, components: Sequence[Component] = ()) -> FillInOrder:
         kernels = self._choice(settings).kernels
         return FillInOrder([accounting(self._weights, settings, kernel) for kernel in kernels])
+
+    def reads(self, settings: ExLlamaSettings, layout: Layout, depth: int) -> Mapping[Device, Reads]:
+        """The published runs are of quantized dense models, at the start of the context."""
+        if depth or self.model.dimensions.experts or self.model.format == "unquantized":
+            return {}
+        return {
+            device: Reads(sum(self._weights.nbytes(shard.blocks) for shard in shards))
+            for device, shards in layout.items()
+        }
 
     def variants(self, settings: ExLlamaSettings) -> Variants:
         usual, kernels = super().variants(settings), self._choice(settings).kernels

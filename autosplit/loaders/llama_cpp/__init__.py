@@ -9,6 +9,7 @@ from autosplit.common.errors import AutosplitError
 from autosplit.common.text import listed
 from autosplit.loaders.contract.contexts import RoundContexts
 from autosplit.loaders.contract.info import CacheTypes, LoaderInfo, SplitKind, SplitSyntax
+from autosplit.loaders.contract.speed import DeviceSpeed, SpeedModel
 from autosplit.loaders.llama_cpp import cache_types
 from autosplit.loaders.llama_cpp.settings import USUAL_DRAFT_TOKENS
 from autosplit.loaders.split_text import Given, Split, parse_split
@@ -49,6 +50,7 @@ INFO = LoaderInfo(
     default_chunk=512,
     round_contexts=RoundContexts(CELL_STEP, CELL_STEP),
     uses_torch=False,
+    speed=SpeedModel(card=DeviceSpeed(0.87, 76e-6), ram=DeviceSpeed(0.68, 126e-6)),
     smaller_format="a GGUF quantization",
     webui_flags=None,
 )

@@ -11,10 +11,11 @@ from autosplit.common.errors import OptionError, Unsupported
 from autosplit.common.text import listed
 from autosplit.hardware.machine import CUDA
 from autosplit.loaders.contract.cost import Component, Cost
-from autosplit.loaders.contract.layout import CPU, Block, Device, Placement, runs
+from autosplit.loaders.contract.layout import CPU, Block, Device, Layout, Placement, runs
 from autosplit.loaders.contract.loader import AnyLoader, CannotPlan, Launch, Loader, MovedPart, Notes, Variants
 from autosplit.loaders.contract.settings import Target
 from autosplit.loaders.contract.sharing import Sharing
+from autosplit.loaders.contract.speed import Reads
 from autosplit.loaders.llama_cpp import INFO, PROGRAM_OPTION, cache_types, launch, offloading, support
 from autosplit.loaders.llama_cpp.asking.unprinted import conversion_bytes
 from autosplit.loaders.llama_cpp.calculated import CalculatedCosts
@@ -24,6 +25,7 @@ from autosplit.loaders.llama_cpp.encoding import Shares
 from autosplit.loaders.llama_cpp.graph.model import ModelGraphs
 from autosplit.loaders.llama_cpp.model import GgufModel
 from autosplit.loaders.llama_cpp.overrides import NO_PIPELINING
+from autosplit.loaders.llama_cpp.reads import reads_for_a_token
 from autosplit.loaders.llama_cpp.releases import release_of
 from autosplit.loaders.llama_cpp.settings import LlamaCppSettings
 from autosplit.loaders.llama_cpp.vulkan import CostsWithVulkan
@@ -186,6 +188,12 @@ class LlamaCpp(Loader[LlamaCppSettings]):
                 offloads=ways,
             )
         )
+
+    def reads(self, settings: LlamaCppSettings, layout: Layout, depth: int) -> Mapping[Device, Reads]:
+        """Of a model that is asked about, we do not know what a token reads. Attention on the CPU has no deep runs."""
+        if self._asked or (depth and self._gguf.weights(settings).first_on_cards):
+            return {}
+        return reads_for_a_token(self._gguf, settings, layout, depth)
 
     def in_ram(self, settings: LlamaCppSettings) -> str:
         return offloading.in_ram_in_words(self._gguf, settings)

@@ -1,0 +1,96 @@
+"""A plan for the same context that is clearly faster than the one that was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from autosplit.api.request import Request
+from autosplit.api.solving import best_verdict
+from autosplit.loaders.contract.settings import Settings
+from autosplit.solver.remedies import Remedy
+from autosplit.solver.speed import CLEARLY_FASTER, tokens_per_second
+from autosplit.solver.verdict import Verdict
+
+# Where there is no estimate, by how much less time the cards must take to read their weights. A loader's fixed costs
+# take a part of any such gain.
+_CLEARLY_LESS_READING = 1.3
+
+
+class _Change(NamedTuple):
+    request: Request
+    settings: Settings
+    flags: tuple[str, ...] = ()
+
+
+def faster_plan(request: Request, verdict: Verdict) -> Remedy | None:
+    """A Q8 cache costs a little precision, so it is offered only if it clearly beats the plans without it."""
+    loader = request.loader
+    if not verdict.fits or verdict.settings.tensor_parallel or loader.info.fills_cards or loader.basis == "asked":
+        return None
+    best, best_gain = None, 1.0
+    for change in _changes(request, verdict):
+        other = best_verdict(change.request, change.settings)
+        gain, clear = _gain(request, verdict, other)
+        if gain >= best_gain * clear:
+            best, best_gain = (change, other), gain
+    if best is None:
+        return None
+    change, other = best
+    same_context = () if request.asked_context else ("--context", str(verdict.settings.context))
+    speed, uses_ram = tokens_per_second(request.planner, other), bool(loader.in_ram(other.settings))
+    return Remedy(_describe(request, verdict, other), (*change.flags, *same_context), speed, uses_ram)
+
+
+def _changes(request: Request, verdict: Verdict) -> Iterator[_Change]:
+    """Each adds to the one before it. There are none where all weights are already on the fastest cards."""
+    planner, loader = request.planner, request.loader
+    speeds = [budget.card.bandwidth or 0 for budget in planner.budgets]
+    uses_slower_card = all(speeds) and any(speeds[card] < max(speeds) for card in verdict.used_cards)
+    uses_ram, policy = bool(loader.in_ram(verdict.settings)), planner.policy
+    if not (uses_slower_card or uses_ram) or policy.last_resorts:
+        return
+    settings, flags = request.settings_at(verdict.settings.context), list[str]()
+    if uses_slower_card and policy.strategy != "speed":
+        policy = policy._replace(strategy="speed")
+        flags += ["--strategy", "speed"]
+    if settings.cpu_moe and not policy.free_offloads and loader.info.speed:
+        policy, settings = policy._replace(free_offloads=frozenset({"cpu_moe"})), replace(settings, cpu_moe=0)
+        flags += ["--cpu-moe", "auto"]
+    request = replace(request, planner=planner.changed(policy=policy))
+    if flags:
+        yield _Change(request, settings, tuple(flags))
+    with_q8 = next((each for each in loader.variants(settings).caches if each.cache.startswith("q8")), None)
+    if with_q8 and settings.cache == "fp16":
+        yield _Change(request, with_q8, (*flags, "--cache", with_q8.cache))
+
+
+def _gain(request: Request, verdict: Verdict, other: Verdict) -> tuple[float, float]:
+    """How many times as fast the other is, and the least gain that can be trusted."""
+    own_speed, other_speed = (tokens_per_second(request.planner, each) for each in (verdict, other))
+    if own_speed and other_speed:
+        return other_speed / own_speed, CLEARLY_FASTER
+    if not other.fits or request.loader.in_ram(verdict.settings):
+        return 0, _CLEARLY_LESS_READING
+    return _reading_time(request, verdict) / _reading_time(request, other), _CLEARLY_LESS_READING
+
+
+def _reading_time(request: Request, verdict: Verdict) -> float:
+    costs = zip(verdict.order, verdict.shown.costs, strict=True)
+    return sum(cost.weights / (request.planner.budgets[card].card.bandwidth or 1) for card, cost in costs if cost)
+
+
+def _describe(request: Request, verdict: Verdict, other: Verdict) -> str:
+    loader, used = request.loader, other.used_cards
+    if loader.in_ram(other.settings):
+        gain = "less in system RAM"
+    elif len(used) == 1:
+        gain = f"all on GPU {used[0]} ({request.planner.budgets[used[0]].card.name})"
+    elif loader.in_ram(verdict.settings):
+        gain = "all on the cards"
+    else:
+        gain = "more on the fastest card"
+    if other.settings.cache != verdict.settings.cache:
+        return f"Faster with the {other.settings.cache.upper()} cache and {gain}"
+    return f"Faster with {gain}"
