@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from autosplit.api.choices import Choice
+    from autosplit.api.comparing import Comparison, compare
     from autosplit.api.loading import Loaded, load
     from autosplit.api.planning import check, plan
     from autosplit.api.resolving import resolve_split
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "AutosplitError",
+    "Choice",
+    "Comparison",
     "DoesNotFit",
     "DraftPlan",
     "GpuMeasurement",
@@ -29,6 +33,7 @@ __all__ = [
     "Unsupported",
     "Verification",
     "check",
+    "compare",
     "load",
     "load_profile",
     "plan",
@@ -43,6 +48,8 @@ _MODULES = {
     "profiles.format": ("Profile",),
     "api.result": ("DoesNotFit", "DraftPlan", "GpuPlan", "Plan"),
     "api.planning": ("check", "plan"),
+    "api.choices": ("Choice",),
+    "api.comparing": ("Comparison", "compare"),
     "api.saving": ("load_profile", "save_profile"),
     "api.resolving": ("resolve_split",),
     "api.loading": ("Loaded", "load"),

@@ -30,27 +30,32 @@ def assumptions(solution: Solution, notes: Notes, speed: Speed) -> Iterator[str]
     info = request.loader.info
     yield from _about_the_loader(request)
     yield from notes.assumptions
-    if _has_default_context(solution):
+    if has_default_context(solution):
         yield f"The context is {info.title}'s default, {settings.context:,} tokens. --context sets it."
     yield from _about_the_cards(request)
     for each in _companion_notes(solution):
         yield from each.assumptions
     if settings.batch > 1 and info.split.kind is SplitKind.SIZES:
         yield "The sequences of a batch need no padding mask, as with a paged generator."
-    if _guesses_ram_bandwidth(request, speed):
-        yield f"The estimate of the speed is for system RAM of {USUAL_RAM_BANDWIDTH} GB/s. --ram-bandwidth sets it."
+    yield from _about_the_speed(request, speed.uses_ram)
 
 
-def assumptions_in_brief(solution: Solution, speed: Speed) -> Iterator[str]:
+def assumptions_of_any_plan(request: Request, *, speed_uses_ram: bool) -> Iterator[str]:
+    """Those that hold whatever the settings."""
+    yield from _about_the_loader(request)
+    yield from _about_the_cards(request)
+    yield from _about_the_speed(request, speed_uses_ram)
+
+
+def assumptions_in_brief(request: Request, *, speed_uses_ram: bool, default_context: bool = False) -> Iterator[str]:
     """A few words for each of those that a user is likeliest to have to correct."""
-    request = solution.request
     info, machine = request.loader.info, request.machine
     release = request.software.release(info.package)
     if release or not info.uses_torch:
         yield f"{info.title} {release or info.checked_releases[0]}"
     else:
         yield f"{info.title} {info.checked_releases[0]}, which is not installed here"
-    if _has_default_context(solution):
+    if default_context:
         yield f"its default context of {request.default_context:,}"
     if request.options.get("overhead") is None:
         sizes = dict.fromkeys(format_size(budget.overhead) for budget in request.planner.budgets)
@@ -60,15 +65,16 @@ def assumptions_in_brief(solution: Solution, speed: Speed) -> Iterator[str]:
         yield "empty cards"
     if unknown := [index for index, card in enumerate(machine.cards) if not card.capability and card.backend == CUDA]:
         yield f"an RTX 30 (Ampere) for GPU {listed(unknown)}"
-    if _guesses_ram_bandwidth(request, speed):
+    if any(_about_the_speed(request, speed_uses_ram)):
         yield f"RAM of {USUAL_RAM_BANDWIDTH} GB/s"
 
 
-def _guesses_ram_bandwidth(request: Request, speed: Speed) -> bool:
-    return speed.uses_ram and request.planner.policy.ram_bandwidth is None and not request.hosted
+def _about_the_speed(request: Request, uses_ram: bool) -> Iterator[str]:
+    if uses_ram and request.planner.policy.ram_bandwidth is None and not request.hosted:
+        yield f"The estimate of the speed is for system RAM of {USUAL_RAM_BANDWIDTH} GB/s. --ram-bandwidth sets it."
 
 
-def _has_default_context(solution: Solution) -> bool:
+def has_default_context(solution: Solution) -> bool:
     request, context = solution.request, solution.verdict.settings.context
     return solution.checked and request.asked_context is None and context == request.default_context
 

@@ -1,69 +1,126 @@
-"""A plan for each of the GGUF quants in one place."""
+"""`compare`: the choices that a folder or a repository offers on some cards."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, cast
 
-from autosplit.api.confirming import can_ask
+from autosplit.api.caveats import assumptions_in_brief, assumptions_of_any_plan
+from autosplit.api.choices import Choice, choices_of
 from autosplit.api.machines import machine_for
-from autosplit.api.request import Request, read_request
-from autosplit.api.solving import best_context, best_verdict, longest_with_offload_of, max_context, ram_shortfall, solve
+from autosplit.api.request import read_request
+from autosplit.api.result import SCHEMA_VERSION
 from autosplit.common.errors import AutosplitError
-from autosplit.options import Options
+from autosplit.common.progress import Progress
+from autosplit.common.text import one_line
+from autosplit.loaders import loader_named
+from autosplit.options import OPTIONS, Options, PathLike, check_keywords, value_of
 from autosplit.profiler.model import describe_model
 from autosplit.profiler.model.spec import ModelSpec
-from autosplit.profiler.sources.quants import Quant
+from autosplit.profiler.sources.places import Offered, chosen_from, offered_at
 from autosplit.profiler.sources.source import in_parallel
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 @dataclass(frozen=True)
-class QuantPlan:
-    name: str
-    file: str
-    size_bytes: int
-    fits: bool = False
-    context: int | None = None
-    max_context: int | None = None
-    split: str | None = None
-    problem: str | None = None  # why it could not be planned at all
+class Comparison:
+    """Iterating over it gives the choices: the smallest quant first, and in each the most precise cache."""
+
+    model: str
+    gpus: list[str]  # the cards' names
+    context: int | None  # which every choice reaches, if one was asked for
+    choices: list[Choice]
+    warnings: list[str]  # among them, why a quant could not be planned
+    assumptions: list[str]
+    _assumed_in_brief: Sequence[str] = field(default=(), repr=False, compare=False)
+    _too_short: Sequence[Choice] = field(default=(), repr=False)  # those that `context` ruled out
+
+    def __iter__(self) -> Iterator[Choice]:
+        return iter(self.choices)
+
+    def __len__(self) -> int:
+        return len(self.choices)
+
+    @property
+    def fits(self) -> bool:
+        return any(choice.fits for choice in self.choices)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        about = {"model": self.model, "gpus": self.gpus, "context": self.context, "fits": self.fits}
+        choices = [choice.to_dict() for choice in self.choices]
+        notes = {"assumptions": self.assumptions, "warnings": self.warnings}
+        return {"schema_version": SCHEMA_VERSION, **about, "choices": choices, **notes}
 
 
-def compare(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Request]:
-    """Also returns the request for the largest that fits, or else for the smallest."""
-    machine, progress = machine_for(options), options.get("progress")
-    models = [_read(quants[0])]  # it goes first, so that the others can skip the vocabulary that they share
-    for model in in_parallel(_read, quants[1:]):
-        models.append(model)
-        if progress:
-            progress(len(models), len(quants))
-    plans, errors, best = [], [], None
-    for quant, model in zip(quants, models, strict=True):
-        known = (quant.name, quant.files[0], quant.nbytes)
+def compare(model: PathLike, **options: Unpack[Options]) -> Comparison:
+    """List each quant of a folder or a repository with each cache type, on the fastest card alone and on all.
+
+    With a `context`, only the choices that reach it.
+    """
+    check_keywords(options)
+    for name in OPTIONS:  # a mistake in an option should not have to wait for the hub
+        value_of(options, name)
+    if options.get("profile") is not None:
+        raise AutosplitError("A profile holds one plan, so it cannot be compared. Leave --profile out.")
+    progress, named = options.pop("progress", None), options.get("loader")
+    gguf_first = "gguf" in loader_named(named).formats if named else False
+    offered = offered_at(model, options.get("revision"), progress, gguf_first=gguf_first)
+    if wanted := options.pop("quant", None):
+        offered = [chosen_from(offered, wanted, model)]
+    models = _read_all(offered, progress)
+    any_maker = any(isinstance(each, ModelSpec) and each.format == "gguf" for each in models)
+    machine = machine_for(options, any_maker=any_maker)
+
+    choices: list[Choice] = []
+    problems: dict[str, AutosplitError] = {}
+    for quant, spec in zip(offered, models, strict=True):
         try:
-            if isinstance(model, AutosplitError):
-                raise model
-            request = read_request(model, options, machine=machine)
-            if can_ask(request.planner):
-                solve(request)  # which leaves the costs as the loader's program has confirmed them
-            settings = request.settings_at(request.asked_context or best_context(request))
+            if isinstance(spec, AutosplitError):
+                raise spec
+            request = read_request(spec, options, machine=machine)
+            choices += list(choices_of(request, quant.name, _flags_for(quant)))
         except AutosplitError as error:
-            errors.append(error)
-            plans.append(QuantPlan(*known, problem=str(error)))
-            continue
-        verdict = best_verdict(request, settings)
-        longest = max_context(request, longest_with_offload_of(request, verdict))
-        if shortfall := ram_shortfall(request, verdict.settings):  # it would run, but from disk, so it is no choice
-            verdict, longest = verdict._replace(ram_shortfall=shortfall), longest if verdict.ram_shortfall else 0
-        if verdict.fits or best is None:
-            best = request
-        split = verdict.split if verdict.fits else None
-        plans.append(QuantPlan(*known, verdict.fits, settings.context, longest, split))
-    if best is None:  # every one failed, as with a mistake in the options
-        raise errors[0]
-    return plans, best
+            problems[quant.name] = error
+    if not choices:  # every one failed, as with a mistake in the options
+        raise next(iter(problems.values()))
+    choices.sort(key=lambda choice: choice.size_bytes)
+    context = cast(int | None, value_of(options, "context"))
+    uses_ram = any(choice.offloads and choice.tokens_per_second for choice in choices)
+    return Comparison(
+        model=one_line(model),
+        gpus=[card.name for card in machine.cards],
+        context=context,
+        choices=[choice for choice in choices if choice.fits or not context],
+        warnings=[*machine.warnings, *(f"{name}: {error}" for name, error in problems.items())],
+        assumptions=list(assumptions_of_any_plan(request, speed_uses_ram=uses_ram)),
+        _assumed_in_brief=list(assumptions_in_brief(request, speed_uses_ram=uses_ram)),
+        _too_short=[choice for choice in choices if context and not choice.fits],
+    )
 
 
-def _read(quant: Quant) -> ModelSpec | AutosplitError:
+def _flags_for(quant: Offered) -> list[str]:
+    if quant.revision:
+        return ["--revision", quant.revision]
+    return ["--quant", quant.quant] if quant.quant else []
+
+
+def _read_all(offered: Sequence[Offered], progress: Progress | None) -> list[ModelSpec | AutosplitError]:
+    """The first goes alone, so that the others can skip the vocabulary that they share with it."""
+    report = progress if progress and len(offered) > 1 else lambda done, total: None
+    report(0, len(offered))
+    models = [_read(offered[0])]
+    report(1, len(offered))
+    for model in in_parallel(_read, offered[1:]):
+        models.append(model)
+        report(len(models), len(offered))
+    return models
+
+
+def _read(quant: Offered) -> ModelSpec | AutosplitError:
     try:
         return describe_model(quant.read(None))
     except AutosplitError as error:

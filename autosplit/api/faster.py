@@ -82,15 +82,11 @@ def _reading_time(request: Request, verdict: Verdict) -> float:
 
 
 def _describe(request: Request, verdict: Verdict, other: Verdict) -> str:
-    loader, used = request.loader, other.used_cards
+    loader, budgets, used = request.loader, request.planner.budgets, other.used_cards
     if loader.in_ram(other.settings):
-        gain = "less in system RAM"
-    elif len(used) == 1:
-        gain = f"all on GPU {used[0]} ({request.planner.budgets[used[0]].card.name})"
-    elif loader.in_ram(verdict.settings):
-        gain = "all on the cards"
-    else:
-        gain = "more on the fastest card"
-    if other.settings.cache != verdict.settings.cache:
-        return f"Faster with the {other.settings.cache.upper()} cache and {gain}"
-    return f"Faster with {gain}"
+        return "Faster with less in RAM"
+    if len(used) == 1:
+        return f"Faster on GPU {used[0]} alone"
+    if loader.in_ram(verdict.settings):
+        return "Faster on the cards alone"
+    return f"Faster with more on GPU {max(used, key=lambda card: budgets[card].card.bandwidth or 0)}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from autosplit.adapters.recipe import Recipe
 from autosplit.api import explain
-from autosplit.api.caveats import assumptions, assumptions_in_brief, warnings
+from autosplit.api.caveats import assumptions, assumptions_in_brief, has_default_context, warnings
 from autosplit.api.faster import faster_plan
 from autosplit.api.gpu_plans import gpu_plans
 from autosplit.api.origin import Origin, card_order, known_peers, needs_fix, stage_order
@@ -38,6 +38,9 @@ def present(solution: Solution) -> Plan:
     costs = request.planner.costs(verdict.settings)
     draft_model = draft.member.loader.model if draft else None
     speed, longest = speed_of(request.planner, verdict), at_longest_context(solution)
+    in_brief = assumptions_in_brief(
+        request, speed_uses_ram=speed.uses_ram, default_context=has_default_context(solution)
+    )
     return Plan(
         fits=verdict.fits,
         problem=None if verdict.fits else explain.problem(request, verdict, gpus),
@@ -84,7 +87,7 @@ def present(solution: Solution) -> Plan:
         max_context_split=longest.split if longest else None,
         faster=None if solution.checked or request.hosted else faster_plan(request, verdict),
         _uses_ram=bool(loader.in_ram(verdict.settings)),
-        _assumed_in_brief=list(assumptions_in_brief(solution, speed)),
+        _assumed_in_brief=list(in_brief),
         _from_profile=solution.from_profile,
         _origin=Origin(
             request.options,

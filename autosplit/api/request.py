@@ -170,7 +170,7 @@ def _read(
         model = source
     else:
         gguf_first = "gguf" in loader_named(named).formats if named else False
-        model = read_model(source, options.get("revision"), progress, gguf_first=gguf_first)
+        model = read_model(source, options.get("revision"), progress, gguf_first=gguf_first, quant=options.get("quant"))
     if hosted and not model.has_vision:  # a host that asks for a vision tower goes on without one
         options.pop("vision", None)
     if value_of(options, "rpc") or (machine and machine != machine.local):

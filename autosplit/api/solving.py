@@ -25,7 +25,7 @@ from autosplit.solver.remedies import CheckedSplit, Remedy, find_remedies, remed
 from autosplit.solver.verdict import Verdict
 
 LEAST_CHOSEN_CONTEXT = 2048  # a shorter one is offered as a remedy, and never picked for the user
-_LEAST_CONTEXT_WITH_OFFLOAD = 8192  # where no context is given, we offload rather than go below this
+LEAST_CONTEXT_WITH_OFFLOAD = 8192  # where no context is given, we offload rather than go below this
 _MOST_ROUNDS = 12  # of planning and asking. Two or three are usual
 
 
@@ -198,5 +198,5 @@ def max_context(request: Request, longest: int) -> int:
 def best_context(request: Request) -> int:
     """The context for a request that states none: the model's own, or else the longest that fits."""
     own = min(request.model_max_context or request.default_context, request.planner.context_limit(request.settings))
-    least = _LEAST_CONTEXT_WITH_OFFLOAD if request.planner.policy.free_offloads else LEAST_CHOSEN_CONTEXT
+    least = LEAST_CONTEXT_WITH_OFFLOAD if request.planner.policy.free_offloads else LEAST_CHOSEN_CONTEXT
     return min(own, max(longest_context(request.planner, request.settings), least))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import gc
 import sys
+from contextlib import suppress
 from itertools import takewhile
+from typing import NoReturn
 
-from autosplit.cli.output import note
+from autosplit.cli.output import note, show_json
 from autosplit.cli.streams import guarded_streams
-from autosplit.common.errors import AutosplitError
+from autosplit.common.errors import AutosplitError, Unsupported
 
 BAD_INPUT, INTERRUPTED = 2, 130
 _SYSTEM_FIX = "Check the permissions and the free space there."
@@ -27,26 +29,34 @@ def main(args: list[str] | None = None) -> None:
         raise
     except AutosplitError as error:
         _warn_of_second_gpus(words)
-        note("error", str(error))
-        sys.exit(BAD_INPUT)
+        _fail("unsupported" if isinstance(error, Unsupported) else "bad_input", str(error), words)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except MemoryError:
-        note("error", "autosplit ran out of system RAM. Free some, or raise this process's limit.")
-        sys.exit(BAD_INPUT)
+        _fail("system", "autosplit ran out of system RAM. Free some, or raise this process's limit.", words)
     except OSError as error:  # such as a full disk, or a folder that may not be entered
         where = f": {error.filename}" if error.filename else ""
-        note("error", f"{error.strerror or error}{where}. {_SYSTEM_FIX}")
-        sys.exit(BAD_INPUT)
+        _fail("system", f"{error.strerror or error}{where}. {_SYSTEM_FIX}", words)
     finally:
         if args is None:
             gc.freeze()  # skips garbage collection at exit, which saves time
 
 
+def _fail(kind: str, message: str, words: list[str]) -> NoReturn:
+    note("error", message)
+    if "--json" in _own_flags(words):
+        with suppress(AutosplitError):  # the error may be that the output cannot be written
+            show_json({"error": {"kind": kind, "message": message}})
+    sys.exit(BAD_INPUT)
+
+
+def _own_flags(words: list[str]) -> list[str]:
+    """Without the command that `run` starts."""
+    return [word.partition("=")[0] for word in takewhile(lambda word: word != "--", words)]
+
+
 def _warn_of_second_gpus(words: list[str]) -> None:
-    own_words = takewhile(lambda word: word != "--", words)
-    flags = [word.partition("=")[0] for word in own_words]
-    if flags.count("--gpus") > 1:
+    if _own_flags(words).count("--gpus") > 1:
         note("warning", "Only the last --gpus counted. List all cards in one, as in --gpus 4090,3060.")
 
 
@@ -57,4 +67,13 @@ def _dispatch(words: list[str]) -> None:
         show_plan(**arguments)
     from autosplit.cli.commands import app
 
-    app(words, prog_name="autosplit")
+    if "--json" not in _own_flags(words):
+        app(words, prog_name="autosplit")
+    try:
+        sys.exit(app(words, prog_name="autosplit", standalone_mode=False) or 0)
+    except (
+        Exception
+    ) as error:  # typer would print a mistake in the flags itself, and its releases share no class for one
+        if hasattr(error, "format_message"):
+            raise AutosplitError(error.format_message()) from None
+        raise

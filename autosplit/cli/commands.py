@@ -12,7 +12,7 @@ from autosplit.api.inspection import sizes_of_model
 from autosplit.api.machines import machine_for
 from autosplit.api.result import DoesNotFit
 from autosplit.api.verification import not_attempted, run_verification
-from autosplit.cli import doctor_command, offload_command, profile_commands, reports
+from autosplit.cli import compare_command, doctor_command, offload_command, profile_commands, reports
 from autosplit.cli.notes import Detail, show_notes
 from autosplit.cli.options import Json, Model, OptionalModel, Quiet, Save, Verbose, with_options
 from autosplit.cli.output import note, show, show_json
@@ -71,6 +71,9 @@ def plan(
 ) -> None:
     """Find the split. With no --context: the model's own, or else the longest that fits."""
     show_plan(options, model, save, only, host, as_json, Detail.of(quiet=quiet, verbose=verbose))
+
+
+app.command()(compare_command.compare)
 
 
 @app.command(context_settings={"allow_extra_args": True})

@@ -27,15 +27,15 @@ class Detail(Enum):
 
 
 def show_notes(plan: Plan, detail: Detail) -> None:
-    notes(plan.warnings, assumption_lines(plan, detail))
+    notes(plan.warnings, shown_assumptions(plan.assumptions, plan._assumed_in_brief, detail))
 
 
-def assumption_lines(plan: Plan, detail: Detail) -> list[str]:
+def shown_assumptions(in_full: Sequence[str], in_brief: Sequence[str], detail: Detail) -> Sequence[str]:
     if detail is Detail.VERBOSE:
-        return plan.assumptions
-    if detail is Detail.QUIET or not plan.assumptions:
+        return in_full
+    if detail is Detail.QUIET or not in_full:
         return []
-    return [f"{'; '.join(plan._assumed_in_brief)}. --verbose says more."]
+    return [f"{'; '.join(in_brief)}. --verbose says more."]
 
 
 def notes(warnings: Sequence[str], assumptions: Sequence[str]) -> None:

@@ -172,8 +172,8 @@ def _speed_lines(plan: Plan) -> Iterator[str]:
         later = f", and {when_full} with a full context" if when_full and when_full != at_first else ""
         yield f"  Estimated speed: {at_first} tokens/s{'' if when_full else ' at first'}{later}."
     if plan.faster:
-        yield wrap(f"{_with_speed(plan.faster)}:", "  ", "  ")
-        yield from lines_to_paste(plan.faster.flags, indent="    ")
+        opening, flags = f"  {_with_speed(plan.faster)}:", " ".join(plan.faster.flags)
+        yield from [f"{opening} {flags}"] if len(opening) + len(flags) < WIDTH else [opening, f"    {flags}"]
 
 
 def _gpu_table(gpus: Sequence[GpuPlan]) -> Iterator[str]:
@@ -229,10 +229,10 @@ def _context_line(plan: Plan) -> str:
     if plan.fits and plan.max_context == plan.context:
         return f"{line}."
     if loader_named(plan.loader).split.kind is SplitKind.DEVICE_MAP:
-        return f"{line}. That takes its own device map."
+        return f"{line}, with its own device map (--context {plan.max_context})."
     if plan.max_context_split == plan.split:
         return f"{line}, with the same split."
-    return f"{line}. That takes the split {plan.max_context_split}."
+    return f"{line}, with the split {plan.max_context_split} (--context {plan.max_context})."
 
 
 def verification_report(result: Verification) -> str:

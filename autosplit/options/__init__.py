@@ -26,6 +26,7 @@ __all__ = [
     "check_keywords",
     "companions_in",
     "flag_of",
+    "flags_of",
     "free_offloads",
     "keywords_of",
     "programs_in",
@@ -128,16 +129,19 @@ def free_offloads(options: Mapping[str, object]) -> frozenset[str]:
 
 def changed_flags(before: Settings, after: Settings) -> list[str]:
     """The flags that turn one into the other."""
+    return flags_of({name: getattr(after, name) for name in SETTINGS if getattr(after, name) != getattr(before, name)})
+
+
+def flags_of(options: Mapping[str, Any]) -> list[str]:
+    """The flags that give these options."""
     words = []
-    for name in SETTINGS:
-        option, value = OPTIONS[name], getattr(after, name)
-        if value == getattr(before, name):
-            continue
-        if option.kind.metavar:
-            words += [flag_of(name), str(value)]
+    for name, value in options.items():
+        if OPTIONS[name].kind.metavar:
+            words += [
+                word for each in (value if isinstance(value, list) else [value]) for word in (flag_of(name), str(each))
+            ]
         else:
-            on, _, off = option.spellings[0].partition("/")
-            words.append(on if value else off)
+            words.append(next(flag for flag, given in SWITCHES.items() if given == (name, bool(value))))
     return words
 
 
@@ -149,7 +153,7 @@ def keywords_of(flags: Sequence[str]) -> dict[str, Any]:
         name = flag.removeprefix("--").replace("-", "_")
         if flag in SWITCHES:
             keywords.update([SWITCHES[flag]])
-        elif name in SETTINGS:
+        elif name in (*SETTINGS, "only_gpu"):
             keywords[name] = value_of({name: next(words)}, name)
         else:
             keywords[name if name in OPTIONS else "gpu_split"] = next(words)

@@ -16,6 +16,12 @@ def read_model(
     progress: Progress | None = None,
     *,
     gguf_first: bool = False,
+    quant: str | None = None,
 ) -> ModelSpec:
-    """`model` is a folder, a weights file, a header snapshot or a hub id."""
+    """`model` is a folder, a weights file, a header snapshot or a hub id. `quant` picks one of several there."""
+    if quant:
+        from autosplit.profiler.sources.places import chosen_from, offered_at
+
+        offered = offered_at(model, revision, progress, gguf_first=gguf_first)
+        return describe_model(chosen_from(offered, quant, model).read(progress))
     return describe_model(read_headers(model, revision, progress, gguf_first=gguf_first))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from autosplit.loaders.contract.settings import Settings
 from autosplit.solver.planner import Planner
-from autosplit.solver.search import last_true
+from autosplit.solver.search import last_true, last_true_learning
 from autosplit.solver.speed import fastest_first, tokens_per_second
 from autosplit.solver.verdict import Verdict
 
@@ -29,6 +29,15 @@ def plan_with_least_offload(planner: Planner, settings: Settings) -> Verdict:
     if not fitting:
         return verdicts[0]
     return fitting[fastest_first([tokens_per_second(planner, each) for each in fitting])[0]]
+
+
+def least_whole_offload(planner: Planner, settings: Settings, free: Collection[str]) -> Settings | None:
+    """Only whole layers or all their experts, which is much quicker to find. None if no offload fits."""
+    steps = planner.loader.offloads(settings, free)
+    kept = last_true_learning(
+        lambda count: planner.fits(steps[-count]), lambda count: planner.seems_to_fit(steps[-count]), 0, len(steps)
+    )
+    return steps[-kept] if kept else None
 
 
 def _least_offload_from(planner: Planner, settings: Settings) -> Verdict:

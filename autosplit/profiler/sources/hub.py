@@ -18,7 +18,7 @@ from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.hub_client import UnknownRevision, Unreachable
 from autosplit.profiler.sources.hub_id import HubId
 from autosplit.profiler.sources.quants import TAG, Quant, SeveralQuants, matching, projectors_for, quants_in
-from autosplit.profiler.sources.source import Source, has_safetensors, read_checkpoint
+from autosplit.profiler.sources.source import NoWeights, Source, has_safetensors, read_checkpoint
 
 # What a loader reads beside the weights: the config, the tokenizer in its several forms, and the chat template.
 _SMALL_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt")
@@ -49,8 +49,7 @@ class Repository:
             raise
 
     def where_else(self) -> str:
-        weights = [name for name in self.sizes if name.lower().endswith(".safetensors")]
-        if folders := sorted({name.rpartition("/")[0] for name in weights} - {""}):
+        if folders := _folders_with_safetensors(self):
             example = f"{self.repo}/tree/{quote(self.revision, safe='')}/{quote(folders[0])}"
             return f" It has weights in {listed(folders, most=30)}: choose one, as in {example}."
         return self._other_branches()
@@ -119,6 +118,11 @@ def read_hub(hub_id: HubId, progress: Progress | None, *, gguf_first: bool = Fal
     raise AutosplitError(f"{hub.source.label} has no model {wanted}. Check the name, or give only {repo}.")
 
 
+def _folders_with_safetensors(source: Source) -> list[str]:
+    weights = [name for name in source.sizes if name.lower().endswith(".safetensors")]
+    return sorted({name.rpartition("/")[0] for name in weights} - {""})
+
+
 def _folder_and_file(wanted: str, source: Source) -> tuple[str, str]:
     folder, _, file = wanted.rpartition("/")
     return (folder, file) if wanted in source.sizes else (wanted, "")
@@ -163,8 +167,13 @@ class _HubModels:
         variant = [part for part in (self._revision, folder) if part not in ("main", "")]
         name = self._repo.partition("/")[2] + (f" ({'/'.join(variant)})" if variant else "")
         inner = "/".join(filter(None, (folder, only)))
+        try:
+            headers = read_checkpoint(_Subfolder(self.source, folder), name, only, self._progress)
+        except NoWeights as error:
+            error.folders = _folders_with_safetensors(self.source)
+            raise
         return replace(
-            read_checkpoint(_Subfolder(self.source, folder), name, only, self._progress),
+            headers,
             path=self._cached / folder if self._cached else None,
             source=f"{self._repo}/tree/main/{quote(inner)}" if inner else self._repo,  # `revision` outranks "main"
             revision=self._revision,

@@ -35,7 +35,7 @@ def read_snapshot(path: Path) -> Headers:
 
 
 def write_snapshot(headers: Headers, path: Path) -> None:
-    if os.path.lexists(path) and not _is_snapshot(path):
+    if os.path.lexists(path) and not (is_snapshot(path) or (path.is_file() and path.stat().st_size == 0)):
         raise AutosplitError(
             f"{one_line(path)} exists and is not a snapshot, so it was left alone. Choose another name."
         )
@@ -53,8 +53,8 @@ def write_snapshot(headers: Headers, path: Path) -> None:
     write_atomically(path, json.dumps(top, indent=2).removesuffix("\n}") + f',\n  "files": {{\n{files}\n}}}}\n')
 
 
-def _is_snapshot(path: Path) -> bool:
+def is_snapshot(path: Path) -> bool:
     try:
-        return path.stat().st_size == 0 or read_json(path, _FIX).get("kind") == KIND
+        return read_json(path, _FIX).get("kind") == KIND
     except AutosplitError:
         return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from autosplit.common.errors import AutosplitError
@@ -24,6 +24,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MODELOPT_FILE = "hf_quant_config.json"  # where ModelOpt kept its settings up to 0.29
+
+
+class NoWeights(AutosplitError):
+    """A folder or a revision has no weights that we read. Its folders or other branches may."""
+
+    folders: Sequence[str] = ()  # those with safetensors files, for a revision on the hub
 
 
 class Source(Protocol):
@@ -98,7 +104,7 @@ def explain_no_weights(label: str, names: Iterable[str], where_else: str = "") -
         )
     if partial := [name for name in names if re.search(r"\.(safetensors|gguf)\.", name) and not name.endswith(".json")]:
         return AutosplitError(f"{label} has only unfinished downloads ({listed(partial, most=4)}). Finish them first.")
-    return AutosplitError(
+    return NoWeights(
         f"{label} has no .safetensors or .gguf files.{where_else or ' Point at the model with its weights.'}"
     )
 

@@ -1,0 +1,164 @@
+"""`autosplit compare`: one table of the choices, within 80 columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated
+
+import typer
+
+from autosplit.api.choices import Choice
+from autosplit.api.comparing import Comparison
+from autosplit.api.comparing import compare as compare_choices
+from autosplit.cli.notes import Detail, notes, shown_assumptions
+from autosplit.cli.options import Json, Quiet, Verbose, with_options
+from autosplit.cli.output import lines_to_paste, show, show_json, wrap
+from autosplit.cli.plan_command import READING
+from autosplit.cli.reports import clip, gib, table, title
+from autosplit.cli.speed_words import speed_range
+from autosplit.common.progress import progress_bar
+from autosplit.common.text import listed
+from autosplit.loaders import loader_named
+from autosplit.options import OPTIONS, Options, flags_of
+
+_QUANT_WIDTH = 16
+_AMPLE_CONTEXT = 32768  # the example is the largest quant that reaches this on the cards
+
+
+@with_options(*(name for name in OPTIONS if name != "profile"))
+def compare(
+    options: Options,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a hub id with several quants, or one.")],
+    as_json: Json = False,
+    quiet: Quiet = False,
+    verbose: Verbose = False,
+) -> None:
+    """List the quants and cache types that fit, with their context and speed. --context keeps those that reach it."""
+    detail = Detail.of(quiet=quiet, verbose=verbose)
+    with progress_bar(READING) as progress:
+        result = compare_choices(model, **options | {"progress": progress})
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show("\n".join(line.rstrip() for line in _lines(result, model, options)) + "\n")
+        notes(result.warnings, shown_assumptions(result.assumptions, result._assumed_in_brief, detail))
+    raise typer.Exit(0 if result.fits else 1)
+
+
+def _lines(result: Comparison, model: str, options: Options) -> Iterator[str]:
+    loaders = listed(dict.fromkeys(loader_named(each.loader).title for each in (*result, *result._too_short)))
+    yield title(result.model, loaders, *([f"at least {result.context:,} tokens"] if result.context else []))
+    yield ""
+    if result.choices:
+        yield from _table(result)
+        yield ""
+    if not result.fits:
+        yield wrap(_why_nothing(result), "  ", "  ")
+        return
+    yield wrap(_legend(result), "  ", "  ")
+    example = _example(result.choices)
+    where = "" if example.only_gpu is None else f" on GPU {example.only_gpu} alone"
+    yield ""
+    yield wrap(f"To get the settings, as for {example.quant} with the {example.cache} cache{where}:", "  ", "  ")
+    own = {name: value for name, value in options.items() if name not in example.options}
+    yield from lines_to_paste(["autosplit", "plan", model, *flags_of(own), *example.flags], indent="    ")
+    yield wrap(_how_to_change_it(result), "  ", "  ")
+
+
+def _table(result: Comparison) -> Iterator[str]:
+    """A cache type that changes no figure has no row."""
+    card = next((each.only_gpu for each in (*result, *result._too_short) if each.only_gpu is not None), None)
+    sets = list(dict.fromkeys([card, *(each.only_gpu for each in result)]))
+    has_speed = any(choice.tokens_per_second for choice in result)
+    has_ram = [any(each.offloads for each in result if each.only_gpu == only) for only in sets]
+    headings = [["Context", *(["RAM GiB"] if ram else []), *(["Tokens/s"] if has_speed else [])] for ram in has_ram]
+    rows = [["Quant", "Cache", "GiB", *(word for words in headings for word in ["", *words])]]
+    for (quant, size), of_quant in groupby(result, lambda each: (each.quant, each.size_bytes)):
+        name, size_text, previous = _clip_start(quant), gib(size), None
+        for cache, of_cache in groupby(of_quant, lambda each: each.cache):
+            by_set = {each.only_gpu: each for each in of_cache}
+            cells = [
+                cell for only, words in zip(sets, headings, strict=True) for cell in _cells(by_set.get(only), words)
+            ]
+            if cells != previous:
+                rows.append([name, cache, size_text, *cells])
+            name, size_text, previous = "", "", cells
+    lines = table(rows, left=2)
+    yield _group_titles(lines[0], [_name_of_set(result, only) for only in sets])
+    yield from lines
+
+
+def _cells(choice: Choice | None, headings: Sequence[str]) -> list[str]:
+    """The first is the gap between two sets of cards."""
+    figures = {"Context": "-"}
+    if choice and choice.fits:
+        figures["Context"] = f"{choice.max_context:,}"
+        if choice.offloads:
+            figures["RAM GiB"] = gib(choice.host_bytes)
+        if choice.tokens_per_second:
+            figures["Tokens/s"] = speed_range(choice.tokens_per_second, uses_ram=choice.offloads)
+    return ["", *(figures.get(heading, "") for heading in headings)]
+
+
+def _name_of_set(result: Comparison, only_gpu: int | None) -> str:
+    if only_gpu is not None or len(result.gpus) == 1:
+        return f"{clip(result.gpus[only_gpu or 0], 13)}{'' if only_gpu is None else ' alone'}"
+    return "Both cards" if len(result.gpus) == 2 else f"All {len(result.gpus)} cards"
+
+
+def _group_titles(heading: str, titles: Sequence[str]) -> str:
+    """The last starts above its first column. One before it may start further left, so that the two do not meet."""
+    *earlier, last = titles
+    start = heading.rindex("Context")
+    first = ""
+    if earlier:
+        first = " " * min(heading.index("Context"), start - len(earlier[0]) - 2) + earlier[0]
+    return first.ljust(start) + last
+
+
+def _clip_start(name: str) -> str:
+    """It is the end of a name that tells the quants apart."""
+    return name if len(name) <= _QUANT_WIDTH else ".." + name[2 - _QUANT_WIDTH :]
+
+
+def _legend(result: Comparison) -> str:
+    sentences = ["Context is the longest that fits, up to the model's own."]
+    if any(choice.offloads for choice in result):
+        sentences.append("A row with RAM keeps a part of the model there.")
+    if any(choice.tokens_per_second for choice in result):
+        sentences.append("Speeds are estimates for the start of a chat.")
+    return " ".join(sentences)
+
+
+def _how_to_change_it(result: Comparison) -> str:
+    sentences = []
+    if len({choice.quant for choice in result}) > 1 or len({choice.cache for choice in result}) > 1:
+        sentences.append("For another row, change the quant and the cache, and leave --context out or give your own.")
+    if any(choice.only_gpu is not None for choice in result) and any(choice.only_gpu is None for choice in result):
+        card = next(choice.only_gpu for choice in result if choice.only_gpu is not None)
+        sentences.append(f"--only-gpu {card} keeps it to that card.")
+    if offloading := next((choice for choice in result if choice.offloads), None):
+        flag = "--gpu-layers" if "gpu_layers" in loader_named(offloading.loader).options else "--cpu-moe"
+        sentences.append(f"A row with RAM needs {flag} auto.")
+    return " ".join([*sentences, "--print command gives the whole command."])
+
+
+def _example(choices: Sequence[Choice]) -> Choice:
+    """The largest quant with an ample context and at least 8 bits in its cache, on the cards alone if there is one."""
+
+    def merit(choice: Choice) -> tuple[bool, bool, bool, int]:
+        is_precise, is_ample = choice.cache.startswith(("fp", "q8")), choice.max_context >= _AMPLE_CONTEXT
+        return not choice.offloads, is_ample, is_precise, -choice.size_bytes if choice.offloads else choice.size_bytes
+
+    return max((choice for choice in choices if choice.fits), key=merit)
+
+
+def _why_nothing(result: Comparison) -> str:
+    best = max(result._too_short, key=lambda choice: choice.max_context, default=None)
+    if best and best.max_context:
+        return (
+            f"No choice reaches {result.context:,} tokens. The longest on the cards is {best.max_context:,}, "
+            f"for {best.quant} with the {best.cache} cache."
+        )
+    return "Nothing fits. `autosplit plan` with one of the quants says what would."
