@@ -23,7 +23,7 @@ def run(*command, cwd):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_command_plans(origin, tmp_path):
+def test_the_installed_command_plans_and_compares(origin, tmp_path):
     scripts = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     if origin == "wheel":
@@ -36,6 +36,9 @@ def test_the_installed_command_plans(origin, tmp_path):
     model = shutil.copy(ROOT / "configs/models/guanaco-65b-gptq.json", tmp_path)
     plan = run(scripts / "autosplit", "plan", model, "--gpus", "2x3090", "--loader", "exllama", "--json", cwd=tmp_path)
     assert [gpu["layers"] for gpu in json.loads(plan)["gpus"]] == [41, 39]
+    quants = shutil.copytree(ROOT / "configs/models/qwen3.5-27b", tmp_path / "quants")
+    choices = json.loads(run(scripts / "autosplit", "compare", quants, "--gpus", "3090,3060", "--json", cwd=tmp_path))
+    assert {each["quant"] for each in choices["choices"] if each["fits"]} == {"Q3_K_M", "Q4_K_M", "Q6_K", "Q8_0"}
     assert "torch" not in run(scripts / "pip", "freeze", cwd=tmp_path)
 
 
@@ -67,4 +70,6 @@ def test_the_oldest_dependencies_that_we_allow(tmp_path, cli, monkeypatch):
     assert "gpu_split" in (model / "tabby_config.yml").read_text()
     assert "--context" in autosplit("plan", "--help")
     missing = subprocess.run([scripts / "autosplit", "inspect"], capture_output=True, text=True)
+    mistyped = subprocess.run([scripts / "autosplit", "compare", "--json", "--nope"], capture_output=True, text=True)
+    assert (mistyped.returncode, json.loads(mistyped.stdout)["error"]["kind"]) == (2, "bad_input")
     assert missing.returncode == 2 and "Traceback" not in missing.stderr

@@ -120,7 +120,7 @@ class ExLlamaV2Adapter(Adapter):
         yield f"from exllamav2 import {', '.join(names)}"
         yield ""
         if self.recipe.peer_fix:
-            yield "# Copy between cards through the host: direct copies are not known to work here."
+            yield "# Copy between cards through system RAM: direct copies are not known to work here."
             yield "cards = range(torch.cuda.device_count())"
             yield f"compat.tested_peer_copy = [[{_FAILED_PEER_TEST} for _ in cards] for _ in cards]"
             yield ""

@@ -58,7 +58,7 @@ class ExLlamaV3Adapter(Adapter):
                 setattr(module, key, True)
             if not found and os.environ.get(_NO_DIRECT_COPIES) != "1":
                 raise AutosplitError(
-                    "ExLlamaV3 has been imported, so it is too late to send its copies through the host. "
+                    "ExLlamaV3 has been imported, so it is too late to send its copies through system RAM. "
                     f"Set {_NO_DIRECT_COPIES}=1 before Python starts."
                 )
         super().start_cuda()

@@ -13,13 +13,12 @@ from autosplit.api.solving import (
     LEAST_CONTEXT_WITH_OFFLOAD,
     Solution,
     confirmed,
-    max_context,
     ram_shortfall,
 )
 from autosplit.loaders.contract.settings import Settings
 from autosplit.options import changed_flags, keywords_of
 from autosplit.solver.largest_cache import best_plan
-from autosplit.solver.longest import longest_context, plan_or_enlarge_cache
+from autosplit.solver.longest import longest, plan_or_enlarge_cache
 from autosplit.solver.offload import least_whole_offload
 from autosplit.solver.speed import tokens_per_second
 from autosplit.solver.verdict import Verdict
@@ -61,8 +60,14 @@ def choices_of(request: Request, quant: str, flags: list[str]) -> Iterator[Choic
     if request.options.get("cache") is None:
         caches += request.loader.variants(request.settings).caches
     for settings in caches:
+        choice = None
         for on_cards, card_flags in _sets_of_cards(request):
-            yield _choice(replace(on_cards, settings=settings), quant, [*flags, "--cache", settings.cache, *card_flags])
+            if choice and choice.fits and choice.max_context == _limit(request):  # more cards could only slow it down
+                choice = replace(choice, only_gpu=None)
+            else:
+                own_flags = [*flags, "--cache", settings.cache, *card_flags]
+                choice = _choice(replace(on_cards, settings=settings), quant, own_flags)
+            yield choice
 
 
 def _sets_of_cards(request: Request) -> Iterator[tuple[Request, list[str]]]:
@@ -116,17 +121,23 @@ class _Miss(Exception):
 
 def _solution(request: Request, *, may_offload: bool) -> Solution:
     """All on the cards if that reaches a useful context, and otherwise with the least in system RAM that does."""
-    planner, settings, asked = request.planner, request.settings, request.asked_context
-    limit = min(request.model_max_context or request.default_context, planner.context_limit(settings))
-    longest = min(longest_context(planner, settings), max(limit, asked or 0))
-    useful = asked or min(limit, LEAST_CONTEXT_WITH_OFFLOAD)
-    if longest < useful <= max(limit, asked or 0) and may_offload and (offload := _offload(request, useful)):
-        settings, longest = offload, longest_context(planner, offload)
-    reach = max_context(request, longest)
-    if longest < (asked or min(limit, LEAST_CHOSEN_CONTEXT)):
+    settings, asked, limit = request.settings, request.asked_context, _limit(request)
+    useful, reach = asked or min(limit, LEAST_CONTEXT_WITH_OFFLOAD), _longest(request, settings)
+    if reach < useful and may_offload and (offload := _offload(request, useful)):
+        settings, reach = offload, _longest(request, offload)
+    if reach < (asked or min(limit, LEAST_CHOSEN_CONTEXT)):
         raise _Miss(reach)
-    verdict = _plan(request, replace(settings, context=asked or min(longest, limit)))
-    return Solution(request, verdict, [], reach, longest)
+    return Solution(request, _plan(request, replace(settings, context=asked or reach)), [], reach, reach)
+
+
+def _limit(request: Request) -> int:
+    """The model's own context, or a longer one that was asked for."""
+    wanted = max(request.model_max_context or request.default_context, request.asked_context or 0)
+    return min(wanted, request.planner.context_limit(request.settings))
+
+
+def _longest(request: Request, settings: Settings) -> int:
+    return longest(request.planner, lambda tokens: replace(settings, context=tokens), _limit(request))
 
 
 def _offload(request: Request, context: int) -> Settings | None:

@@ -74,7 +74,7 @@ class Origin:
         results = known_peers(measurements, self.machine, self.recipe.used_cards)
         for (source, target), result in results.items():
             if result != "ok":
-                log().info("Direct copies from GPU %d to GPU %d: %s. They go through the host.", source, target, result)
+                log().info("Direct copies from GPU %d to GPU %d: %s. They go through RAM.", source, target, result)
         return replace(self.recipe, peer_fix=needs_fix(results)), results
 
 

@@ -71,9 +71,7 @@ def _dispatch(words: list[str]) -> None:
         app(words, prog_name="autosplit")
     try:
         sys.exit(app(words, prog_name="autosplit", standalone_mode=False) or 0)
-    except (
-        Exception
-    ) as error:  # typer would print a mistake in the flags itself, and its releases share no class for one
+    except Exception as error:  # a mistake in the flags, for which typer's releases share no class
         if hasattr(error, "format_message"):
             raise AutosplitError(error.format_message()) from None
         raise

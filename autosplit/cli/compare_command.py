@@ -13,7 +13,7 @@ from autosplit.api.comparing import Comparison
 from autosplit.api.comparing import compare as compare_choices
 from autosplit.cli.notes import Detail, notes, shown_assumptions
 from autosplit.cli.options import Json, Quiet, Verbose, with_options
-from autosplit.cli.output import lines_to_paste, show, show_json, wrap
+from autosplit.cli.output import WIDTH, lines_to_paste, show, show_json, wrap
 from autosplit.cli.plan_command import READING
 from autosplit.cli.reports import clip, gib, table, title
 from autosplit.cli.speed_words import speed_range
@@ -22,7 +22,6 @@ from autosplit.common.text import listed
 from autosplit.loaders import loader_named
 from autosplit.options import OPTIONS, Options, flags_of
 
-_QUANT_WIDTH = 16
 _AMPLE_CONTEXT = 32768  # the example is the largest quant that reaches this on the cards
 
 
@@ -67,43 +66,48 @@ def _lines(result: Comparison, model: str, options: Options) -> Iterator[str]:
 
 
 def _table(result: Comparison) -> Iterator[str]:
-    """A cache type that changes no figure has no row."""
-    card = next((each.only_gpu for each in (*result, *result._too_short) if each.only_gpu is not None), None)
-    sets = list(dict.fromkeys([card, *(each.only_gpu for each in result)]))
-    has_speed = any(choice.tokens_per_second for choice in result)
-    has_ram = [any(each.offloads for each in result if each.only_gpu == only) for only in sets]
-    headings = [["Context", *(["RAM GiB"] if ram else []), *(["Tokens/s"] if has_speed else [])] for ram in has_ram]
-    rows = [["Quant", "Cache", "GiB", *(word for words in headings for word in ["", *words])]]
+    """A cache type that changes no figure has no row. A name that the table has no room for gets a line of its own."""
+    alone = [each.only_gpu for each in (*result, *result._too_short) if each.only_gpu is not None]
+    sets = list(dict.fromkeys([*alone, *(each.only_gpu for each in result)]))
+    speed = ["Tokens/s"] if any(choice.tokens_per_second for choice in result) else []
+    ram = ["RAM"] if any(choice.offloads for choice in result) else []
+    # A card alone offloads only what the user has asked for, and then all cards offload the same.
+    headings = [["Context", *speed, ""] for _ in sets[:-1]] + [["Context", *ram, *speed]]
+    names, rows = ["Quant"], [["Cache", "GiB", *(word for words in headings for word in words)]]
     for (quant, size), of_quant in groupby(result, lambda each: (each.quant, each.size_bytes)):
-        name, size_text, previous = _clip_start(quant), gib(size), None
+        previous = None
         for cache, of_cache in groupby(of_quant, lambda each: each.cache):
             by_set = {each.only_gpu: each for each in of_cache}
-            cells = [
-                cell for only, words in zip(sets, headings, strict=True) for cell in _cells(by_set.get(only), words)
-            ]
+            columns = zip(sets, headings, strict=True)
+            cells = [cell for only, words in columns for cell in _cells(by_set.get(only), words)]
             if cells != previous:
-                rows.append([name, cache, size_text, *cells])
-            name, size_text, previous = "", "", cells
-    lines = table(rows, left=2)
-    yield _group_titles(lines[0], [_name_of_set(result, only) for only in sets])
-    yield from lines
+                names.append("" if previous else quant)
+                rows.append([cache, "" if previous else gib(size), *cells])
+            previous = cells
+    figures = table(rows, left=1)
+    width = max(len(name) for name in names if name == "Quant" or 2 + len(name) + len(figures[0]) <= WIDTH)
+    yield _group_titles(" " * (2 + width) + figures[0], [_name_of_set(result, only) for only in sets])
+    for name, line in zip(names, figures, strict=True):
+        if len(name) > width:
+            yield f"  {clip(name, WIDTH - 2)}"
+            name = ""
+        yield f"  {name:<{width}}{line}"
 
 
 def _cells(choice: Choice | None, headings: Sequence[str]) -> list[str]:
-    """The first is the gap between two sets of cards."""
     figures = {"Context": "-"}
     if choice and choice.fits:
         figures["Context"] = f"{choice.max_context:,}"
         if choice.offloads:
-            figures["RAM GiB"] = gib(choice.host_bytes)
+            figures["RAM"] = gib(choice.host_bytes)
         if choice.tokens_per_second:
             figures["Tokens/s"] = speed_range(choice.tokens_per_second, uses_ram=choice.offloads)
-    return ["", *(figures.get(heading, "") for heading in headings)]
+    return [figures.get(heading, "") for heading in headings]
 
 
 def _name_of_set(result: Comparison, only_gpu: int | None) -> str:
     if only_gpu is not None or len(result.gpus) == 1:
-        return f"{clip(result.gpus[only_gpu or 0], 13)}{'' if only_gpu is None else ' alone'}"
+        return f"{clip(result.gpus[only_gpu or 0], 14)}{'' if only_gpu is None else ' alone'}"
     return "Both cards" if len(result.gpus) == 2 else f"All {len(result.gpus)} cards"
 
 
@@ -114,18 +118,13 @@ def _group_titles(heading: str, titles: Sequence[str]) -> str:
     first = ""
     if earlier:
         first = " " * min(heading.index("Context"), start - len(earlier[0]) - 2) + earlier[0]
-    return first.ljust(start) + last
-
-
-def _clip_start(name: str) -> str:
-    """It is the end of a name that tells the quants apart."""
-    return name if len(name) <= _QUANT_WIDTH else ".." + name[2 - _QUANT_WIDTH :]
+    return first.ljust(min(start, WIDTH - len(last))) + last
 
 
 def _legend(result: Comparison) -> str:
     sentences = ["Context is the longest that fits, up to the model's own."]
     if any(choice.offloads for choice in result):
-        sentences.append("A row with RAM keeps a part of the model there.")
+        sentences.append("RAM is the GiB that stay in system RAM.")
     if any(choice.tokens_per_second for choice in result):
         sentences.append("Speeds are estimates for the start of a chat.")
     return " ".join(sentences)

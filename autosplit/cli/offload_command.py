@@ -77,9 +77,9 @@ def _lines(result: Offload, engine: str, platform: str | None) -> Iterator[str]:
         ["On the GPU, with CUDA", _gib(result.gpu_bytes), f"of {format_size(result.gpu_available_bytes)}"],
     ]
     if result.pinned_bytes:
-        rows.append(["Pinned on the host", _gib(result.pinned_bytes), limit])
+        rows.append(["Pinned in system RAM", _gib(result.pinned_bytes), limit])
     if result.host_bytes:
-        rows.append(["In the host's RAM, in all", _gib(result.host_bytes), ""])
+        rows.append(["In system RAM, in all", _gib(result.host_bytes), ""])
     rows += [["The parts, wherever they lie", "", ""]]
     rows += [[f"  {name}", _gib(size), ""] for name, size in result.sizes.items() if size]
     yield from ("", *(line.rstrip() for line in table(rows, left=1)))

@@ -32,17 +32,7 @@ def show_quants(several: SeveralQuants, options: Options, as_json: bool) -> NoRe
         rows.append([clip(name, 36), gib(plan.size_bytes), verdict, longest])
     advice = f"Name one for its flags, or for what would make it fit, as in {several.example}"
     more = "`autosplit compare` adds the cache types, the fastest card alone and the speed."
-    show(
-        "\n".join(
-            [
-                title(several.label, f"{len(plans)} quants"),
-                "",
-                *table(rows, left=1),
-                "",
-                wrap(advice, "  ", "  "),
-                wrap(more, "  ", "  "),
-            ]
-        )
-    )
+    ending = (wrap(sentence, "  ", "  ") for sentence in (advice, more))
+    show("\n".join([title(several.label, f"{len(plans)} quants"), "", *table(rows, left=1), "", *ending]))
     notes([f"{plan.name}: {plan.problem}" for plan in plans if plan.problem], [])
     raise SystemExit(0 if fits else 1)

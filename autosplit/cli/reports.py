@@ -162,7 +162,8 @@ def remedy_lines(remedies: Sequence[Remedy]) -> Iterator[str]:
 def _with_speed(remedy: Remedy) -> str:
     if remedy.tokens_per_second is None:
         return remedy.description
-    return f"{remedy.description} ({speed_range(remedy.tokens_per_second, uses_ram=remedy._uses_ram)} tokens/s)"
+    when = " at first" if "gpu_layers" in remedy.options else ""  # attention on the CPU slows down much more
+    return f"{remedy.description} ({speed_range(remedy.tokens_per_second, uses_ram=remedy._uses_ram)} tokens/s{when})"
 
 
 def _speed_lines(plan: Plan) -> Iterator[str]:

@@ -56,7 +56,7 @@ FIXES = {
         "`autosplit plan` plans for the memory that is free."
     ),
     "peer-copy": (
-        "`autosplit doctor --probe` tests the copies. Send them through the host: `autosplit run`, ExLlama's "
+        "`autosplit doctor --probe` tests the copies. Send them through RAM: `autosplit run`, ExLlama's "
         "--gpu_peer_fix, EXLLAMA_NO_P2P_COPY=1 in ExLlamaV3, or no GGML_CUDA_P2P in llama.cpp. To cure it, boot with "
         "iommu=pt or turn the IOMMU off."
     ),

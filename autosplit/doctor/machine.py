@@ -92,7 +92,7 @@ def _windows(machine: Machine) -> Iterator[Finding]:
             "pinned-memory",
             "WSL2 limits pinned host memory, on Windows 10 to between 0.5 and 2 GiB. Passing that limit prints "
             "'CUDA error: out of memory' with the card half empty.",
-            "`autosplit doctor --probe` finds the limit. It matters for engines that offload to the host.",
+            "`autosplit doctor --probe` finds the limit. It matters for engines that offload to system RAM.",
             severity="note",
         )
     release = tuple(int(part) for part in (machine.driver or "").split(".") if part.isdecimal())
@@ -126,7 +126,7 @@ def peer_findings(results: Mapping[tuple[int, int], str]) -> Iterator[Finding]:
         yield Finding(
             "peer-copy",
             f"Direct copies were {listed(faults)} when tested, which makes a split model write gibberish.",
-            "`autosplit run` and autosplit.load send them through the host. To cure it, boot with iommu=pt or turn the "
+            "`autosplit run` and autosplit.load send them through RAM. To cure it, boot with iommu=pt or turn the "
             "IOMMU off, or try another driver.",
         )
 
@@ -134,7 +134,7 @@ def peer_findings(results: Mapping[tuple[int, int], str]) -> Iterator[Finding]:
 def pinned_finding(size: int) -> Finding:
     return Finding(
         "pinned-memory",
-        f"Only {format_size(size)} of host memory could be pinned. Engines that offload to the host need more.",
+        f"Only {format_size(size)} of system RAM could be pinned. Engines that offload to system RAM need more.",
         f"`autosplit offload` and `autosplit plan` now keep to that. {WAYS_OUT}.",
     )
 

@@ -137,9 +137,8 @@ def flags_of(options: Mapping[str, Any]) -> list[str]:
     words = []
     for name, value in options.items():
         if OPTIONS[name].kind.metavar:
-            words += [
-                word for each in (value if isinstance(value, list) else [value]) for word in (flag_of(name), str(each))
-            ]
+            for each in value if isinstance(value, list) else [value]:
+                words += [flag_of(name), str(each)]
         else:
             words.append(next(flag for flag, given in SWITCHES.items() if given == (name, bool(value))))
     return words

@@ -87,7 +87,9 @@ def find_remedies(planner: Planner, settings: Settings, checked: CheckedSplit | 
     remedies += search.with_a_smaller_quantization()
     if remedies == without_drafting:  # nothing so far keeps what the user asked for
         remedies.append(Remedy("Add a card, or use a smaller model or quantization"))
-    return [remedies[position] for position in fastest_first([each.tokens_per_second for each in remedies])]
+    # Whole layers take their cache to system RAM, so their speed at the start says little of a long context.
+    speeds = [None if "gpu_layers" in each.options else each.tokens_per_second for each in remedies]
+    return [remedies[position] for position in fastest_first(speeds)]
 
 
 def remedies_for_ram(

@@ -48,7 +48,10 @@ class CalculatedCosts(GgufCosts):
         return graph.largest_compute_buffer(self.cells) > graph.compute_buffer(self.cells) + self.margin(graph)
 
     def packing_swing(self, device: Device, run: range) -> int:
-        return self.graph(device, run).largest_activation + ROUNDING_SWING
+        graph = self.graph(device, run)
+        if graph.is_empty and not run and not self.settings.mtp:  # an idle card costs the same at any context
+            return 0
+        return graph.largest_activation + ROUNDING_SWING
 
     def graph(self, card: Device, run: range, *, mtp: bool = False, image: bool = False) -> CardGraph:
         settings = self.settings

@@ -94,7 +94,7 @@ class ModelSpec:
     def matrices(self) -> Iterator[Module]:
         return (matrix for layer in self.layers for matrix in layer.matrices)
 
-    @property
+    @cached_property
     def window(self) -> int:
         """Of the sliding layers, or 0 if there are none."""
         return max(layer.window for layer in self.layers)

@@ -13,6 +13,7 @@ from autosplit.common.text import listed, one_line
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.quants import TAG, SeveralQuants, projectors_for, quants_in, read_one
 from autosplit.profiler.sources.safetensors import Tensor, read_header
+from autosplit.profiler.sources.snapshot import is_snapshot
 from autosplit.profiler.sources.source import has_safetensors, read_checkpoint
 
 
@@ -42,6 +43,7 @@ class Folder:
     def where_else(self) -> str:
         patterns = ("*/config.json", "snapshots/*/config.json", "*/*/*.gguf")
         models = sorted({str(file.parent) for pattern in patterns for file in self.path.glob(pattern)})
+        models += sorted(str(file) for file in self.path.glob("*.json") if file.is_file() and is_snapshot(file))
         return f" Did you mean {listed(models, last='or', most=5)}?" if models else ""
 
 

@@ -13,12 +13,14 @@ from autosplit.profiler.model.modules import Module
 from autosplit.profiler.sources.safetensors import Tensor as StoredTensor
 
 
-class Where(Enum):
+class Where(str, Enum):
     """A device, as seen from the card whose buffer is being sized."""
 
     HERE = "this card"
     ELSEWHERE = "another card"
     RAM = "system RAM"
+
+    __hash__ = str.__hash__  # Enum's is slow, and places are the keys of many lookups
 
 
 class Size(NamedTuple):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from autosplit.loaders.llama_cpp.graph.recording import NOTHING, Operation, Product, Recorder, Size, Tensor, Where
@@ -15,10 +15,10 @@ from autosplit.loaders.llama_cpp.graph.recording import NOTHING, Operation, Prod
 STATE, HISTORY = 0, 1  # the slots of the hidden state between layers, and of an `EarlyRead`
 
 
-class Action(Enum):
-    ALLOCATE = "allocate"
-    FREE = "free"
-    RENAME = "rename"
+class Action(IntEnum):
+    ALLOCATE = auto()
+    FREE = auto()
+    RENAME = auto()
 
 
 class Step(NamedTuple):

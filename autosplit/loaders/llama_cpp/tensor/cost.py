@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from autosplit.common.units import round_up
@@ -14,7 +14,7 @@ from autosplit.loaders.llama_cpp.cost import SHIFT_COPIES
 from autosplit.loaders.llama_cpp.pool import cublas_workspace
 from autosplit.loaders.llama_cpp.tensor.cuts import Shares
 from autosplit.loaders.llama_cpp.tensor.slices import CacheSlices, CardCaches, WeightSlices
-from autosplit.loaders.llama_cpp.tensor.working import Replays, Temporaries, staging_bytes
+from autosplit.loaders.llama_cpp.tensor.working import Temporaries, staging_bytes
 from autosplit.memory.allocator import GRANULE
 
 
@@ -34,11 +34,12 @@ class TensorCosts:
         whole: CalculatedCosts,
         weights: WeightSlices,
         caches: Sequence[CacheSlices],
-        replays: Replays,
+        temporaries: Callable[..., Temporaries],
         cards: Sequence[Device],
     ) -> None:
         """`whole` describes the model as if on one card. `caches` are the main model's, and then those of MTP."""
-        self._whole, self._weights, self._caches, self._replays, self._cards = whole, weights, caches, replays, cards
+        self._whole, self._weights, self._caches, self._cards = whole, weights, caches, cards
+        self._temporaries = temporaries
         self._blocks = range(whole.model.block_count)
         self._contexts = [self._context(mtp=False)]
         if whole.settings.mtp:
@@ -88,7 +89,7 @@ class TensorCosts:
         whole, blocks = self._whole, self._blocks
         graphs = [whole.graph(card, blocks, mtp=mtp) for card in self._cards]
         temporaries = [
-            self._replays.temporaries(graph, self._weights, card.capability)
+            self._temporaries(graph, self._weights, card.capability)
             for graph, card in zip(graphs, self._cards, strict=True)
         ]
         margin = whole.margin(graphs[0])
@@ -105,7 +106,7 @@ class TensorCosts:
         graphs = [whole.graph(self._cards[0], self._blocks, mtp=mtp)]
         if whole.settings.vision and whole.model.spec.declared.deepstack_layers:
             graphs.append(whole.graph(self._cards[0], self._blocks, mtp=mtp, image=True))
-        sizes = [self._replays.compute_buffer(graph).peak_up_to(whole.cells) for graph in graphs]
+        sizes = [graph.largest_compute_buffer(whole.cells) for graph in graphs]
         if 0 < whole.sliding_cells < whole.cells:  # until then the sliding layers' masks grow too, in another graph
             sizes.append(self._compute_buffer(whole.at_context(whole.sliding_cells), mtp=mtp))
         return max(*sizes, whole.shift_buffer(self._blocks, SHIFT_COPIES))

@@ -23,7 +23,7 @@ from autosplit.loaders.llama_cpp.tensor.cost import TensorCosts
 from autosplit.loaders.llama_cpp.tensor.cuts import Shares
 from autosplit.loaders.llama_cpp.tensor.search import Steps, Units
 from autosplit.loaders.llama_cpp.tensor.slices import CacheSlices, WeightSlices
-from autosplit.loaders.llama_cpp.tensor.working import Replays
+from autosplit.loaders.llama_cpp.tensor.working import Temporaries
 from autosplit.loaders.llama_cpp.weights import Weights
 
 # A second communicator has its own buffers, but not its own kernels. docs/llama-cpp-tensor.md has the report behind it.
@@ -36,7 +36,7 @@ class TensorMode:
         self._gguf, self._graphs, self._release, self._platform = gguf, graphs, release, target.platform
         self._cards = [Device.of(ordinal, card) for ordinal, card in enumerate(target.cards)]
         self._bandwidths = [card.bandwidth for card in target.cards]
-        self._replays, self._shares = Replays(), cache(Shares)
+        self._temporaries, self._shares = cache(Temporaries), cache(Shares)
         self._weight_slices, self._cache_slices = cache(self._new_weight_slices), cache(self._new_cache_slices)
         self._costs, self._roomiest = cache(self._new_costs), cache(self._new_roomiest)
 
@@ -94,7 +94,7 @@ class TensorMode:
         caches = [self._cache_slices(weights, settings.cache, False)]
         if settings.mtp:
             caches.append(self._cache_slices(weights, settings.mtp_cache, True))
-        return TensorCosts(whole, weights, caches, self._replays, self._cards)
+        return TensorCosts(whole, weights, caches, self._temporaries, self._cards)
 
     def _new_weight_slices(self, weights: Weights) -> WeightSlices:
         return WeightSlices(self._gguf.spec, weights, len(self._cards))

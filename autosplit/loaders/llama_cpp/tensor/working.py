@@ -7,7 +7,6 @@ from functools import cache
 
 from autosplit.common.units import MIB, round_up
 from autosplit.hardware.machine import Capability
-from autosplit.loaders.llama_cpp import CELL_STEP
 from autosplit.loaders.llama_cpp.graph.card import CardGraph
 from autosplit.loaders.llama_cpp.graph.recording import Product
 from autosplit.loaders.llama_cpp.pool import WeightProduct, product_bytes
@@ -22,32 +21,6 @@ _STAGING_BYTES = 32 * MIB  # GGML_CUDA_AR_COPY_MAX_BYTES
 def staging_bytes(capabilities: Sequence[Capability]) -> int:
     """`ggml_cuda_ar_pipeline_init`: without NCCL, a pair of cards add up their results through a buffer on each."""
     return _STAGING_BYTES if len(capabilities) == 2 and min(capabilities) >= _VOLTA else 0
-
-
-class ComputeBuffer:
-    """The meta device packs one buffer with the whole tensors, and every card gets one of that size."""
-
-    def __init__(self, graph: CardGraph) -> None:
-        self._replay = cache(lambda steps: graph.replay(steps * CELL_STEP))
-        self._peak_between = cache(self._new_peak_between)
-
-    def peak_up_to(self, cells: int) -> int:
-        """The graph reads only the cells in use, and fewer of them may pack worse."""
-        steps = cells // CELL_STEP
-        peak = self._replay(steps).peak
-        while steps > 1:  # in stretches that end on round binary numbers, so that all contexts share them
-            start = steps - (steps & -steps)
-            peak = max(peak, self._peak_between(max(1, start), steps))
-            steps = start
-        return peak
-
-    def _new_peak_between(self, first: int, last: int) -> int:
-        """Between two contexts at which every tensor goes into the same hole, the buffer only grows."""
-        shorter, longer = self._replay(first), self._replay(last)
-        if last - first <= 1 or shorter.choices == longer.choices:
-            return max(shorter.peak, longer.peak)
-        middle = (first + last) // 2
-        return max(self._peak_between(first, middle), self._peak_between(middle, last))
 
 
 class Temporaries:
@@ -93,10 +66,3 @@ class Temporaries:
 
 def _sliced(product: Product, axis: int, length: int) -> WeightProduct:
     return product.sizes._replace(inputs=length) if axis == COLUMNS else product.sizes._replace(outputs=length)
-
-
-class Replays:
-    """One object for each graph, so that all contexts and shares use what it has worked out."""
-
-    def __init__(self) -> None:
-        self.compute_buffer, self.temporaries = cache(ComputeBuffer), cache(Temporaries)
