@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.generation
 
-It prints the constants of each loader's `INFO.speed`, and the tables of docs/speed.md, which describes the data.
+It prints the constants of each loader's `INFO.speed`, and the tables of docs/choosing.md, which describes the data.
 """
 
 import csv

@@ -14,7 +14,7 @@ FROZEN, CONFIGS = Path(__file__).parent / "frozen", Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("machine", sorted(CONFIGS.glob("machines/*")), ids=lambda path: path.stem)
-@pytest.mark.parametrize("model", sorted(CONFIGS.glob("models/*")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("model", sorted(CONFIGS.glob("models/**/*.json")), ids=lambda path: path.stem)
 def test_every_example_model_on_every_example_machine(model, machine):
     verdict = autosplit.check(model, "9,24", gpus=machine, context=2048)
     assert sum(gpu.layers for gpu in verdict.gpus) == len(read_model(model).layers)

@@ -37,7 +37,7 @@ def present(solution: Solution) -> Plan:
     max_memory = dict(enumerate(f"{number}GiB" for number in verdict.split.split(",")))
     costs = request.planner.costs(verdict.settings)
     draft_model = draft.member.loader.model if draft else None
-    speed, longest = speed_of(request.planner, verdict), at_longest_context(solution)
+    speed, longest = speed_of(request.planner, verdict), None if request.hosted else at_longest_context(solution)
     in_brief = assumptions_in_brief(
         request, speed_uses_ram=speed.uses_ram, default_context=has_default_context(solution)
     )

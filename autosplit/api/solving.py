@@ -68,7 +68,7 @@ def _promised(solution: Solution) -> Iterator[Verdict]:
     request, verdict = solution.request, solution.verdict
     yield verdict
     if (longest := at_longest_context(solution)) and longest is not verdict:
-        yield longest
+        yield request.planner.plan(request.loader.leanest(longest.settings))  # which decides whether it fits
     for remedy in solution.remedies:
         if remedy.flags:
             yield request.planner.plan(with_keywords(verdict.settings, remedy.options))

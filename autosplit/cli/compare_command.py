@@ -11,6 +11,7 @@ import typer
 from autosplit.api.choices import Choice
 from autosplit.api.comparing import Comparison
 from autosplit.api.comparing import compare as compare_choices
+from autosplit.api.solving import LEAST_CONTEXT_WITH_OFFLOAD
 from autosplit.cli.notes import Detail, notes, shown_assumptions
 from autosplit.cli.options import Json, Quiet, Verbose, with_options
 from autosplit.cli.output import WIDTH, lines_to_paste, show, show_json, wrap
@@ -124,7 +125,8 @@ def _group_titles(heading: str, titles: Sequence[str]) -> str:
 def _legend(result: Comparison) -> str:
     sentences = ["Context is the longest that fits, up to the model's own."]
     if any(choice.offloads for choice in result):
-        sentences.append("RAM is the GiB that stay in system RAM.")
+        wanted = result.context or LEAST_CONTEXT_WITH_OFFLOAD
+        sentences.append(f"RAM is the least that must stay in system RAM, in GiB, for --context {wanted}.")
     if any(choice.tokens_per_second for choice in result):
         sentences.append("Speeds are estimates for the start of a chat.")
     return " ".join(sentences)

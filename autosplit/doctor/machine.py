@@ -90,7 +90,7 @@ def _windows(machine: Machine) -> Iterator[Finding]:
     if machine.platform == "wsl2" and PinnedLimit.of(machine, None).source != "`autosplit doctor --probe`":
         yield Finding(
             "pinned-memory",
-            "WSL2 limits pinned host memory, on Windows 10 to between 0.5 and 2 GiB. Passing that limit prints "
+            "WSL2 limits pinned system RAM, on Windows 10 to between 0.5 and 2 GiB. Passing that limit prints "
             "'CUDA error: out of memory' with the card half empty.",
             "`autosplit doctor --probe` finds the limit. It matters for engines that offload to system RAM.",
             severity="note",

@@ -36,7 +36,7 @@ def run_probes(checkup: Checkup, machine: Machine, python: str, announce: Callab
     if len(machine.cards) > 1:
         announce("copying between the cards")
         _peers(checkup, machine, measurements, probe(python, list(permutations(range(len(machine.cards)), 2)), env))
-    announce("pinning host memory")
+    announce("pinning system RAM")
     bound = min(_MOST_PINNED, system_ram().available // 2)
     _pinned(checkup, measurements, _run_memory_probe(python, {"probe": "pinned", "bound": bound}, env))
     checkup.findings += [

@@ -40,13 +40,13 @@ class PinnedLimit:
 
     def excess(self, size: int) -> str:
         """Return the message for a size that is over the limit."""
-        return f"It pins {format_size(size)} of host memory, and {self.source} allows {format_size(self.size or 0)}."
+        return f"It pins {format_size(size)} of system RAM, and {self.source} allows {format_size(self.size or 0)}."
 
     def doubt(self, size: int) -> str | None:
         """Return a warning if some machines like this one would refuse to pin `size` bytes."""
         if self.warn_above is None or size <= self.warn_above:
             return None
         return (
-            f"It pins {format_size(size)} of host memory. WSL2 on Windows 10 refuses from 0.5 to 2 GiB on, with the "
+            f"It pins {format_size(size)} of system RAM. WSL2 on Windows 10 refuses from 0.5 to 2 GiB on, with the "
             "words 'CUDA error: out of memory'. `autosplit doctor --probe` finds your limit."
         )

@@ -220,7 +220,7 @@ def _with_recipe(plan: Plan, question: Question, outcome: str, message: str, not
     # The host's cards are numbered as ours are, and its own variables are not ours to change.
     env = {name: value for name, value in recipe.env.items() if name != "CUDA_VISIBLE_DEVICES"}
     if recipe.peer_fix:
-        notes = [*notes, "Copies between the cards go through the host: direct ones are not known to work here."]
+        notes = [*notes, "Copies between the cards go through system RAM: direct ones are not known to work here."]
     return {
         "outcome": outcome,
         "message": message,

@@ -1,6 +1,6 @@
 """The speed of generation with a split, for choosing between plans that all fit.
 
-There is an estimate only for what published runs cover. docs/speed.md has the method and its errors.
+There is an estimate only for what published runs cover. docs/choosing.md has the method and its errors.
 """
 
 from __future__ import annotations

@@ -25,16 +25,15 @@ def test_the_longest_context_has_its_own_split(cli):
 
 
 @pytest.mark.parametrize(
-    ("context", "flags", "cards"),
-    [("128k", "--strategy speed", 1), ("180k", "--strategy speed --cache q8_0", 1)],
+    ("context", "flags"), [("128k", "--strategy speed"), ("180k", "--strategy speed --cache q8_0")]
 )
-def test_a_faster_plan_is_offered_with_its_flags(context, flags, cards, cli):
+def test_a_faster_plan_is_offered_with_its_flags(context, flags, cli):
     words = ["plan", MODEL, *CARDS, "--context", context]
     usual = cli(*words, "--json").json
     assert faster_line(cli(*words)).endswith(f"tokens/s): {flags}") and usual["strategy"] == "balanced"
     faster = cli(*words, *shlex.split(flags), "--json").json
     assert faster["tokens_per_second"] == usual["faster"]["tokens_per_second"] > 1.15 * usual["tokens_per_second"]
-    assert sum(1 for gpu in faster["gpus"] if gpu["layers"]) == cards and faster["faster"] is None
+    assert sum(1 for gpu in faster["gpus"] if gpu["layers"]) == 1 and faster["faster"] is None
 
 
 def test_a_faster_plan_keeps_the_context_that_was_chosen():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from autosplit.cli import plan_command
 from autosplit.cli.commands import app
+from autosplit.cli.notes import Detail
 from autosplit.options import OPTIONS, Options
 from support.checkpoints import GUANACO, write_folder
 
@@ -92,6 +93,7 @@ WORDS += ["--enable_tp", "--cache_tokens", "--cache-tokens", "--json=1", "--", "
 def test_the_quick_reading_of_plan_agrees_with_typers(words):
     if (quick := plan_command.plain_arguments(words)) is not None:
         read = typer_plan().make_context("plan", list(words)).params
+        read["detail"] = Detail.of(quiet=read.pop("quiet"), verbose=read.pop("verbose"))
         assert {k: v for k, v in read.items() if v not in (None, ())} == {
             k: v for k, v in (quick.pop("options") | quick).items() if v is not None
         }
@@ -111,7 +113,7 @@ def test_completion_offers_the_options(shell, cli, monkeypatch):
     assert "--gpus" in cli().out
 
 
-@pytest.mark.parametrize("command", ["plan", "check", "offload", "run", "profile apply"])
+@pytest.mark.parametrize("command", ["plan", "compare", "check", "offload", "run", "profile apply"])
 def test_help_is_whole_and_plain(command, cli):
     text = cli(*command.split(), "--help").out
     assert text.isascii() and "Options:" in text and max(map(len, text.splitlines())) <= 80
@@ -215,7 +217,8 @@ def test_the_answer_comes_first_with_a_lowered_context_beside_it(cli, snapshot):
 def test_bad_input_gets_one_line(args, words, cli, snapshot):
     gpus = [] if "--gpus" in args else ["--gpus", "2x3090"]
     result = cli("plan", snapshot("tiny gptq"), *gpus, *args.split())
-    assert (result.status, result.out, result.err.count("\n")) == (2, "", 1) and words in result.err
+    assert (result.status, result.err.count("\n")) == (2, 1) and words in result.err
+    assert words in result.json["error"]["message"] if "--json" in args else not result.out
 
 
 def test_text_from_files_cannot_steer_the_terminal(tmp_path, cli):

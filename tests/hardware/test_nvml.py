@@ -83,7 +83,8 @@ def test_cuda_visible_devices(value, visible):
 def test_the_holder_is_named_in_the_listing_and_in_a_remedy(driver, cli, snapshot):
     assert "ollama.exe (PID 1073741824) holds 6.0 GiB" in cli("gpus").out
     plan = cli("plan", snapshot("llama-33b gptq"), "--context", "8k", "--flash-attn", "--overhead", "512MB", "--json")
-    assert {"description": "Close ollama.exe (PID 1073741824) to free 6.0 GiB", "flags": []} in plan.json["remedies"]
+    remedies = [(each["description"], each["flags"]) for each in plan.json["remedies"]]
+    assert ("Close ollama.exe (PID 1073741824) to free 6.0 GiB", []) in remedies
 
 
 def test_wsl2_answers_only_the_first_version_and_names_no_process(driver, cli):

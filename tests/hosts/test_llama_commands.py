@@ -14,10 +14,10 @@ from autosplit.hosts.llama_server import server_environment
 from support.checkpoints.gguf_files import TINY, write_gguf
 from support.checkpoints.gguf_projectors import write_projector
 from tests.hosts.driver import CARDS
-from tests.profiler import test_hub
+from tests.profiler import conftest as hub_fixtures
 
 SMALL_CARDS = ["--gpus", "8GB,6GB", "--platform", "linux"]
-hub, pauses = test_hub.server, test_hub.pauses
+hub, pauses = hub_fixtures.server, hub_fixtures.pauses
 
 
 def context_in(words):

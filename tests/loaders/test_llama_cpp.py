@@ -40,7 +40,7 @@ def test_the_host_is_offered_and_never_chosen(name, option, model, cli):
     assert (miss.status, miss.json["split"]) == (1, None)
     flags = next(remedy["flags"] for remedy in miss.json["remedies"] if option in remedy["flags"])
     offloaded = cli(*command, *flags).json
-    assert offloaded["fits"] and offloaded["host_bytes"] > 2**32 and "The host keeps" in offloaded["warnings"][-1]
+    assert offloaded["fits"] and offloaded["host_bytes"] > 2**32 and "System RAM keeps" in offloaded["warnings"][-1]
     assert cli(*command, option, int(flags[1]) + (1 if option == "--gpu-layers" else -1)).status == 1
 
 
@@ -48,7 +48,7 @@ def test_an_offload_beyond_the_ram_has_no_flags(model, cli, tmp_path):
     machine = cli("gpus", "--gpus", "3060", "--json").json | {"available_ram_bytes": 2**33}
     (file := tmp_path / "machine.json").write_text(json.dumps(machine))
     remedies = cli("plan", model("llama-3-70b"), "--gpus", file, "--context", "4k", "--json").json["remedies"]
-    assert "of RAM is available; 8.0 GiB is" in remedies[0]["description"] and not remedies[0]["flags"]
+    assert "GiB is available; 8.0 GiB is" in remedies[0]["description"] and not remedies[0]["flags"]
 
 
 def test_a_profile_keeps_the_offload(model, cli):

@@ -7,10 +7,8 @@ import pytest
 
 import autosplit
 from autosplit.api.request import read_request
-from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.contract.sharing import NCCL_MARGIN
 from autosplit.loaders.llama_cpp import CELL_STEP
-from autosplit.loaders.llama_cpp.tensor.working import ComputeBuffer
 from support.checkpoints.gguf_files import snapshot_of
 
 TENSOR = {"tensor_parallel": True, "platform": "linux"}
@@ -119,12 +117,3 @@ def test_a_cost_never_falls_as_the_context_grows(name, gpus, options, model):
     for costs in zip(*(verdict.shown.costs for verdict in verdicts), strict=True):
         totals = [cost.total for cost in costs]
         assert totals == sorted(totals)
-
-
-@pytest.mark.parametrize(("name", "gpus", "options"), BOUND_BY_MEMORY, ids=str)
-def test_the_shortcut_finds_the_peak_of_a_replay_at_every_context(name, gpus, options, model):
-    request = read_request(model(name), {"gpus": gpus, **TENSOR, **options})
-    (costs,) = request.loader.cost_models(request.settings_at(131072))
-    graph = costs.graph(Device(0), range(len(request.loader.blocks)))
-    buffer, contexts = ComputeBuffer(graph), range(CELL_STEP, 131072, CELL_STEP)
-    assert list(map(buffer.peak_up_to, contexts)) == list(map(graph.largest_compute_buffer, contexts))

@@ -12,6 +12,7 @@ from autosplit.loaders.contract.encoding import Room, numbers_in
 from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllamav3.cost import V3Costs
 from autosplit.loaders.llama_cpp.graph.allocator import Allocator
+from autosplit.loaders.llama_cpp.graph.replay import Peaks, replay
 from autosplit.memory.streams import Tensors
 from autosplit.memory.trace import Trace
 from autosplit.profiler.model import describe_model
@@ -37,6 +38,14 @@ def traced(monkeypatch):
 
         monkeypatch.setattr(owner, name, spy)
 
+    def replay_anew(peaks, cells, from_stretches=Peaks.at):
+        """llama.cpp's tensors are counted in a replay of just this context, which has to give the same peak."""
+        count, peak = len(sizes), from_stretches(peaks, cells)
+        del sizes[count:]
+        assert replay(peaks._layers, Allocator(), 1, cells).peak == peak
+        return peak
+
+    monkeypatch.setattr(Peaks, "at", replay_anew)
     spy_on(Trace, "allocate")
     spy_on(Tensors, "keep")
     spy_on(Allocator, "allocate")

@@ -21,9 +21,7 @@ _OUT_OF_MEMORY = (
 _NCCL_OUT_OF_MEMORY = r"cudafailure\d{0,3}'outofmemory'|failedtocuda(?:calloc|malloc)(?:async)?\d{1,15}bytes"
 _ABORT = r"(?:\.cu:\d{1,5}|hasterminated):(?:cuda|rocm)error"
 _LONGEST_REPORT = 450  # ggml follows its error with the function, the source file's path and the call
-_PINNED = Verdict(
-    SURE, "pinned-memory", "Pinned host memory was refused. The words say CUDA, but the card is not full."
-)
+_PINNED = Verdict(SURE, "pinned-memory", "Pinned system RAM was refused. The words say CUDA, but the card is not full.")
 _NO_START = Verdict(LIKELY, "busy-gpu", "CUDA could not even start on the card, so something else probably holds it.")
 _NO_TEMPORARIES = Verdict(PLAUSIBLE, "context", "The model loaded, and left no room for a prompt's temporaries.")
 _NO_ADDRESSES = Verdict(
@@ -88,7 +86,7 @@ def _from_traceback(trace: Traceback, match: re.Match[str], setting: Setting) ->
     if trace.phase == "pinning":
         yield _PINNED
     elif from_driver and trace.phase != "starting" and setting.wsl:
-        summary = "Under WSL2 this message with no figures usually means pinned host memory."
+        summary = "Under WSL2 this message with no figures usually means pinned system RAM."
         yield Verdict(PLAUSIBLE, "pinned-memory", summary)
     elif from_driver and trace.phase in ("starting", "loading"):
         yield _NO_START
@@ -96,7 +94,7 @@ def _from_traceback(trace: Traceback, match: re.Match[str], setting: Setting) ->
         yield from from_phase(trace, setting, None, None)
     else:
         summary = (
-            "Memory ran out. With no figures and no traceback, it can be the card, pinned host memory or another "
+            "Memory ran out. With no figures and no traceback, it can be the card, pinned system RAM or another "
             "program."
         )
         yield Verdict(POSSIBLE, "unknown", summary)

@@ -66,7 +66,7 @@ def read(log: Log, setting: Setting, timeline: Timeline) -> Iterator[Clue]:
     if match := log.find_last(
         r"failedto(?:allocate|register)[\d.,]{1,15}mi?bofpinnedmemory|vulkan:failedtoallocatepinned"
     ):
-        summary = "Pinned host memory was refused. The program goes on without it, and reads prompts more slowly."
+        summary = "Pinned system RAM was refused. The program goes on without it, and reads prompts more slowly."
         evidence = (log.quote(*match.span()),)
         yield Clue(Verdict(POSSIBLE, "pinned-memory", summary), match.start(), evidence, is_warning=True)
     refusals = [_refusal(log, timeline, lines) for lines in _lines_by_refusal(log)]

@@ -153,7 +153,7 @@ _SYSTEM_RAM = (
         "pinned-memory",
         r"(?<!vulkan:)failedtoallocatepinned|cudahost(?:register|alloc).{0,60}?(?:failed|outofmemory)"
         r"|couldnotpage-lock|failedtocudahostalloc",
-        "Pinned host memory was refused. The card is not full.",
+        "Pinned system RAM was refused. The card is not full.",
     ),
     Signature(
         "host-memory",
