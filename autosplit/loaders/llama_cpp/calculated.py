@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from autosplit.loaders.contract.layout import Device, Shard
 from autosplit.loaders.llama_cpp.cache_types import ggml_types
+from autosplit.loaders.llama_cpp.caches import key_width
 from autosplit.loaders.llama_cpp.cost import ROUNDING_SWING, SHIFT_COPIES, GgufCosts, Working, with_attention
 from autosplit.loaders.llama_cpp.graph.card import CardGraph
 from autosplit.loaders.llama_cpp.graph.model import ModelGraphs
@@ -34,6 +35,8 @@ class CalculatedCosts(GgufCosts):
             compute += self._compute_buffer(card, run, graph)
             margin += self.margin(graph)
             others += [graph.pool(self.cells), cublas_workspace(card.capability), self.rotation_bytes(run)]
+            if self.settings.build.converts_cache_in_pool:
+                others.append(self._converted_cache_bytes(run))
         # GPU 0 has a part in the prediction layers too, if some of their weights are in system RAM.
         if self.settings.mtp and not (mtp := self.graph(card, run, mtp=True)).is_empty:
             margin += self.margin(mtp)
@@ -53,9 +56,10 @@ class CalculatedCosts(GgufCosts):
     def graph(self, card: Device, run: range, *, mtp: bool = False, image: bool = False) -> CardGraph:
         settings = self.settings
         drafted = 0 if mtp else settings.draft_tokens
+        outputs = min(self.tokens, settings.slots * (1 + drafted))  # server_output_limits
         ubatch = Ubatch(
             tokens=self.tokens,
-            outputs=min(self.tokens, settings.slots * (1 + drafted)),  # server_output_limits
+            outputs=self.tokens if settings.build.reserves_all_logits else outputs,
             sequences=settings.slots,
             streams=settings.batch,
             snapshots=self.snapshots,
@@ -77,6 +81,16 @@ class CalculatedCosts(GgufCosts):
         comes_embedded = self.settings.vision or self.weights.embeddings_card is not None
         if self.model.spec.declared.deepstack_layers and comes_embedded:
             sizes.append(self.graph(card, run, image=True).compute_buffer(self.cells))
+        return max(sizes)
+
+    def _converted_cache_bytes(self, run: range) -> int:
+        """Of one layer's keys and values in FP16, which `launch_fattn` makes of a cache of another type."""
+        if not self.flash or self.settings.cache == "fp16":
+            return 0
+        sizes = [0]
+        for layer in self.model.spec.layers[run.start : run.stop]:
+            cells = self.sliding_cells if layer.window else self.cells
+            sizes.append(2 * 2 * key_width(layer) * cells * self.settings.batch)
         return max(sizes)
 
     def _embedding_bytes(self, card: Device) -> int:

@@ -48,13 +48,15 @@ class GgufCosts(CostModel):
         has_stages = model.cards > 1 and not settings.tensor_parallel
         self.pipelined = settings.pipelining and has_stages and not whole and not has_overrides
 
-        self.cells = round_up(settings.context, CELL_STEP)
+        extra_cells = settings.build.extra_cells
+        self.cells = round_up(settings.context + extra_cells, CELL_STEP)
         ubatch = min(settings.chunk, self.cells * settings.batch)
         self.tokens = round_up(ubatch, settings.slots)
         window = model.spec.window
         self.sliding_cells = self.cells if window else 0
         if window and not settings.swa_full:
             self.sliding_cells = round_up(min(self.cells, window * max(1, settings.sequences) + ubatch), CELL_STEP)
+            self.sliding_cells = min(self.cells, round_up(self.sliding_cells + extra_cells, CELL_STEP))
         self.context_limit = _MOST_CELLS // settings.batch - CELL_STEP
         everything = range(model.block_count)
         self.cache_bytes_per_token = sum(each.of(everything).full for each in (self._caches, self._mtp_caches) if each)

@@ -148,7 +148,7 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         return self._tensor_mode.sharing(settings, flash=self._uses_flash(settings))
 
     def leanest(self, settings: LlamaCppSettings) -> LlamaCppSettings:
-        can_turn_off = settings.pipelining and self._release.has_lean_graph and not settings.tensor_parallel
+        can_turn_off = settings.pipelining and self._may_override(settings) and not settings.tensor_parallel
         return replace(settings, pipelining=False) if can_turn_off else settings
 
     def offloads(self, settings: LlamaCppSettings, free: Collection[str]) -> list[LlamaCppSettings]:
@@ -159,14 +159,14 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         return offloading.with_first_experts_kept(self._gguf, settings) if has_replay and "cpu_moe" in free else []
 
     def parts_in_ram(self, settings: LlamaCppSettings, block: int) -> list[MovedPart]:
-        return offloading.parts_in_ram(self._gguf, settings, block) if self._release.has_lean_graph else []
+        return offloading.parts_in_ram(self._gguf, settings, block) if self._may_override(settings) else []
 
     def parts_from_ram(self, settings: LlamaCppSettings, card: int) -> list[MovedPart]:
-        return offloading.parts_from_ram(self._gguf, settings, card) if self._release.has_lean_graph else []
+        return offloading.parts_from_ram(self._gguf, settings, card) if self._may_override(settings) else []
 
     def variants(self, settings: LlamaCppSettings) -> Variants:
         ways = [self.offloads(settings, {"gpu_layers"})]
-        if support.has_experts(self.model):
+        if support.has_experts(self.model) and settings.build.takes_overrides:
             ways.insert(0, self.offloads(settings, {"cpu_moe", "gpu_layers"}))
         on_cards = self._gguf.weights(settings).of_run(self._on_cards(settings))
         if self._asked and on_cards > sum(card.total_bytes for card in self.target.cards):
@@ -300,6 +300,10 @@ class LlamaCpp(Loader[LlamaCppSettings]):
 
     def _on_cards(self, settings: LlamaCppSettings) -> range:
         return range(self._gguf.weights(settings).first_on_cards, len(self.blocks))
+
+    def _may_override(self, settings: LlamaCppSettings) -> bool:
+        """Whether a plan may add tensor overrides of its own."""
+        return self._release.has_lean_graph and settings.build.takes_overrides
 
     def _uses_flash(self, settings: LlamaCppSettings) -> bool:
         return settings.flash_attn is not False and not self._heads_without_flash

@@ -23,7 +23,8 @@ class GgufModel:
 
     def weights(self, settings: LlamaCppSettings) -> Weights:
         whole = 0 if settings.gpu_layers is None else max(0, self.block_count - settings.gpu_layers)
-        return self._weights(settings.mtp, whole, settings.cpu_moe, settings.override_tensor)
+        with_prediction = settings.mtp or settings.build.loads_prediction_layers
+        return self._weights(with_prediction, whole, settings.cpu_moe, settings.override_tensor)
 
     def caches(self, cache_type: str, *, flash: bool, of_prediction: bool = False) -> Caches:
         return self._caches(cache_type, flash, of_prediction)

@@ -32,10 +32,10 @@ def record_layer(graph: Recorder, state: Tensor, layer: LayerSpec, model: ModelS
 
 
 def record_head(graph: Recorder, state: Tensor) -> Tensor:
-    """Only a few tokens get logits, and so few are multiplied where the weights are, even in system RAM."""
+    """In llama-server only a few tokens get logits, and so few are multiplied even by weights in system RAM."""
     rows = graph.ubatch.outputs
     normed = graph.with_part(graph.elementwise(state), "output_norm")
-    if graph.home_of("output") is Where.RAM:
+    if graph.home_of("output") is Where.RAM and rows < graph.ubatch.tokens:
         return graph.new(Size(), normed, device=Where.RAM)
     return graph.matmul("output", normed, rows=rows)
 
