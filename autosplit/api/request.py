@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import cast
 
 from autosplit.api.budgets import budgets_from, policy_from, usual_overheads, with_remote_cards_last
-from autosplit.api.hosted import Hosted
+from autosplit.api.hosted import ForHost, Hosted
 from autosplit.api.machines import machine_for
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.sampling import ASYNC_ALLOCATOR_MARGIN, sampling_bytes
@@ -123,6 +123,7 @@ def read_request(
     in_this_python: bool = False,
     hosted: Hosted | None = None,
     will_run: bool = False,
+    for_host: ForHost | None = None,
 ) -> Request:
     """With `in_this_python`, the loader runs in this interpreter, whichever one a profile names.
 
@@ -134,7 +135,7 @@ def read_request(
     if (name := options.get("profile")) is None:
         if model is None:
             raise AutosplitError("Give a model (a folder, a weights file, a hub id or a snapshot), or a --profile.")
-        return _read(model, options, machine, None, hosted, progress, will_run)
+        return _read(model, options, machine, None, hosted, progress, will_run, for_host)
 
     profile = ProfileInUse.open(name)
     try:
@@ -145,7 +146,7 @@ def read_request(
             options["revision"] = options.get("revision") or revision
         if in_this_python:
             options.pop("python", None)
-        return _read(model, options, machine, profile, hosted, progress, will_run)
+        return _read(model, options, machine, profile, hosted, progress, will_run, for_host)
     except AutosplitError as error:
         hint = f"The profile in use is {profile.path}. A model or an option given beside it overrides it."
         if isinstance(error, OptionError):
@@ -161,6 +162,7 @@ def _read(
     hosted: Hosted | None,
     progress: Progress | None,
     will_run: bool,
+    for_host: ForHost | None,
 ) -> Request:
     for name in OPTIONS:  # a mistake in an option should not have to wait for the hub
         value_of(options, name)
@@ -173,6 +175,9 @@ def _read(
         model = read_model(source, options.get("revision"), progress, gguf_first=gguf_first)
     if hosted and not model.has_vision:  # a host that asks for a vision tower goes on without one
         options.pop("vision", None)
+    if for_host:
+        options, hosted = for_host(model, options, software)
+        named, software = options.get("loader"), hosted.software if hosted else software
     if value_of(options, "rpc") or (machine and machine != machine.local):
         _check_takes_servers(options, model)
     machine = machine or machine_for(options, any_maker=model.format == "gguf")
@@ -194,7 +199,8 @@ def _read(
     measurements = Measurements(machine)
     overheads = partial(usual_overheads, loader, measurements=measurements)
     budgets = budgets_from(options, machine, overheads(settings))
-    context = value_of(options, "context") or (settings.context if hosted else model.max_context or settings.context)
+    longest = settings.context if hosted and not for_host else model.max_context or settings.context
+    context = value_of(options, "context") or longest
     budgets = _with_process_memory(budgets, loader, context, samples_on_first_card)
     budgets = _without_unusable_cards(budgets, loader, settings)
     if settings.mtp and "draft" in roles:

@@ -6,22 +6,21 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import autosplit
-from autosplit.api.planning import miss_without_map
 from autosplit.api.presenting import present
-from autosplit.api.request import read_request
-from autosplit.api.result import DoesNotFit, Plan
+from autosplit.api.request import Request, read_request
+from autosplit.api.result import Plan
 from autosplit.api.solving import check_split_suffices, solve
 from autosplit.cli import reports
 from autosplit.cli.notes import Detail, show_notes
-from autosplit.cli.output import note, note_to_paste, show, show_json
+from autosplit.cli.output import note, show, show_json
+from autosplit.cli.printing import has_default_context, print_only
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import progress_bar
-from autosplit.common.shell import command_lines, variable_lines
 from autosplit.common.text import listed, one_line
 from autosplit.options import OPTIONS, Options, flag_of
 from autosplit.profiler.sources.quants import SeveralQuants
 
-PRINTABLE = ("split", "flags", "python")
+PRINTABLE = ("split", "flags", "command", "config", "python")
 READING = "Reading headers"
 _VALUES = {flag_of(name): name for name, option in OPTIONS.items() if option.kind.metavar}
 _VALUES |= {"--save": "save", "--print": "only", "--for": "host"}
@@ -68,6 +67,8 @@ def show_plan(
     only = only if only is None else only.strip().lower()
     if only is not None and (only not in PRINTABLE or as_json):
         raise AutosplitError(f"--print takes {listed(PRINTABLE, last='or')}, and does not go with --json.")
+    if host is not None or only in ("command", "config"):
+        _show_for_host(options, model, save, only, host, as_json, detail)
     with progress_bar(READING) as options["progress"]:
         try:
             request = read_request(model, options)
@@ -81,36 +82,37 @@ def show_plan(
             check_split_suffices(request)
         # A bare split has nowhere to say which context it was made for, so it gets the loader's default.
         result = present(solve(request, whole_plan=only != "split"))
-    has_default_context = only == "split" and not {"context", "profile"} & set(options)
-    save_if_it_fits(save, result)
-    if has_default_context and save is not None and result.fits:
-        _say_which_context_was_saved(result)
+    _save(save, request, result, only)
     if only is None:
         answer(result, as_json, detail, judged=False)
-    if only == "flags" and result.split and not result.flags:
-        raise AutosplitError(f"{result.loader} has no flags, only a device map. Use --print python or --json.")
-    if only != "python" and (miss := miss_without_map(request, result)):
-        note("error", miss)
-        raise SystemExit(1)
-    if result.split:
-        platform = result._origin.machine.platform
-        (_, flags), *for_other_shells = command_lines(result.flags, platform).items()
-        show({"split": result.split, "flags": flags}.get(only or "") or result.to_python())
-        if only == "flags":
-            note_to_paste("flags", dict(for_other_shells))
-        if only == "python" and not result._origin.recipe.folder:
-            note("warning", "The weights are not on this machine. Put their folder in place of path/to/model.")
-        if only != "python":  # the program sets them itself
-            for name, value in result.env.items():
-                note_to_paste("set", variable_lines(name, value, platform))
-        if only in ("split", "flags") and result.draft_split:
-            note("draft split", result.draft_split)
-        if has_default_context and detail is not Detail.QUIET:
-            note("assumed", f"The context is the loader's default, {result.context:,} tokens. --context sets it.")
-        show_notes(result, detail)
-    else:
-        note("error", str(DoesNotFit(result)))
-    raise SystemExit(0 if result.fits else 1)
+    print_only(only, request, result, detail)
+
+
+def _show_for_host(
+    options: Options,
+    model: str | None,
+    save: str | None,
+    only: str | None,
+    name: str | None,
+    as_json: bool,
+    detail: Detail,
+) -> NoReturn:
+    from autosplit.cli import for_host
+    from autosplit.hosts.pasting.planning import plan_for
+
+    host = for_host.chosen_host(name, only)
+    with progress_bar(READING) as options["progress"]:
+        pasted = plan_for(host, model, options, whole_plan=only != "split")
+    _save(save, pasted.request, pasted.plan, only)
+    if host is None:
+        for_host.say_which_host(pasted)
+    for_host.show_answer(pasted, only, as_json, detail)
+
+
+def _save(name: str | None, request: Request, result: Plan, only: str | None) -> None:
+    save_if_it_fits(name, result)
+    if name is not None and result.fits and has_default_context(only, request):
+        _say_which_context_was_saved(result)
 
 
 def _say_which_context_was_saved(result: Plan) -> None:

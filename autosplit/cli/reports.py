@@ -44,8 +44,9 @@ def gib(size: int) -> str:
     return f"{size / GIB:.1f}"
 
 
-def plan_report(plan: Plan, *, judged: bool = False) -> str:
-    return "\n".join(line.rstrip() for line in _plan_lines(plan, judged))
+def plan_report(plan: Plan, *, judged: bool = False, settings: Sequence[str] = ()) -> str:
+    """`settings` are lines to show in place of the plan's own flags."""
+    return "\n".join(line.rstrip() for line in _plan_lines(plan, judged, settings))
 
 
 def _plan_title(plan: Plan) -> str:
@@ -72,7 +73,7 @@ def _split_words(plan: Plan) -> str:
     return split_words(plan.loader, plan.split or "")
 
 
-def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
+def _plan_lines(plan: Plan, judged: bool, settings: Sequence[str]) -> Iterator[str]:
     platform, kind = plan._origin.machine.platform, loader_named(plan.loader).split.kind
     yield _plan_title(plan)
     yield ""
@@ -83,6 +84,8 @@ def _plan_lines(plan: Plan, judged: bool) -> Iterator[str]:
         yield f"  {_split_words(plan)} fits."
         if kind in (SplitKind.SHARES, SplitKind.LAYERS):  # it may hold only with the other flags
             yield from ("", *_settings_lines(plan))
+    elif settings:
+        yield from settings
     elif plan.device_map:
         yield from (f"  {line}" for line in map_lines(plan.device_map))
         yield f"  # The closest {_split_words(plan)}"

@@ -8,18 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml.comments import CommentedSeq
-
 from autosplit.api.profile_in_use import ProfileInUse
 from autosplit.api.result import Plan
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import one_line
 from autosplit.hosts.recognition import TABBY, source_of
 from autosplit.hosts.settings import Change, common_warnings, find_model, host_folder, saved_plan
+from autosplit.hosts.tabby_values import draft_values, model_values, with_lists_in_brackets
 from autosplit.hosts.yaml_dialects import TabbyYaml
 from autosplit.hosts.yaml_file import YamlFile
 from autosplit.loaders import loader_named
-from autosplit.loaders.exllamav3 import cache_bits
 from autosplit.options import PathLike
 
 _TABBY_RESETS = {"tensor_parallel": False, "cpu_moe_offload_layers": 0, "cpu_moe_split_experts": 0}
@@ -57,35 +55,16 @@ def for_tabby(profile: PathLike, given: Path, models: Path | None) -> Change:
 
 
 def _with_settings(plan: Plan, config: YamlFile, file: YamlFile) -> YamlFile:
-    recipe, bits = plan._origin.recipe, cache_bits(plan.cache)
-    cache = plan.cache.upper() if plan.cache in ("fp16", "q8", "q6", "q4") else f"{bits[0]},{bits[1]}"
-    values: dict[str, Any] = {
-        "gpu_split": _in_brackets(recipe.split),
-        "gpu_split_auto": False,
-        "max_seq_len": plan.context,
-        "cache_size": plan.cache_tokens,
-        "cache_mode": cache,
-        "chunk_size": plan.chunk,
-    }
+    values = model_values(plan)
     for key, off in _TABBY_RESETS.items():
         # TabbyAPI does not validate tabby_config.yml, so even the words `no` and `off` turn a switch on there.
         if file.section("model").get(key) or _configured(config, "model", key):
-            values[key] = off
-    if plan.tensor_parallel:
-        values |= {"tensor_parallel": True, "tensor_parallel_backend": "native"}
-    values |= {"vision": True} if plan.vision else {}
-    values |= {"cpu_moe_offload_layers": plan.cpu_moe} if plan.cpu_moe else {}
-    values |= {"max_batch_size": recipe.options["slots"]} if "slots" in recipe.options else {}
-    file = file.with_values("model", values)
-    if not recipe.draft_split:
-        return file
-    drafting: dict[str, Any] = {"draft_mode": "mtp"}
-    if draft := recipe.draft_recipe:
-        drafting = {"draft_mode": "model", "draft_model_dir": str(draft.path.parent)}
-        drafting["draft_model_name"] = draft.path.name
-    if len(recipe.cards) > 1:
-        drafting["draft_gpu_split"] = _in_brackets(recipe.draft_split)
-    return file.with_values("draft_model", drafting | {"draft_cache_mode": cache})
+            values.setdefault(key, off)
+    file = file.with_values("model", with_lists_in_brackets(values))
+    draft = plan._origin.recipe.draft_recipe
+    if drafting := draft_values(plan, draft.path if draft else None, plan.cache):
+        return file.with_values("draft_model", with_lists_in_brackets(drafting))
+    return file
 
 
 def _configured(config: YamlFile, section: str, key: str) -> Any:
@@ -110,9 +89,3 @@ def _how_to_turn_off_async_allocator(root: Path, config: YamlFile) -> str | None
         default = _TABBY_ASYNC_DEFAULT.search(source_of(root / "common/config_models.py"))
         setting = default[1] if default else "cudaMallocAsync" in source_of(root / "main.py")
     return None if str(setting).lower() in _FALSE_WORDS else "Set cuda_malloc_async: false under memory in config.yml"
-
-
-def _in_brackets(numbers: list[float]) -> CommentedSeq:
-    sequence = CommentedSeq(int(number) if number.is_integer() else number for number in numbers)
-    sequence.fa.set_flow_style()
-    return sequence

@@ -20,6 +20,7 @@ from autosplit.hosts.hook.webui_loads import STATE_SLOTS, reads_prompt_in_one_pa
 from autosplit.hosts.recognition import WEBUI, source_of
 from autosplit.hosts.settings import Change, common_warnings, find_model, host_folder, saved_plan
 from autosplit.hosts.webui_folders import WebUIFolders
+from autosplit.hosts.webui_values import EXLLAMA_CHUNK, EXLLAMAS, kernel_switches
 from autosplit.hosts.yaml_dialects import WebUIYaml
 from autosplit.hosts.yaml_file import CannotEdit, YamlFile
 from autosplit.loaders import is_hf_variant
@@ -27,9 +28,7 @@ from autosplit.loaders.llama_cpp.cache_types import USUAL as _WEBUI_LLAMA_CACHES
 from autosplit.loaders.llama_cpp.overrides import NO_PIPELINING
 from autosplit.options import PathLike
 
-_WEBUI_LOADERS = {"exllama": "ExLlama", "exllamav2": "ExLlamav2", "exllamav3": "ExLlamav3", "autogptq": "AutoGPTQ"}
-_WEBUI_LOADERS["llama.cpp"] = "llama_cpp_server"
-_WEBUI_CHUNK = 2048
+_WEBUI_LOADERS = EXLLAMAS | {"autogptq": "AutoGPTQ", "llama.cpp": "llama_cpp_server"}
 _BY_LAYERS = "Update it, or save the profile without --tensor-parallel."
 _OLD_CACHE_SWITCHES = {"fp8": "cache_8bit", "q4": "cache_4bit"}
 # Settings that would undo the plan, with their harmless values. They are written only where the file has set them.
@@ -69,7 +68,7 @@ def for_webui(profile: PathLike, given: Path, models: Path | None) -> Change:
         raise AutosplitError(
             f"This release's {loader} reads a prompt in one pass, which autosplit does not plan. Update the web UI."
         )
-    usual_chunk = plan.chunk in (None, min(_WEBUI_CHUNK, plan.cache_tokens), _WEBUI_CHUNK)
+    usual_chunk = plan.chunk in (None, min(EXLLAMA_CHUNK, plan.cache_tokens), EXLLAMA_CHUNK)
     if plan.loader == "llama.cpp":
         values = _llama_values(request, plan, flags, instead)
     elif plan.batch > 1 or not usual_chunk or request.options.get("cache_tokens"):
@@ -114,10 +113,7 @@ def _webui_values(request: Request, plan: Plan, flags: str) -> dict[str, Any]:
             raise AutosplitError(f"This release of the web UI has no tensor parallelism. {_BY_LAYERS}")
         values |= {"enable_tp": True, "tp_backend": "native"}
     if plan.loader == "exllamav2":
-        kernels = plan._origin.recipe.kernels
-        values |= {"no_flash_attn": "flash" not in kernels, "no_xformers": "xformers" not in kernels}
-        if "--no_sdpa" in plan.flags:
-            values["no_sdpa"] = True
+        values |= kernel_switches(plan)
     return values
 
 
