@@ -37,6 +37,8 @@ def say_which_host(pasted: Pasted) -> None:
 
 def show_answer(pasted: Pasted, only: str | None, as_json: bool, detail: Detail) -> NoReturn:
     plan, spelling = pasted.plan, pasted.spelling
+    if only == "split" and plan.split:
+        plan = replace(plan, split=plan.split.replace(",", pasted.host.split_separator))
     if only == "split" or (only == "python" and pasted.host.is_loaders_own):
         print_only(only, pasted.request, plan, detail)
     if as_json:

@@ -18,7 +18,7 @@ _ONLY_FOR_THE_SERVER = ("A projector lies beside the model", "Despite the file's
 
 
 class BuiltInLlama(Host):
-    loaders = ("llama.cpp",)
+    loaders, split_separator = ("llama.cpp",), " "
 
     def refusals(self, options: Options) -> Iterator[str]:
         unplanned = [name for name in _UNPLANNED if options.get(name)]

@@ -74,6 +74,7 @@ class Host(ABC):
     title: ClassVar[str]
     loaders: ClassVar[tuple[str, ...]]  # those that it has, the preferred first
     is_loaders_own: ClassVar[bool] = False  # so the plan's own flags are for it
+    split_separator: ClassVar[str] = ","  # between the numbers on its command line
     longest_context: ClassVar[int | None] = None  # that its flags take
 
     def for_model(self, model: ModelSpec, options: Options, software: Software) -> tuple[Options, Hosted | None]:

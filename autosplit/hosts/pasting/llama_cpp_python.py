@@ -8,6 +8,7 @@ from typing import Any
 
 from autosplit.api.hosted import Hosted
 from autosplit.api.result import Plan
+from autosplit.common.errors import Unsupported
 from autosplit.hosts.pasting import LLAMA_CPP_PYTHON, weights
 from autosplit.hosts.pasting.built_in_llama import BuiltInLlama, without_prompt_cache
 from autosplit.hosts.pasting.host import Spelling
@@ -38,6 +39,11 @@ class LlamaCppPython(BuiltInLlama):
         return {**options, "cpu_moe": 0}, without_prompt_cache(software, build=_BUILD, swa_full=True)
 
     def spell(self, plan: Plan) -> Spelling:
+        if plan.cpu_moe or plan.override_tensor:  # what `auto` came to when a profile was saved
+            raise Unsupported(
+                "The profile keeps parts of layers in system RAM, which llama-cpp-python cannot. "
+                "Plan the model without --profile, or use --for llama-server."
+            )
         headers, keywords = plan._origin.model.headers, _keywords(plan)
         program = ["python", "-m", "llama_cpp.server"]
         spelling = Spelling(plan._origin.machine.platform, program, list(_flags(keywords)), dict(plan.env))

@@ -29,6 +29,7 @@ _OLDEST_RELEASE = (1, 4, 1)  # of ExLlamaV3, that ExllamaV3Container.create acce
 
 class TabbyApi(Host):
     name, title, loaders = TABBYAPI, TABBY, ("exllamav3",)
+    split_separator = " "
 
     def refusals(self, options: Options) -> Iterator[str]:
         if is_hf_variant(options.get("loader")):

@@ -20,9 +20,10 @@ from autosplit.hosts.pasting.host import Host, Spelling, hosted_with, variables_
 from autosplit.hosts.pasting.llama_server import companions_without_files
 from autosplit.hosts.webui_values import EXLLAMA_CHUNK, EXLLAMAS, kernel_switches
 from autosplit.loaders import is_hf_variant, loader_named
+from autosplit.loaders.exllamav3.families import family_for
 from autosplit.loaders.llama_cpp.cache_types import USUAL as _OWN_LLAMA_CACHES
 from autosplit.loaders.llama_cpp.settings import HostBuild
-from autosplit.loaders.software import Software
+from autosplit.loaders.software import Software, version_of
 from autosplit.options import Options, flag_of, value_of
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.headers import Headers
@@ -77,6 +78,7 @@ class WebUI(Host):
         if info.name != "exllamav3":
             return options, hosted_with(software, {})
         if not software.release(info.package):
+            _check_pinned_release(model)
             releases = {**software.releases, info.package: _PINNED_EXLLAMAV3}
             software = replace(software, releases=releases, assumed=software.assumed | {info.package})
         if model.has_vision and not is_hf_variant(options["loader"]):  # it always loads the tower
@@ -98,12 +100,32 @@ class WebUI(Host):
             _add_llama_flags(plan, spelling)
         else:
             spelling.flags = _exllama_flags(plan)
+        if plan.loader == "exllamav2" and value_of(plan._origin.options, "peer_fix"):
+            spelling.warnings.append("The web UI's flags cannot carry the peer fix. `autosplit run` applies it.")
         if plan.loader in _DROPPED:
             title = loader_named(plan.loader).title
             spelling.warnings.append(
                 f"These flags need a web UI that still has {title}. It dropped that {_DROPPED[plan.loader]}."
             )
         return spelling
+
+
+def _check_pinned_release(model: ModelSpec) -> None:
+    """A model that no release can be planned for is left to the loader's own message."""
+
+    def is_planned_for(release: str) -> bool:
+        try:
+            family_for(model, version_of(release))
+        except Unsupported:
+            return False
+        return True
+
+    newest = loader_named("exllamav3").checked_releases[0]
+    if is_planned_for(newest) and not is_planned_for(_PINNED_EXLLAMAV3):
+        raise Unsupported(
+            f"The web UI comes with ExLlamaV3 0.0.x, for which autosplit cannot plan {model.name}. Use --for tabbyapi. "
+            f"If your web UI has a later release, say so with --python, or as in --assume exllamav3={newest}."
+        )
 
 
 def _llama_refusals(options: Options) -> Iterator[str]:
