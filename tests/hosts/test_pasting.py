@@ -120,7 +120,17 @@ def test_tabbys_config_and_command_keep_a_name_as_text(plan, tmp_path):
 
 
 def test_tabbys_draft_gets_a_cache_that_it_has_and_room_for_it(plan, snapshot):
-    draft = ["--draft", snapshot("qwen3_draft exl3"), "--gpus", "2x6GB", "--context", "2048", "--cache", "q5", "--json"]
+    draft = [
+        "--draft",
+        snapshot("qwen3_draft exl3"),
+        "--gpus",
+        "7GB,3GB",
+        "--context",
+        "2048",
+        "--cache",
+        "q5",
+        "--json",
+    ]
     own, spelled = plan("8b-v3", draft).json, plan("8b-v3", [*draft, "--for", "tabbyapi"]).json
     config = yaml_in(spelled["for"]["config"])["draft_model"]
     assert (config["draft_model_name"], config["draft_cache_mode"]) == ("draft", "Q6")
@@ -142,7 +152,7 @@ def test_the_web_ui_is_planned_with_its_release_its_tower_and_its_slots(plan):
     result = plan("gemma3 exl3", "--context 2048 --for webui")
     assert "--loader ExLlamav3 --gpu-split 24,0 --ctx-size 2048" in result.words and "head, vision" in result.words
     assert "ExLlamaV3 0.0.30" in result.err
-    options = "--context 2048 --assume exllamav3=1.7.4 --json --for"
+    options = "--gpus 8GB --context 2048 --assume exllamav3=1.7.4 --json --for"
     tabby, webui = (plan("ring", f"{options} {host}").json["gpus"][0]["cache_bytes"] for host in ("tabby", "webui"))
     assert webui > 2 * tabby
 
@@ -263,7 +273,7 @@ def test_a_gguf_file_on_the_hub(options, start, plan, on_the_hub, tmp_path):
 
 
 def test_a_folder_on_the_hub_is_downloaded_first(plan, on_the_hub, folder):
-    model, options = on_the_hub(folder("tiny exl3")), "--revision 4.0bpw --context 2048"
+    model, options = on_the_hub(folder("tiny exl3")), "--revision 4.0bpw --context 2048 --gpus 2GB"
     download = "python main.py download owner/name --revision 4.0bpw --folder-name name-4.0bpw\n"
     start = "python main.py --model-dir models --model-name name-4.0bpw "
     assert plan(model, f"{options} --print command").out.startswith(download + start)
