@@ -10,10 +10,10 @@ from pathlib import Path
 
 from autosplit.hardware.generations import generation_of
 from autosplit.loaders import LOADERS
-from autosplit.loaders.autogptq.loader import _MODEL_TYPES as AUTOGPTQ_TYPES
-from autosplit.loaders.exllamav2.families import _FAMILIES as V2_FAMILIES
-from autosplit.loaders.exllamav3.families import _FAMILIES as V3_FAMILIES
-from autosplit.loaders.exllamav3.families import _UNSIZED as V3_UNSIZED
+from autosplit.loaders.autogptq.loader import MODEL_TYPES as AUTOGPTQ_TYPES
+from autosplit.loaders.exllamav2.families import FAMILIES as V2_FAMILIES
+from autosplit.loaders.exllamav3.families import FAMILIES as V3_FAMILIES
+from autosplit.loaders.exllamav3.families import UNSIZED as V3_UNSIZED
 from autosplit.loaders.exllamav3.families import dotted
 from autosplit.loaders.exllamav3.releases import release_of as v3_release
 from autosplit.loaders.hf import GPTQMODEL_CARDS
@@ -21,9 +21,9 @@ from autosplit.loaders.hf.families import GEMMA4_TYPES, QWEN3_5_TYPES
 from autosplit.loaders.hf.releases import transformers_release
 from autosplit.loaders.llama_cpp.families import ARCHITECTURES, OLDER_ARCHITECTURES
 from autosplit.loaders.llama_cpp.projector.kinds import AUDIO_KINDS, VISION_KINDS
-from autosplit.loaders.llama_cpp.tensor.support import _WITHOUT_THE_MODE as GGUF_WITHOUT_TENSOR_MODE
+from autosplit.loaders.llama_cpp.tensor.support import WITHOUT_THE_MODE as GGUF_WITHOUT_TENSOR_MODE
 from autosplit.loaders.software import version_of
-from autosplit.loaders.vllm.families import _FAMILIES as VLLM_FAMILIES
+from autosplit.loaders.vllm.families import FAMILIES as VLLM_FAMILIES
 from autosplit.loaders.vllm.families import family_of as vllm_family
 from autosplit.loaders.vllm.formats import oldest_card as vllm_oldest_card
 from autosplit.profiler.model import describe_model

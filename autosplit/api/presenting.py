@@ -37,7 +37,7 @@ def present(solution: Solution) -> Plan:
     max_memory = dict(enumerate(f"{number}GiB" for number in verdict.split.split(",")))
     costs = request.planner.costs(verdict.settings)
     draft_model = draft.member.loader.model if draft else None
-    speed, longest = speed_of(request.planner, verdict), None if request.hosted else at_longest_context(solution)
+    speed, longest = speed_of(request.planner, verdict), at_longest_context(solution)
     in_brief = assumptions_in_brief(
         request, speed_uses_ram=speed.uses_ram, default_context=has_default_context(solution)
     )
@@ -85,7 +85,7 @@ def present(solution: Solution) -> Plan:
         tokens_per_second=speed.empty,
         tokens_per_second_full=speed.full,
         max_context_split=longest.split if longest else None,
-        faster=None if solution.checked or request.hosted else faster_plan(request, verdict),
+        faster=None if solution.checked else faster_plan(request, verdict),
         _uses_ram=bool(loader.in_ram(verdict.settings)),
         _assumed_in_brief=list(in_brief),
         _from_profile=solution.from_profile,

@@ -17,7 +17,7 @@ from autosplit.cli.printing import has_default_context, print_only
 from autosplit.common.errors import AutosplitError
 from autosplit.common.progress import progress_bar
 from autosplit.common.text import listed, one_line
-from autosplit.options import OPTIONS, Options, flag_of
+from autosplit.options import OPTIONS, SWITCHES, Options, flag_of
 from autosplit.profiler.sources.quants import SeveralQuants
 
 PRINTABLE = ("split", "flags", "command", "config", "python")
@@ -25,12 +25,7 @@ READING = "Reading headers"
 _VALUES = {flag_of(name): name for name, option in OPTIONS.items() if option.kind.metavar}
 _VALUES |= {"--save": "save", "--print": "only", "--for": "host"}
 _OWN_SWITCHES = {"--json": "as_json", "--quiet": "quiet", "--verbose": "verbose"}
-_SWITCHES = {flag: (name, True) for flag, name in _OWN_SWITCHES.items()} | {  # a spelling is --on, or --on/--off
-    word: (name, position == 0)
-    for name, option in OPTIONS.items()
-    for spelling in option.spellings
-    for position, word in enumerate(spelling.split("/"))
-}
+_SWITCHES = {flag: (name, True) for flag, name in _OWN_SWITCHES.items()} | SWITCHES
 
 
 def plain_arguments(words: Sequence[str]) -> dict[str, Any] | None:

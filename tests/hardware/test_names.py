@@ -364,7 +364,7 @@ def test_the_plan_says_which_generation_it_assumed(cli, snapshot):
     assert any(
         said in each and "'24GB Turing'" in each for each in autosplit.plan(model, gpus="3090 + 24GB").assumptions
     )
-    assert said in " ".join(cli("plan", model, "--gpus", "3090,12GB").err.split())
+    assert said in " ".join(cli("plan", model, "--gpus", "3090,12GB", "--verbose").err.split())
     assert not any("generation" in each for each in autosplit.plan(model, gpus="2x24GB Ampere").assumptions)
 
 

@@ -35,7 +35,7 @@ def test_contributors_that_the_fit_has_not_seen():
         ("llama-3-8b", {"gpus": "3090"}, 115.4),
         ("llama-3-70b", {"gpus": "2x4090"}, 19.2),
         ("qwen3.5-27b", {"gpus": "3090ti"}, 42.0),
-        ("gemma-4-26b-a4b", {"gpus": "2x3060"}, 70.7),
+        ("gpt-oss-20b", {"gpus": "3090"}, 180.4),
         ("qwen3.5-35b-a3b", {"gpus": "4070", "cpu_moe": 24, "ram_bandwidth": 51.2}, 51.3),
     ],
 )
@@ -110,7 +110,7 @@ def test_remedies_have_the_speed_of_their_plans_and_the_slow_ones_come_last(gguf
 
 def test_a_cache_that_frees_the_slow_card_is_the_first_remedy(gguf):
     with pytest.raises(autosplit.DoesNotFit) as miss:
-        autosplit.plan(gguf("llama-3-8b"), gpus="3080,3050 8GB", context="88k", chunk=256)
+        autosplit.plan(gguf("llama-3-8b"), gpus="3080,3050 6GB", context="88k", chunk=256)
     assert [each.options for each in miss.value.remedies[:2]] == [{"cache": "q4_0"}, {"cache": "q8_0"}]
 
 

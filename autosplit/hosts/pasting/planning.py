@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import NamedTuple, cast
 
 from autosplit.api.presenting import present
@@ -15,7 +14,8 @@ from autosplit.common.errors import AutosplitError
 from autosplit.hosts.pasting import LLAMA_SERVER, TABBYAPI, VLLM, WEBUI, host_named
 from autosplit.hosts.pasting.host import Host, Spelling
 from autosplit.loaders import is_hf_variant
-from autosplit.options import OPTIONS, Options, flag_of
+from autosplit.options import Options
+from autosplit.solver.remedies import Remedy
 
 _USUAL_HOSTS = {"llama.cpp": LLAMA_SERVER, "vllm": VLLM, "exllamav3": TABBYAPI, "exllamav2": WEBUI, "exllama": WEBUI}
 # The starts of warnings, and the ends of others, that ask for what every host's spelling has in it.
@@ -51,22 +51,18 @@ def plan_for(host: Host | None, model: str | None, options: Options, *, whole_pl
     plan = replace(
         plan,
         max_context=min(plan.max_context, host.longest_context or plan.max_context),
-        remedies=[remedy for remedy in plan.remedies if takes_flags(host, request, remedy.flags)],
+        remedies=[remedy for remedy in plan.remedies if _can_take(host, request, remedy)],
+        faster=plan.faster if plan.faster and _can_take(host, request, plan.faster) else None,
         warnings=[*_warnings(host, plan), *(spelling.warnings if spelling else ())],
         verified=plan.verified and host.is_loaders_own,  # `verify` starts no other host
     )
     return Pasted(host, request, plan, spelling)
 
 
-def takes_flags(host: Host, request: Request, flags: Sequence[str]) -> bool:
-    """Whether the host could be given the plan that these further flags of autosplit's lead to, as a remedy's do."""
-    following = dict(pairwise([*flags, ""]))
-    added = {
-        name: following[flag_of(name)] if option.kind.metavar else True
-        for name, option in OPTIONS.items()
-        if flag_of(name) in following
-    }
-    return not any(host.refusals(cast(Options, {"loader": request.loader.info.name, **request.options, **added})))
+def _can_take(host: Host, request: Request, remedy: Remedy) -> bool:
+    """Whether the host could be given the plan that it leads to."""
+    options = {"loader": request.loader.info.name, **request.options, **remedy.options}
+    return not any(host.refusals(cast(Options, options)))
 
 
 def _read_for_usual_host(model: str | None, options: Options) -> tuple[Host, Request]:

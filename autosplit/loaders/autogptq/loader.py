@@ -10,7 +10,7 @@ from autosplit.loaders.hf.matmul import MatmulKernel, quantized_bits
 from autosplit.loaders.hf.weights import Reader
 
 # SUPPORTED_MODELS in modeling/_const.py, without those that need the model's own code.
-_MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "gemma", "opt", "gpt_neox", "gptj", "gpt_bigcode", "falcon")
+MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "gemma", "opt", "gpt_neox", "gptj", "gpt_bigcode", "falcon")
 
 
 class AutoGPTQ(DeviceMapLoader):
@@ -19,7 +19,7 @@ class AutoGPTQ(DeviceMapLoader):
     can_use_flash_attn = False
 
     def _choose_matmul(self) -> MatmulKernel:
-        if (model_type := self.model.declared.model_type) not in _MODEL_TYPES:
+        if (model_type := self.model.declared.model_type) not in MODEL_TYPES:
             raise Unsupported(f"autosplit does not know the model type {model_type}")
         if self._release.quantizes_through_gptqmodel:
             raise Unsupported("it does not import beside transformers 5")

@@ -22,7 +22,7 @@ class V2Family(NamedTuple):
 
 _LLAMA, _MOE = V2Family(), V2Family(moe=True)
 _MULTIMODAL = "language_model.model.layers"
-_FAMILIES = {
+FAMILIES = {
     "LlamaForCausalLM": _LLAMA,
     "MistralForCausalLM": _LLAMA,
     "YiForCausalLM": _LLAMA,
@@ -64,12 +64,12 @@ _LLAMA_MODULES = {
 
 def is_known(model: ModelSpec) -> bool:
     """ExLlamaV2 tries any other model as a Llama."""
-    return model.architecture in _FAMILIES
+    return model.architecture in FAMILIES
 
 
 def family_for(model: ModelSpec) -> V2Family:
     """Raises Unsupported for a model that ExLlamaV2 would fail on, or load as something that it is not."""
-    family = _FAMILIES.get(model.architecture, _LLAMA)
+    family = FAMILIES.get(model.architecture, _LLAMA)
     for layer in model.layers:
         _check_layer(layer, model, family)
     if model.layer_prefix != family.layer_prefix:

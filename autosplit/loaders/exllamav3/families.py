@@ -54,7 +54,7 @@ _LATENT = V3Family(unusual_mixers=(MixerKind.LATENT,), checked_from=(1, 6))
 _DELTA_NET = V3Family(unusual_mixers=(MixerKind.RECURRENT,), checked_from=(1, 4, 2))
 _INDEXED = V3Family(unusual_mixers=(MixerKind.RECURRENT, MixerKind.INDEXED), checked_from=(1, 6, 5), mtp_from=(1, 6, 5))
 _QWEN_4 = _INDEXED._replace(gated_residuals=True, fp32_router=True)
-_FAMILIES = {
+FAMILIES = {
     **_named(
         V3Family(mlp=Intermediates.FP32),
         "Llama Mistral Qwen2 MiMo SeedOss IQuestCoder Cohere Cohere2 Apertus",
@@ -99,7 +99,7 @@ _FAMILIES = {
     ),
 }
 # ExLlamaV3 runs these, but they have not been run on the virtual cards, so their costs would be guesses.
-_UNSIZED = {
+UNSIZED = {
     "an indexer that several layers share": ("GlmMoeDsa", "DeepseekV41"),
     "short convolutions": ("Lfm2", "Lfm3"),
     "this family's Kimi delta attention": ("KimiLinear", "BailingMoeV3"),
@@ -110,10 +110,10 @@ _UNSIZED = {
 def family_for(model: ModelSpec, version: Version) -> V3Family:
     """Raises Unsupported for a model that cannot be planned."""
     name = model.architecture
-    for what, starts in _UNSIZED.items():
+    for what, starts in UNSIZED.items():
         if name.startswith(starts):
             raise Unsupported(f"autosplit cannot size {what} ({name})")
-    if (family := _FAMILIES.get(name)) is None:
+    if (family := FAMILIES.get(name)) is None:
         raise Unsupported(f"autosplit does not know the architecture {name}")
     if version < family.checked_from:
         raise Unsupported(f"autosplit sizes {name} in it only from release {dotted(family.checked_from)} on")

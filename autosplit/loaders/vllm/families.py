@@ -28,7 +28,7 @@ _GEMMA3 = Family(has_fp32_norms=True, usual_context=131072)
 _GEMMA4 = Family(
     passes_residual=False, embedding_on_every_stage=True, head_on_every_stage=True, uses_triton_attention=True
 )
-_FAMILIES = {  # by the class in config.json, as in model_executor/models/registry.py
+FAMILIES = {  # by the class in config.json, as in model_executor/models/registry.py
     "LlamaForCausalLM": _TRANSFORMERS,
     "Qwen2ForCausalLM": _TRANSFORMERS,
     "Phi3ForCausalLM": _TRANSFORMERS,
@@ -51,7 +51,7 @@ _FAMILIES = {  # by the class in config.json, as in model_executor/models/regist
 
 def family_of(model: ModelSpec) -> Family:
     """Raises Unsupported."""
-    if (family := _FAMILIES.get(model.architecture)) is None:
+    if (family := FAMILIES.get(model.architecture)) is None:
         raise Unsupported(f"autosplit has no figures for {model.architecture} in it")
     if model.declared.per_layer_inputs:
         raise Unsupported("autosplit does not size the embeddings for each layer that the small Gemma 4 models have")

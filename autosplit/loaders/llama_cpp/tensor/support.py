@@ -11,7 +11,7 @@ from autosplit.profiler.model.layers import LayerSpec
 from autosplit.profiler.sources.gguf import TYPES
 
 # llm_arch_supports_sm_tensor, among the architectures that we calculate
-_WITHOUT_THE_MODE = frozenset(
+WITHOUT_THE_MODE = frozenset(
     {"olmo2", "minimax-m2", "laguna", "nemotron_h", "nemotron_h_moe", "granitehybrid"}
     | {"deepseek2", "mistral4", "kimi-linear"}
 )
@@ -21,7 +21,7 @@ def check(gguf: GgufModel, settings: LlamaCppSettings, release: Release, *, flas
     model, weights = gguf.spec, gguf.weights(settings)
     if not release.has_lean_graph:
         raise Unsupported(f"its {release.checked_as} has no such mode")
-    if model.architecture in _WITHOUT_THE_MODE:
+    if model.architecture in WITHOUT_THE_MODE:
         raise Unsupported(f"it has no such mode for the architecture {model.architecture}")
     if any(layer.mixer is None for layer in model.trunk):
         raise Unsupported("it crashes in that mode on layers that have no attention")
