@@ -43,6 +43,12 @@ def budgets_from(options: Options, machine: Machine, usual_overheads: Sequence[i
     return with_only_card(usable, only)
 
 
+def fastest_card(budgets: Sequence[CardBudget]) -> int | None:
+    """Of this machine's that the loader can use. Among equals, it is the one with the most room."""
+    usable = [index for index, budget in enumerate(budgets) if not (budget.why_unusable or budget.card.server)]
+    return max(usable, key=lambda index: (budgets[index].card.bandwidth or 0, budgets[index].available), default=None)
+
+
 def with_only_card(budgets: Sequence[CardBudget], card: int) -> list[CardBudget]:
     return [budget._replace(is_left_out=index != card) for index, budget in enumerate(budgets)]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from autosplit.api.budgets import with_only_card
+from autosplit.api.budgets import fastest_card, with_only_card
 from autosplit.api.request import Request
 from autosplit.api.solving import (
     LEAST_CHOSEN_CONTEXT,
@@ -72,13 +72,11 @@ def choices_of(request: Request, quant: str, flags: list[str]) -> Iterator[Choic
 
 def _sets_of_cards(request: Request) -> Iterator[tuple[Request, list[str]]]:
     planner, options = request.planner, request.options
-    usable = [index for index, budget in enumerate(planner.budgets) if not (budget.why_unusable or budget.card.server)]
     if options.get("only_gpu") is not None or request.settings.tensor_parallel or len(planner.budgets) == 1:
         yield request, []
         return
     speeds = [budget.card.bandwidth or 0 for budget in planner.budgets]
-    if usable:
-        fastest = max(usable, key=lambda index: (speeds[index], planner.budgets[index].available))
+    if (fastest := fastest_card(planner.budgets)) is not None:
         alone = planner.changed(with_only_card(planner.budgets, fastest))
         yield replace(request, planner=alone), ["--only-gpu", str(fastest)]
     is_ours_to_choose = not (options.get("strategy") or planner.policy.last_resorts or request.loader.info.fills_cards)

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from autosplit.api.budgets import fastest_card, with_only_card
 from autosplit.api.request import Request
 from autosplit.api.solving import best_verdict
 from autosplit.loaders.contract.settings import Settings
+from autosplit.solver.planner import Planner
 from autosplit.solver.remedies import Remedy
 from autosplit.solver.speed import CLEARLY_FASTER, tokens_per_second
 from autosplit.solver.verdict import Verdict
@@ -44,26 +46,41 @@ def faster_plan(request: Request, verdict: Verdict) -> Remedy | None:
 
 
 def _changes(request: Request, verdict: Verdict) -> Iterator[_Change]:
-    """Each adds to the one before it. There are none where all weights are already on the fastest cards."""
+    """With the cache as it is, and then with Q8. There are none where all weights are on the fastest cards."""
     planner, loader = request.planner, request.loader
     speeds = [budget.card.bandwidth or 0 for budget in planner.budgets]
     uses_slower_card = all(speeds) and any(speeds[card] < max(speeds) for card in verdict.used_cards)
-    uses_ram, policy = bool(loader.in_ram(verdict.settings)), planner.policy
-    if not (uses_slower_card or uses_ram) or policy.last_resorts:
+    if not (uses_slower_card or loader.in_ram(verdict.settings)) or planner.policy.last_resorts:
         return
-    settings, flags = request.settings_at(verdict.settings.context), list[str]()
-    if uses_slower_card and policy.strategy != "speed":
-        policy = policy._replace(strategy="speed")
-        flags += ["--strategy", "speed"]
-    if settings.cpu_moe and not policy.free_offloads and loader.info.speed:
-        policy, settings = policy._replace(free_offloads=frozenset({"cpu_moe"})), replace(settings, cpu_moe=0)
-        flags += ["--cpu-moe", "auto"]
-    request = replace(request, planner=planner.changed(policy=policy))
-    if flags:
-        yield _Change(request, settings, tuple(flags))
-    with_q8 = next((each for each in loader.variants(settings).caches if each.cache.startswith("q8")), None)
-    if with_q8 and settings.cache == "fp16":
-        yield _Change(request, with_q8, (*flags, "--cache", with_q8.cache))
+    change = _Change(request, request.settings_at(verdict.settings.context))
+    if change.settings.cpu_moe and not planner.policy.free_offloads and loader.info.speed:
+        free_to_offload = planner.changed(policy=planner.policy._replace(free_offloads=frozenset({"cpu_moe"})))
+        change = _changed(change, free_to_offload, "--cpu-moe", "auto")
+        change = change._replace(settings=replace(change.settings, cpu_moe=0))
+    changes = [change]
+    with_q8 = next((each for each in loader.variants(change.settings).caches if each.cache.startswith("q8")), None)
+    if with_q8 and change.settings.cache == "fp16":
+        changes.append(_Change(change.request, with_q8, (*change.flags, "--cache", with_q8.cache)))
+    may_choose_cards = uses_slower_card and request.options.get("only_gpu") is None
+    for each in map(_fastest_card_first, changes) if may_choose_cards else changes:
+        if each.flags:
+            yield each
+
+
+def _fastest_card_first(change: _Change) -> _Change:
+    """Alone, if it holds the model."""
+    planner = change.request.planner
+    if (card := fastest_card(planner.budgets)) is not None:
+        alone = planner.changed(with_only_card(planner.budgets, card))
+        if alone.fits(change.settings):
+            return _changed(change, alone, "--only-gpu", str(card))
+    if planner.policy.strategy == "speed":
+        return change
+    return _changed(change, planner.changed(policy=planner.policy._replace(strategy="speed")), "--strategy", "speed")
+
+
+def _changed(change: _Change, planner: Planner, *flags: str) -> _Change:
+    return _Change(replace(change.request, planner=planner), change.settings, (*change.flags, *flags))
 
 
 def _gain(request: Request, verdict: Verdict, other: Verdict) -> tuple[float, float]:

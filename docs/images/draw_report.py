@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-COMMAND = "plan configs/models/guanaco-65b-gptq.json --gpus 2x3090 --loader exllama"
+COMMAND = "plan configs/models/qwen3.5-27b/Qwen3.5-27B-Q4_K_M.json --gpus 3090,3060 --context 128k"
 
 if __name__ == "__main__":
     command = [sys.executable, "-m", "autosplit", *shlex.split(COMMAND), "--platform", "linux"]

@@ -1,10 +1,9 @@
 """What the report says beyond the split, and what wrappers get."""
 
-import shlex
-
 import pytest
 
 import autosplit
+from support.checkpoints.gguf_files import snapshot_of
 from tests.manual import ROOT
 
 MODEL = ROOT / "configs/models/qwen3.5-27b/Qwen3.5-27B-Q4_K_M.json"
@@ -25,15 +24,27 @@ def test_the_longest_context_has_its_own_split(cli):
 
 
 @pytest.mark.parametrize(
-    ("context", "flags"), [("128k", "--strategy speed"), ("180k", "--strategy speed --cache q8_0")]
+    ("more", "flags", "cards"),
+    [
+        ("--context 128k", "--only-gpu 0", 1),
+        ("--context 180k", "--cache q8_0 --only-gpu 0", 1),
+        ("--context 140k --cache bf16", "--strategy speed", 2),
+    ],
 )
-def test_a_faster_plan_is_offered_with_its_flags(context, flags, cli):
-    words = ["plan", MODEL, *CARDS, "--context", context]
+def test_a_faster_plan_is_offered_with_its_flags(more, flags, cards, cli):
+    words = ["plan", MODEL, *CARDS, *more.split()]
     usual = cli(*words, "--json").json
     assert faster_line(cli(*words)).endswith(f"tokens/s): {flags}") and usual["strategy"] == "balanced"
-    faster = cli(*words, *shlex.split(flags), "--json").json
+    faster = cli(*words, *flags.split(), "--json").json
     assert faster["tokens_per_second"] == usual["faster"]["tokens_per_second"] > 1.15 * usual["tokens_per_second"]
-    assert sum(1 for gpu in faster["gpus"] if gpu["layers"]) == 1 and faster["faster"] is None
+    assert sum(1 for gpu in faster["gpus"] if gpu["contents"]) == cards
+
+
+def test_fewer_experts_in_ram_are_offered(tmp_path):
+    model, options = snapshot_of("qwen3-30b-a3b", tmp_path / "m.json"), {"gpus": "4080", "context": 8192}
+    plan = autosplit.plan(model, cpu_moe="all", **options)
+    assert plan.faster.options == {"cpu_moe": "auto"}
+    assert autosplit.plan(model, cpu_moe="auto", **options).tokens_per_second == plan.faster.tokens_per_second
 
 
 def test_a_faster_plan_keeps_the_context_that_was_chosen():
@@ -48,7 +59,7 @@ def test_none_is_offered_where_none_is_clearly_faster(more, cli):
 
 def test_without_an_estimate_it_has_no_figure(cli, snapshot):
     result = cli("plan", snapshot("llama-3.1-8b exl3"), "--gpus", "3060,3080", "--context", "8k")
-    assert faster_line(result) == "  Faster on GPU 1 alone: --strategy speed"
+    assert faster_line(result) == "  Faster on GPU 1 alone: --only-gpu 1"
 
 
 def test_assumptions_are_folded(cli):
