@@ -16,6 +16,7 @@ SMALL_STAND_INS = {
     "llama-70b": "tiny gptq",
     "guanaco-65B-GPTQ": "tiny gptq",
     "qwen3-32b-exl3": "tiny exl3",
+    "qwen3-32b-quants/4.0bpw": "tiny exl3",
     "qwen3-0.6b-exl3": "tiny exl3",
     "qwen3.5-35b-exl3": "qwen35_experts@4 exl3",
     "qwen3-32b-awq": "qwen3-32b awq",

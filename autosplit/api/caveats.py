@@ -30,7 +30,7 @@ def assumptions(solution: Solution, notes: Notes, speed: Speed) -> Iterator[str]
     info = request.loader.info
     yield from _about_the_loader(request)
     yield from notes.assumptions
-    if has_default_context(solution):
+    if is_checked_at_default_context(solution):
         yield f"The context is {info.title}'s default, {settings.context:,} tokens. --context sets it."
     yield from _about_the_cards(request)
     for each in _companion_notes(solution):
@@ -74,7 +74,7 @@ def _about_the_speed(request: Request, uses_ram: bool) -> Iterator[str]:
         yield f"The estimate of the speed is for system RAM of {USUAL_RAM_BANDWIDTH} GB/s. --ram-bandwidth sets it."
 
 
-def has_default_context(solution: Solution) -> bool:
+def is_checked_at_default_context(solution: Solution) -> bool:
     request, context = solution.request, solution.verdict.settings.context
     return solution.checked and request.asked_context is None and context == request.default_context
 
@@ -176,7 +176,7 @@ def _about_the_models(solution: Solution) -> Iterator[str]:
         if member.loader.model is model and member is not deployment.main:  # a part of the main model
             continue
         name = "model" if member is deployment.main else member.role
-        yield from _about_a_long_context(member.loader.model, name, verdict.settings.context)
+        yield from about_a_long_context(member.loader.model, name, verdict.settings.context)
     # In a device map, the tower's weights are always placed.
     can_leave_out = "vision" in info.options and info.split.kind is SplitKind.SIZES
     if model.vision_modules and can_leave_out and not deployment.companion("vision") and not request.hosted:
@@ -187,7 +187,7 @@ def _about_the_models(solution: Solution) -> Iterator[str]:
         yield f"The weights have more layers than the {len(model.layers)} in config.json, which are all that load."
 
 
-def _about_a_long_context(model: ModelSpec, name: str, context: int) -> Iterator[str]:
+def about_a_long_context(model: ModelSpec, name: str, context: int) -> Iterator[str]:
     stated, scaling = model.dimensions.max_context, model.declared.rope_scaling
     if not stated or context <= stated:
         return

@@ -16,7 +16,7 @@ from autosplit.api.solving import (
     ram_shortfall,
 )
 from autosplit.loaders.contract.settings import Settings
-from autosplit.options import changed_flags, keywords_of
+from autosplit.options import OFFLOADS, changed_flags, free_offloads, keywords_of
 from autosplit.solver.largest_cache import best_plan
 from autosplit.solver.longest import longest, plan_or_enlarge_cache
 from autosplit.solver.offload import least_whole_offload
@@ -35,7 +35,7 @@ class Choice:
     only_gpu: int | None  # the card that it is held to, or None if it may use all
     fits: bool
     max_context: int  # 0 if none fits
-    context: int | None = None  # that of the split: the one that was asked for, or else the longest
+    context: int | None = None  # that of the split: as asked, or else the longest, or 8,192 if that takes an offload
     split: str | None = None
     cards_used: list[int] = field(default_factory=list)
     offloads: bool = False  # a part of its layers stays in system RAM
@@ -92,8 +92,9 @@ def _choice(request: Request, quant: str, flags: list[str]) -> Choice:
     kept = [index for index, budget in enumerate(budgets) if not budget.is_left_out]
     only_gpu = kept[0] if len(kept) < len(budgets) else None
     miss = Choice(quant, loader.model.nbytes, loader.info.name, request.settings.cache, only_gpu, False, 0, flags=flags)
+    may_offload = only_gpu is None or request.options.get("only_gpu") is not None
     try:
-        solution = confirmed(lambda: _solution(request, may_offload=only_gpu is None))
+        solution = confirmed(lambda: _solution(request, may_offload=may_offload))
     except _Miss as shortfall:
         return replace(miss, max_context=shortfall.longest)
     verdict, settings = solution.verdict, solution.verdict.settings
@@ -122,7 +123,9 @@ def _solution(request: Request, *, may_offload: bool) -> Solution:
     settings, asked, limit = request.settings, request.asked_context, _limit(request)
     useful, reach = asked or min(limit, LEAST_CONTEXT_WITH_OFFLOAD), _longest(request, settings)
     if reach < useful and may_offload and (offload := _offload(request, useful)):
-        settings, reach = offload, _longest(request, offload)
+        settings, reach, asked = offload, _longest(request, offload), useful
+    if ram_shortfall(request, replace(settings, context=useful)):  # it would run from disk, which is no choice
+        raise _Miss(0)
     if reach < (asked or min(limit, LEAST_CHOSEN_CONTEXT)):
         raise _Miss(reach)
     return Solution(request, _plan(request, replace(settings, context=asked or reach)), [], reach, reach)
@@ -141,7 +144,9 @@ def _longest(request: Request, settings: Settings) -> int:
 def _offload(request: Request, context: int) -> Settings | None:
     if request.settings.tensor_parallel or context > request.planner.context_limit(request.settings):
         return None
-    free = {name for name in ("cpu_moe", "gpu_layers") if name in request.loader.info.options}
+    free = frozenset(name for name in OFFLOADS if name in request.loader.info.options)
+    if any(request.options.get(name) is not None for name in OFFLOADS):  # what the user has given stays as it is
+        free = free_offloads(request.options)
     offload = least_whole_offload(request.planner, replace(request.settings, context=context), free)
     return None if offload is None or ram_shortfall(request, offload) else offload
 

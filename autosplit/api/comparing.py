@@ -6,20 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
-from autosplit.api.caveats import assumptions_in_brief, assumptions_of_any_plan
+from autosplit.api.caveats import about_a_long_context, assumptions_in_brief, assumptions_of_any_plan
 from autosplit.api.choices import Choice, choices_of
 from autosplit.api.machines import machine_for
-from autosplit.api.request import read_request
+from autosplit.api.request import prefers_gguf, read_request
 from autosplit.api.result import SCHEMA_VERSION
 from autosplit.common.errors import AutosplitError
-from autosplit.common.progress import Progress
 from autosplit.common.text import one_line
-from autosplit.loaders import loader_named
 from autosplit.options import OPTIONS, Options, PathLike, check_keywords, value_of
-from autosplit.profiler.model import describe_model
+from autosplit.profiler import read_models
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.places import Offered, chosen_from, offered_at
-from autosplit.profiler.sources.source import in_parallel
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -66,12 +63,11 @@ def compare(model: PathLike, **options: Unpack[Options]) -> Comparison:
         value_of(options, name)
     if options.get("profile") is not None:
         raise AutosplitError("A profile holds one plan, so it cannot be compared. Leave --profile out.")
-    progress, named = options.pop("progress", None), options.get("loader")
-    gguf_first = "gguf" in loader_named(named).formats if named else False
-    offered = offered_at(model, options.get("revision"), progress, gguf_first=gguf_first)
+    progress = options.pop("progress", None)
+    offered = offered_at(model, options.get("revision"), progress, gguf_first=prefers_gguf(options))
     if wanted := options.pop("quant", None):
         offered = [chosen_from(offered, wanted, model)]
-    models = _read_all(offered, progress)
+    models = read_models([each.read for each in offered], progress)
     any_maker = any(isinstance(each, ModelSpec) and each.format == "gguf" for each in models)
     machine = machine_for(options, any_maker=any_maker)
 
@@ -95,7 +91,11 @@ def compare(model: PathLike, **options: Unpack[Options]) -> Comparison:
         gpus=[card.name for card in machine.cards],
         context=context,
         choices=[choice for choice in choices if choice.fits or not context],
-        warnings=[*machine.warnings, *(f"{name}: {error}" for name, error in problems.items())],
+        warnings=[
+            *machine.warnings,
+            *about_a_long_context(request.loader.model, "model", context or 0),
+            *(f"{name}: {error}" for name, error in problems.items()),
+        ],
         assumptions=list(assumptions_of_any_plan(request, speed_uses_ram=uses_ram)),
         _assumed_in_brief=list(assumptions_in_brief(request, speed_uses_ram=uses_ram)),
         _too_short=[choice for choice in choices if context and not choice.fits],
@@ -106,22 +106,3 @@ def _flags_for(quant: Offered) -> list[str]:
     if quant.revision:
         return ["--revision", quant.revision]
     return ["--quant", quant.quant] if quant.quant else []
-
-
-def _read_all(offered: Sequence[Offered], progress: Progress | None) -> list[ModelSpec | AutosplitError]:
-    """The first goes alone, so that the others can skip the vocabulary that they share with it."""
-    report = progress if progress and len(offered) > 1 else lambda done, total: None
-    report(0, len(offered))
-    models = [_read(offered[0])]
-    report(1, len(offered))
-    for model in in_parallel(_read, offered[1:]):
-        models.append(model)
-        report(len(models), len(offered))
-    return models
-
-
-def _read(quant: Offered) -> ModelSpec | AutosplitError:
-    try:
-        return describe_model(quant.read(None))
-    except AutosplitError as error:
-        return error

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autosplit.api.budgets import fastest_card, with_only_card
+from autosplit.api.confirming import costs_changed_on_a_closer_look
 from autosplit.api.request import Request
 from autosplit.api.solving import best_verdict
 from autosplit.loaders.contract.settings import Settings
@@ -34,6 +35,8 @@ def faster_plan(request: Request, verdict: Verdict) -> Remedy | None:
     best, best_gain = None, 1.0
     for change in _changes(request, verdict):
         other = best_verdict(change.request, change.settings)
+        if costs_changed_on_a_closer_look(change.request.planner, other):
+            other = best_verdict(change.request, change.settings)
         gain, clear = _gain(request, verdict, other)
         if gain >= best_gain * clear:
             best, best_gain = (change, other), gain
@@ -100,6 +103,8 @@ def _reading_time(request: Request, verdict: Verdict) -> float:
 
 def _describe(request: Request, verdict: Verdict, other: Verdict) -> str:
     loader, budgets, used = request.loader, request.planner.budgets, other.used_cards
+    if other.settings.cache != verdict.settings.cache:
+        return f"Faster with a Q8 cache on GPU {used[0]}" if len(used) == 1 else "Faster with a Q8 cache"
     if loader.in_ram(other.settings):
         return "Faster with less in RAM"
     if len(used) == 1:

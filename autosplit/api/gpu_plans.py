@@ -27,8 +27,6 @@ def gpu_plans(planner: Planner, verdict: Verdict) -> list[GpuPlan]:
             overhead, beside, reserve = budget.overhead, budget.beside_models, budget.reserve
             if len(all_blocks) - 1 in positions:
                 reserve += planner.policy.reserve_last
-            if budget.is_left_out and cost.total:  # none of it is the model's to use
-                reserve = max(0, free - overhead - beside)
         elif budget.shortfall_when_empty:
             overhead, beside, reserve = budget.overhead, budget.beside_models, 0
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from autosplit.adapters.recipe import Recipe
 from autosplit.api import explain
-from autosplit.api.caveats import assumptions, assumptions_in_brief, has_default_context, warnings
+from autosplit.api.caveats import assumptions, assumptions_in_brief, is_checked_at_default_context, warnings
 from autosplit.api.faster import faster_plan
 from autosplit.api.gpu_plans import gpu_plans
 from autosplit.api.origin import Origin, card_order, known_peers, needs_fix, stage_order
@@ -39,7 +39,7 @@ def present(solution: Solution) -> Plan:
     draft_model = draft.member.loader.model if draft else None
     speed, longest = speed_of(request.planner, verdict), at_longest_context(solution)
     in_brief = assumptions_in_brief(
-        request, speed_uses_ram=speed.uses_ram, default_context=has_default_context(solution)
+        request, speed_uses_ram=speed.uses_ram, default_context=is_checked_at_default_context(solution)
     )
     return Plan(
         fits=verdict.fits,

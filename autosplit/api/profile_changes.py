@@ -64,6 +64,7 @@ def _meaning(options: Options, request: Request) -> dict[str, object]:
         "mmproj": os.fspath(options.get("mmproj") or ""),
         "reserve": sizes_of(options, "reserve", cards) or [0] * cards,
         "overhead": sizes_of(options, "overhead", cards),
+        "only_gpu": value_of(options, "only_gpu"),
         "reserve_last": policy.reserve_last,
         "strategy": policy.strategy,
     }

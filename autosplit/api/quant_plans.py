@@ -10,10 +10,8 @@ from autosplit.api.request import Request, read_request
 from autosplit.api.solving import best_context, best_verdict, longest_with_offload_of, max_context, ram_shortfall, solve
 from autosplit.common.errors import AutosplitError
 from autosplit.options import Options
-from autosplit.profiler.model import describe_model
-from autosplit.profiler.model.spec import ModelSpec
+from autosplit.profiler import read_models
 from autosplit.profiler.sources.quants import Quant
-from autosplit.profiler.sources.source import in_parallel
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,7 @@ class QuantPlan:
 
 def plan_each(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], Request]:
     """Also returns the request for the largest that fits, or else for the smallest."""
-    machine, progress = machine_for(options), options.get("progress")
-    models = [_read(quants[0])]  # it goes first, so that the others can skip the vocabulary that they share
-    for model in in_parallel(_read, quants[1:]):
-        models.append(model)
-        if progress:
-            progress(len(models), len(quants))
+    machine, models = machine_for(options), read_models([quant.read for quant in quants], options.get("progress"))
     plans, errors, best = [], [], None
     for quant, model in zip(quants, models, strict=True):
         known = (quant.name, quant.files[0], quant.nbytes)
@@ -61,10 +54,3 @@ def plan_each(quants: list[Quant], options: Options) -> tuple[list[QuantPlan], R
     if best is None:  # every one failed, as with a mistake in the options
         raise errors[0]
     return plans, best
-
-
-def _read(quant: Quant) -> ModelSpec | AutosplitError:
-    try:
-        return describe_model(quant.read(None))
-    except AutosplitError as error:
-        return error

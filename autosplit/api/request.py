@@ -38,6 +38,9 @@ from autosplit.profiler import read_model
 from autosplit.profiler.model import describe_model
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources import read_headers
+from autosplit.profiler.sources.places import models_inside
+from autosplit.profiler.sources.quants import SeveralQuants
+from autosplit.profiler.sources.source import NoWeights
 from autosplit.solver.budget import CardBudget
 from autosplit.solver.deployment import Deployment, Member
 from autosplit.solver.planner import Planner
@@ -168,11 +171,7 @@ def _read(
         value_of(options, name)
     software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
     named = options.get("loader")
-    if isinstance(source, ModelSpec):
-        model = source
-    else:
-        gguf_first = "gguf" in loader_named(named).formats if named else False
-        model = read_model(source, options.get("revision"), progress, gguf_first=gguf_first, quant=options.get("quant"))
+    model = source if isinstance(source, ModelSpec) else _read_model(source, options, progress)
     if hosted and not model.has_vision:  # a host that asks for a vision tower goes on without one
         options.pop("vision", None)
     if for_host:
@@ -217,6 +216,22 @@ def _read(
     policy = with_remote_cards_last(policy_from(options, cards_differ=machine.cards_differ), options, machine)
     planner = Planner(deployment, budgets, policy, overheads if options.get("overhead") is None else None)
     return Request(options, machine, measurements, planner, settings, profile, hosted)
+
+
+def prefers_gguf(options: Options) -> bool:
+    """Where a place holds both GGUF and safetensors files."""
+    named = options.get("loader")
+    return "gguf" in loader_named(named).formats if named else False
+
+
+def _read_model(source: PathLike, options: Options, progress: Progress | None) -> ModelSpec:
+    revision, quant = options.get("revision"), options.get("quant")
+    try:
+        return read_model(source, revision, progress, gguf_first=prefers_gguf(options), quant=quant)
+    except (SeveralQuants, NoWeights) as error:
+        if isinstance(error, SeveralQuants) or len(models_inside(source, revision, error)) > 1:
+            error.args = (f"{error} --quant picks one by its name, and `autosplit compare` shows what each gives.",)
+        raise
 
 
 def _check_takes_servers(options: Options, model: ModelSpec) -> None:

@@ -45,6 +45,7 @@ def _checked(numbers: Given, model: PathLike | None, options: Options) -> str:
     shares = loader_named(name).split.kind is SplitKind.SHARES if name else str(model).endswith(".gguf")
     text = parse_split(numbers, None, shares=shares).text
     if model is not None:
+        options.pop("only_gpu", None)  # it is for `auto`, and numbers name their cards themselves
         try:
             if not (verdict := check(model, text, **options)).fits:
                 log().warning("With the split %s, %s", text, DoesNotFit(verdict))

@@ -56,7 +56,8 @@ def confirmed(attempt: Callable[[], Solution]) -> Solution:
     for _ in range(_MOST_ROUNDS):
         solution = attempt()
         planner = solution.request.planner
-        if costs_changed_on_a_closer_look(planner, solution.verdict):
+        to_reexamine = _promised(solution) if planner.loader.can_reexamine else ()
+        if any(costs_changed_on_a_closer_look(planner, verdict) for verdict in to_reexamine):
             continue
         if not (can_ask(planner) and costs_changed(planner, list(_promised(solution)))):
             return solution

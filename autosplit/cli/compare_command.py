@@ -11,7 +11,6 @@ import typer
 from autosplit.api.choices import Choice
 from autosplit.api.comparing import Comparison
 from autosplit.api.comparing import compare as compare_choices
-from autosplit.api.solving import LEAST_CONTEXT_WITH_OFFLOAD
 from autosplit.cli.notes import Detail, notes, shown_assumptions
 from autosplit.cli.options import Json, Quiet, Verbose, with_options
 from autosplit.cli.output import WIDTH, lines_to_paste, show, show_json, wrap
@@ -19,10 +18,16 @@ from autosplit.cli.plan_command import READING
 from autosplit.cli.reports import clip, gib, table, title
 from autosplit.cli.speed_words import speed_range
 from autosplit.common.progress import progress_bar
+from autosplit.common.split_words import AUTO
 from autosplit.common.text import listed
 from autosplit.loaders import loader_named
-from autosplit.options import OPTIONS, Options, flags_of
+from autosplit.loaders.contract.info import SplitKind
+from autosplit.options import OFFLOADS, OPTIONS, Options, flag_of, flags_of
 
+_WHY_NO_SPEED = (
+    "Speed is estimated only for llama.cpp and ExLlamaV2 on known RTX cards, for one sequence without drafting or "
+    "tensor parallelism."
+)
 _AMPLE_CONTEXT = 32768  # the example is the largest quant that reaches this on the cards
 
 
@@ -61,9 +66,8 @@ def _lines(result: Comparison, model: str, options: Options) -> Iterator[str]:
     where = "" if example.only_gpu is None else f" on GPU {example.only_gpu} alone"
     yield ""
     yield wrap(f"To get the settings, as for {example.quant} with the {example.cache} cache{where}:", "  ", "  ")
-    own = {name: value for name, value in options.items() if name not in example.options}
-    yield from lines_to_paste(["autosplit", "plan", model, *flags_of(own), *example.flags], indent="    ")
-    yield wrap(_how_to_change_it(result), "  ", "  ")
+    yield from lines_to_paste(["autosplit", "plan", model, *_example_flags(example, options)], indent="    ")
+    yield wrap(_how_to_change_it(result, example), "  ", "  ")
 
 
 def _table(result: Comparison) -> Iterator[str]:
@@ -99,7 +103,8 @@ def _cells(choice: Choice | None, headings: Sequence[str]) -> list[str]:
     figures = {"Context": "-"}
     if choice and choice.fits:
         figures["Context"] = f"{choice.max_context:,}"
-        if choice.offloads:
+        if choice.offloads:  # what is left over after the offload says little, since more of it gives more
+            figures["Context"] = f"{choice.context:,}"
             figures["RAM"] = gib(choice.host_bytes)
         if choice.tokens_per_second:
             figures["Tokens/s"] = speed_range(choice.tokens_per_second, uses_ram=choice.offloads)
@@ -123,26 +128,48 @@ def _group_titles(heading: str, titles: Sequence[str]) -> str:
 
 
 def _legend(result: Comparison) -> str:
-    sentences = ["Context is the longest that fits, up to the model's own."]
+    sentences = ["Context is the longest that fits on the cards."]
     if any(choice.offloads for choice in result):
-        wanted = result.context or LEAST_CONTEXT_WITH_OFFLOAD
-        sentences.append(f"RAM is the least that must stay in system RAM, in GiB, for --context {wanted}.")
-    if any(choice.tokens_per_second for choice in result):
+        sentences.append("A row with RAM keeps so many GiB there, and a larger --context keeps more.")
+    if not any(choice.tokens_per_second for choice in result):
+        sentences.append(_WHY_NO_SPEED)
+    elif result.context:
+        sentences.append(f"Speeds are estimates for the start of a chat, with a split for {result.context:,} tokens.")
+    else:
         sentences.append("Speeds are estimates for the start of a chat.")
     return " ".join(sentences)
 
 
-def _how_to_change_it(result: Comparison) -> str:
+def _example_flags(example: Choice, options: Options) -> list[str]:
+    """With `auto` for the offload, so that they still fit when the user changes the quant."""
+    own = {name: value for name, value in example.options.items() if name not in OFFLOADS}
+    if own != example.options:
+        own[_offload_option(example)] = AUTO
+    return flags_of({name: value for name, value in options.items() if name not in own} | own)
+
+
+def _offload_option(choice: Choice) -> str:
+    return next(name for name in OFFLOADS if name in loader_named(choice.loader).options)
+
+
+def _how_to_change_it(result: Comparison, example: Choice) -> str:
     sentences = []
-    if len({choice.quant for choice in result}) > 1 or len({choice.cache for choice in result}) > 1:
-        sentences.append("For another row, change the quant and the cache, and leave --context out or give your own.")
-    if any(choice.only_gpu is not None for choice in result) and any(choice.only_gpu is None for choice in result):
-        card = next(choice.only_gpu for choice in result if choice.only_gpu is not None)
-        sentences.append(f"--only-gpu {card} keeps it to that card.")
-    if offloading := next((choice for choice in result if choice.offloads), None):
-        flag = "--gpu-layers" if "gpu_layers" in loader_named(offloading.loader).options else "--cpu-moe"
-        sentences.append(f"A row with RAM needs {flag} auto.")
+    changing = [flag_of(name) for name in ("quant", "revision", "cache") if len(_values_of(name, result)) > 1]
+    if changing:
+        then = "" if result.context else ", and leave --context out or give your own"
+        sentences.append(f"For another row, change {listed(changing)}{then}.")
+    alone = [choice.only_gpu for choice in result if choice.fits and choice.only_gpu is not None]
+    if alone and any(choice.only_gpu is None for choice in result):
+        sentences.append(f"--only-gpu {alone[0]} is for that card alone.")
+    if offloading := next((choice for choice in result if choice.options.keys() & OFFLOADS), None):
+        sentences.append(f"A row with RAM needs {flag_of(_offload_option(offloading))} auto.")
+    if loader_named(example.loader).split.kind is SplitKind.DEVICE_MAP:
+        return " ".join([*sentences, "--print python gives a program that loads it."])
     return " ".join([*sentences, "--print command gives the whole command."])
+
+
+def _values_of(option: str, result: Comparison) -> set[str | None]:
+    return {choice.options.get(option) for choice in result}
 
 
 def _example(choices: Sequence[Choice]) -> Choice:

@@ -60,8 +60,10 @@ def show_plan(
     detail: Detail,
 ) -> NoReturn:
     only = only if only is None else only.strip().lower()
-    if only is not None and (only not in PRINTABLE or as_json):
-        raise AutosplitError(f"--print takes {listed(PRINTABLE, last='or')}, and does not go with --json.")
+    if only is not None and only not in PRINTABLE:
+        raise AutosplitError(f"--print takes {listed(PRINTABLE, last='or')}, not {only!r}.")
+    if only is not None and as_json:
+        raise AutosplitError("--print does not go with --json. Give only one of them.")
     if host is not None or only in ("command", "config"):
         _show_for_host(options, model, save, only, host, as_json, detail)
     with progress_bar(READING) as options["progress"]:

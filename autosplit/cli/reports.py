@@ -234,8 +234,6 @@ def _context_line(plan: Plan) -> str:
         return f"{line}."
     if loader_named(plan.loader).split.kind is SplitKind.DEVICE_MAP:
         return f"{line}, with its own device map (--context {plan.max_context})."
-    if plan.max_context_split == plan.split:
-        return f"{line}, with the same split."
     return f"{line}, with the split {plan.max_context_split} (--context {plan.max_context})."
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from autosplit.common.errors import AutosplitError, UnsupportedOption
+from autosplit.common.errors import AutosplitError, Unsupported, UnsupportedOption
 from autosplit.common.split_words import AUTO
 from autosplit.common.text import close_match
 from autosplit.loaders.contract.info import LoaderInfo
@@ -17,6 +17,7 @@ from autosplit.options.values import size_for_each_card
 
 __all__ = [
     "LAYER_SPLIT_INSTEAD",
+    "OFFLOADS",
     "OPTIONS",
     "SETTINGS",
     "SWITCHES",
@@ -38,7 +39,7 @@ __all__ = [
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 16, 65536
 LAYER_SPLIT_INSTEAD = "Leave --tensor-parallel out, for a split by layers."
-_OFFLOADS = ("cpu_moe", "gpu_layers")
+OFFLOADS = ("gpu_layers", "cpu_moe")  # as `auto`, the first includes the second
 SETTINGS = [field.name for field in fields(Settings) if field.name in OPTIONS]  # the options that are settings
 SWITCHES = {  # each flag's option, and the value that it gives. A spelling is --on, or --on/--off
     flag: (name, position == 0)
@@ -85,15 +86,15 @@ def settings_from(options: Options, loader: LoaderInfo, context: int) -> Setting
             raise AutosplitError(
                 f"{loader.title} can keep only experts in system RAM. Use --cpu-moe, not --gpu-layers."
             )
-        raise AutosplitError(
+        raise Unsupported(
             f"autosplit keeps all of a model on the cards for {loader.title}. Leave --gpu-layers and --cpu-moe out."
         )
     for name in ("override_tensor", "mtp", "mmproj", "max_num_seqs", "enforce_eager"):
         if options.get(name) and name not in loader.options:
-            raise AutosplitError(f"autosplit does not plan {flag_of(name)} for {loader.title}. Leave it out.")
+            raise Unsupported(f"autosplit does not plan {flag_of(name)} for {loader.title}. Leave it out.")
     if given.get("tensor_parallel"):
         _check_tensor_parallelism(options, loader)
-    given = {name: value for name, value in given.items() if name not in _OFFLOADS or value != AUTO}
+    given = {name: value for name, value in given.items() if name not in OFFLOADS or value != AUTO}
     given.setdefault("chunk", loader.default_chunk)
     given |= {"context": context, "cache": loader.cache_named(str(given.get("cache") or "fp16"))}
     given["vision"] = "vision" in companions_in(options)
@@ -123,7 +124,7 @@ def programs_in(options: Mapping[str, Any]) -> dict[str, str]:
 
 def free_offloads(options: Mapping[str, object]) -> frozenset[str]:
     """Those that are `auto`. As in llama.cpp, --gpu-layers auto moves experts first, unless --cpu-moe is given."""
-    free = {name for name in _OFFLOADS if value_of(options, name) == AUTO}
+    free = {name for name in OFFLOADS if value_of(options, name) == AUTO}
     return frozenset(free | {"cpu_moe"} if free and options.get("cpu_moe") is None else free)
 
 

@@ -208,7 +208,7 @@ class Options(TypedDict, total=False):
     ]
     only_gpu: Annotated[
         int | str | None,
-        Option(ValueKind("N", _NUMBERS, values.card_number), "Put the model on this card alone, and leave the others."),
+        Option(_COUNT._replace(parse=values.card_number), "Put no layers on any card but this one.", saved=True),
     ]
     progress: Progress | None  # only the library has this
 

@@ -22,7 +22,7 @@ class CardBudget(NamedTuple):
     earlier_models: Cost | None = None  # which were loaded before this one
     already_reserved: int = 0  # by PyTorch in the loader's process, for something else. It is not among the free bytes
     why_unusable: str = ""  # if the loader would fail with anything on this card
-    is_left_out: bool = False  # the user wants the model on another card alone
+    is_left_out: bool = False  # it gets no blocks, because the user wants them all on another card
 
     @property
     def free(self) -> int:
@@ -39,8 +39,7 @@ class CardBudget(NamedTuple):
 
     @property
     def available(self) -> int:
-        available = self.free - self.overhead - self.reserve - self.beside_models - self.held
-        return min(available, 0) if self.is_left_out else available
+        return self.free - self.overhead - self.reserve - self.beside_models - self.held
 
     @property
     def shortfall_when_empty(self) -> int:

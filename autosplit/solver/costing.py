@@ -43,6 +43,9 @@ class Costing:
 
     def __init__(self, member: Member, components: Sequence[Member], cards: int) -> None:
         self.member, self.components, self.cards = member, components, cards
+        self.forget()
+
+    def forget(self) -> None:
         self.corrections = Corrections()
         self._by_settings: dict[Settings, Costs] = {}
 

@@ -70,7 +70,7 @@ class LayerSplit:
 
     def has_room(self) -> bool:
         """Whether the packer finds a placement. A fit needs one, but the loader's rule may not give it."""
-        if self._floor(self._blocks) > sum(max(0, available) for available in self._available):
+        if self._floor(self._blocks) > sum(max(0, each.available) for each in self._budgets if not each.is_left_out):
             return False
         when_empty = (self.costs.lower_bound(device, range(0)) for device in self._devices)
         if any(cost and cost.total > available for cost, available in zip(when_empty, self._available, strict=True)):
@@ -227,7 +227,8 @@ class LayerSplit:
             if self._has_ram_work and start == 0 and card > 0:
                 return NEVER
             offset = self._packer_offset
-            return bytes_for(card, range(max(start + offset, self._blocks.start), stop + offset))
+            run = range(max(start + offset, self._blocks.start), stop + offset)
+            return NEVER if run and self._budgets[card].is_left_out else bytes_for(card, run)
 
         return need
 
@@ -237,6 +238,8 @@ class LayerSplit:
     def _need(self, card: int, run: range, own: Cost | None) -> int:
         """What a run with this cost takes of the card's available memory. The earlier models' passes need room too."""
         budget = self._budgets[card]
+        if run and budget.is_left_out:
+            return NEVER
         return (budget.with_earlier_models(own) or Cost()).total - budget.held + self._adjustment(run)
 
     def _floor(self, run: range) -> int:

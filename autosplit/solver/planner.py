@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from copy import copy
 from types import MappingProxyType
 from typing import NamedTuple
+from weakref import WeakSet
 
 from autosplit.common.units import MOST_TOKENS
 from autosplit.loaders.contract.cost import Cost
@@ -40,15 +41,19 @@ class Planner:
     ) -> None:
         self.deployment, self.budgets, self.policy = deployment, tuple(budgets), policy
         self._overheads = overheads
-        self.forget_costs()
-
-    def forget_costs(self) -> None:
-        """For when a loader has learned better ones."""
-        main, *companions = self.deployment.with_own_split
-        self._main_costing = Costing(main, self.deployment.components, len(self.budgets))
+        main, *companions = deployment.with_own_split
+        self._main_costing = Costing(main, deployment.components, len(self.budgets))
         self._companion_costings = [Costing(member, (), len(self.budgets)) for member in companions]
         self._known: dict[Settings, list[_Arrangement]] = {}
         self.longest_contexts: dict[Settings, int] = {}  # those that longest.py has found
+        self._sharing_costs = WeakSet([self])  # this planner, and those that `changed` makes of it
+
+    def forget_costs(self) -> None:
+        """For when a loader has learned better ones. Every planner that shares them forgets them too."""
+        for costing in (self._main_costing, *self._companion_costings):
+            costing.forget()
+        for planner in self._sharing_costs:
+            planner._known, planner.longest_contexts = {}, {}
 
     @property
     def loader(self) -> AnyLoader:
@@ -60,6 +65,7 @@ class Planner:
         twin = copy(self)
         twin.budgets, twin.policy = tuple(budgets or self.budgets), policy or self.policy
         twin._known, twin.longest_contexts = {}, {}
+        self._sharing_costs.add(twin)
         return twin
 
     def with_overheads_of(self, settings: Settings, instead_of: Settings) -> Planner:

@@ -34,8 +34,8 @@ class Remedy:
 
     description: str
     flags: tuple[str, ...] = ()
-    tokens_per_second: float | None = None  # the estimate for the plan that they give, where there is one
-    _uses_ram: bool = field(default=False, repr=False)  # for weights, which makes that estimate less sure
+    tokens_per_second: float | None = field(default=None, compare=False)  # an estimate for the plan that they give
+    _uses_ram: bool = field(default=False, repr=False, compare=False)  # for weights, which makes it less sure
 
     @property
     def options(self) -> dict[str, Any]:

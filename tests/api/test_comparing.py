@@ -124,3 +124,47 @@ def test_only_one_card(cli):
     assert "there is no GPU 2" in cli(*words, "2").err
     assert "one card's number" in cli(*words, "0,1").err
     assert "Leave --only-gpu out" in cli("check", *words[1:], "1", "--gpu-split", "1,1").err
+
+
+def test_one_card_that_is_not_the_first_can_offload():
+    plan = autosplit.plan(QWEN, quant="Q8_0", only_gpu=1, gpu_layers="auto", context=8192, **CARDS)
+    assert plan.gpus[0].contents == "work for RAM" and 0 < plan.gpu_layers < 65
+    (choice,) = autosplit.compare(QWEN, quant="Q8_0", only_gpu=1, cache="fp16", **CARDS)
+    assert choice.offloads and choice.cards_used == [1]
+
+
+def test_a_profile_keeps_the_one_card():
+    autosplit.save_profile("p", autosplit.plan(QWEN, quant="Q4_K_M", gpus="2x3090", only_gpu=1, context="32k"))
+    assert autosplit.plan(profile="p", gpus="2x3090", context="16k").split == "0,65"
+
+
+def test_plan_says_how_to_pick_one_of_several(cli):
+    assert "--quant picks one" in cli("plan", QWEN, *FLAGS).err
+
+
+@pytest.fixture
+def large(tmp_path):
+    """With a part in system RAM, some points of its prompt need more than the last."""
+    return snapshot_of("llama-3-70b", tmp_path / "m.json")
+
+
+def test_all_choices_learn_of_a_closer_look_at_one(large):
+    options = {"gpus": "3080,4060", "platform": "linux", "gpu_layers": 11, "cache": "fp16", "context": 69376}
+    (choice,) = autosplit.compare(large, **options)
+    assert autosplit.check(large, choice.split, **options).fits
+
+
+def test_the_longest_context_gets_a_closer_look_too(large):
+    options = {"gpus": "3090,3060", "platform": "linux", "gpu_layers": 43}
+    plan = autosplit.plan(large, context=4096, **options)
+    assert autosplit.check(large, plan.max_context_split, context=plan.max_context, **options).fits
+
+
+def test_an_offload_that_was_given_stays(large):
+    assert not autosplit.compare(large, gpus="3090", gpu_layers=70, cache="fp16").fits
+    assert not autosplit.compare(large, gpus="3090", gpu_layers=20, cache="fp16", ram="8GB").fits
+
+
+@pytest.mark.parametrize("name", ["q4_k_m", " Q4_K_M ", "Qwen3.5-27B-Q4_K_M", "Qwen3.5-27B-Q4_K_M.json"])
+def test_names_of_a_quant(name):
+    assert autosplit.plan(QWEN, quant=name, context=2048, **CARDS).model == "Qwen3.5-27B-Q4_K_M"

@@ -88,6 +88,7 @@ def test_assumptions_are_folded(cli):
         (["compare"], "bad_input", "Missing argument"),
         (["check", MODEL, *CARDS], "bad_input", "Give the split"),
         (["plan", MODEL, *CARDS, "--loader", "exllamav3"], "unsupported", "--loader llama.cpp"),
+        (["plan", ROOT / "configs/models/yi-34b-200k-exl2.json", *CARDS, "--mtp"], "unsupported", "--mtp"),
         (["compare", MODEL, *CARDS, "--loader", "vllm"], "unsupported", "--loader llama.cpp"),
     ],
 )

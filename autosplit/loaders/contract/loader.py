@@ -86,6 +86,7 @@ class Loader(ABC, Generic[OwnSettings]):
     default_context: int  # what the loader uses when it is told nothing
     basis = "calculated"  # or "asked", where the costs come from the loader's own program
     can_ask = False  # whether `confirm` has a program to ask
+    can_reexamine = False  # whether `reexamine` does anything
     lasting_bytes = 0  # what it may allocate on a card outside PyTorch, and keep for as long as the process lives
     pages_from_disk = True  # weights that system RAM has no room for are read from their file. If not, the load fails
 

@@ -45,6 +45,7 @@ _MOST_PROJECTORS_NAMED = 3
 
 class LlamaCpp(Loader[LlamaCppSettings]):
     info, settings_type = INFO, LlamaCppSettings
+    can_reexamine = True
 
     def __init__(self, model: ModelSpec, target: Target) -> None:
         super().__init__(model, target)

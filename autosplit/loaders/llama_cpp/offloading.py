@@ -88,7 +88,7 @@ def in_ram_in_words(model: GgufModel, settings: LlamaCppSettings) -> str:
     parts = [f"{whole} of the {len(layers)} layers"] if whole else []
     if with_experts and whole:
         parts.append(f"the experts of {with_experts} more")
-    elif 0 < with_experts < settings.cpu_moe <= len(layers) and not any(experts[settings.cpu_moe :]):
+    elif 0 < with_experts < settings.cpu_moe <= len(layers) and not settings.override_tensor:
         # In the flag's own count, which includes the layers that have no experts.
         parts.append(f"the experts of the first {settings.cpu_moe} layers")
     elif with_experts:

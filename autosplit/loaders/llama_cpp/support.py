@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autosplit.common.errors import OptionError, Unsupported
+from autosplit.common.errors import OptionError, Unsupported, UnsupportedOption
 from autosplit.common.text import listed
 from autosplit.common.units import round_up
 from autosplit.loaders.contract.loader import CannotPlan
@@ -95,7 +95,8 @@ def check_settings(model: ModelSpec, settings: LlamaCppSettings, release: Releas
     if settings.mtp and not model.prediction_layers:
         raise OptionError(f"{model.name} has no prediction layers.", "Leave --mtp out, or use a file that keeps them.")
     if settings.mtp and model.architecture in ARCHITECTURES and not ARCHITECTURES[model.architecture].has_mtp:
-        raise OptionError(f"llama.cpp cannot run the prediction layers of {model.architecture}.", "Leave --mtp out.")
+        cause = f"llama.cpp cannot run the prediction layers of {model.architecture}."
+        raise UnsupportedOption(cause, "Leave --mtp out.")
 
 
 def has_experts(model: ModelSpec) -> bool:
@@ -110,7 +111,7 @@ def _check_for_older_build(settings: LlamaCppSettings, release: Release) -> None
         "tensor overrides": settings.override_tensor,
     }
     if unplanned := [name for name, is_asked in asked.items() if is_asked]:
-        raise OptionError(
+        raise UnsupportedOption(
             f"autosplit does not plan {listed(unplanned, last='or')} for llama.cpp's {release.checked_as}.",
             "Use a current llama.cpp, and leave it out of --assume.",
         )

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from autosplit.common.errors import AutosplitError
+from autosplit.common.errors import AutosplitError, Unsupported
 from autosplit.common.text import listed
 from autosplit.profiler.model.config import (
     architecture_of,
@@ -120,7 +120,7 @@ def _text_stack(modules: Iterable[Module], headers: Headers) -> tuple[str, Stack
     for prefix, _ in sizes.most_common():
         if not _NOT_TEXT.search(prefix):
             return prefix, stacks[prefix]
-    raise AutosplitError(
+    raise Unsupported(
         f"There are no decoder layers in {listed(headers.files)}. autosplit plans decoder-only language models."
     )
 

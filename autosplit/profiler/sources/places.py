@@ -16,12 +16,13 @@ from autosplit.common.text import listed, one_line
 from autosplit.profiler.sources import read_headers
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.hub_id import parse_hub_id
-from autosplit.profiler.sources.quants import TAG, Quant, SeveralQuants, matching
+from autosplit.profiler.sources.quants import TAG, Quant, SeveralQuants
 from autosplit.profiler.sources.snapshot import is_snapshot
 from autosplit.profiler.sources.source import NoWeights
 
 Place = str | os.PathLike[str]
 _BITRATE = re.compile(r"\d")  # in the name of a branch that holds a quant, such as 4.0bpw or 6_5
+_BETWEEN_WORDS = r"[-/ ]|(?<!\d)\.|\.(?!\d)"  # but not the point in 4.25bpw
 _ON_BRANCHES = ("exl2", "exl3")
 
 
@@ -32,6 +33,7 @@ class Offered(NamedTuple):
     read: Callable[[Progress | None], Headers]
     quant: str | None = None  # the value of --quant that picks it
     revision: str | None = None  # or that of --revision
+    other_names: Sequence[str] = ()  # that --quant takes too, such as its file's
 
 
 def offered_at(place: Place, revision: str | None, progress: Progress | None, *, gguf_first: bool) -> list[Offered]:
@@ -41,11 +43,11 @@ def offered_at(place: Place, revision: str | None, progress: Progress | None, *,
     except SeveralQuants as several:
         return _gguf_files(several.quants)
     except NoWeights as error:
-        if offered := _inside(place, revision, error.folders) or _branches(place, revision):
+        if offered := models_inside(place, revision, error) or _branches(place, revision):
             return offered
         raise
     tags = TAG.findall(headers.name)
-    only = Offered(tags[-1] if tags else headers.name, lambda _: headers)
+    only = Offered(tags[-1] if tags else headers.name, lambda _: headers, other_names=(headers.name, *headers.files))
     settings = headers.config.get("quantization_config")
     has_siblings = isinstance(settings, dict) and settings.get("quant_method") in _ON_BRANCHES
     branches = _branches(place, revision) if has_siblings else []
@@ -55,8 +57,8 @@ def offered_at(place: Place, revision: str | None, progress: Progress | None, *,
 def chosen_from(offered: Sequence[Offered], quant: str, place: Place) -> Offered:
     """The one that --quant names."""
     wanted = quant.strip().lower()
-    exact = [each for each in offered if wanted in (each.name.lower(), (each.quant or each.name).lower())]
-    ending = re.compile(rf"(?:^|[-._/]){re.escape(wanted)}$")
+    exact = [each for each in offered if wanted in map(str.lower, (each.name, *each.other_names))]
+    ending = re.compile(rf"(?:^|{_BETWEEN_WORDS}|_){re.escape(wanted)}$")
     if len(chosen := exact or [each for each in offered if ending.search(each.name.lower())]) == 1:
         return chosen[0]
     names = listed((each.quant or each.name for each in chosen or offered), most=30)
@@ -68,35 +70,36 @@ def chosen_from(offered: Sequence[Offered], quant: str, place: Place) -> Offered
 def short_names(names: Sequence[str]) -> list[str]:
     """Without the words with which they all start."""
     common = os.path.commonprefix(list(names))  # noqa: RUF071 - these are not paths
-    marks = re.finditer(r"-|(?<!\d)\.|\.(?!\d)", common)  # but not the point in 4.25bpw
+    marks = re.finditer(_BETWEEN_WORDS, common)
     start = max((mark.end() for mark in marks), default=0)
     return [name[start:] or name for name in names]
 
 
 def _gguf_files(quants: list[Quant]) -> list[Offered]:
-    offered = []
-    for quant, name in zip(quants, short_names([quant.name for quant in quants]), strict=True):
-        is_unique = list(matching(quants, name)) == [quant]
-        offered.append(Offered(name, quant.read, name if is_unique else quant.files[0]))
+    offered, names = [], short_names([quant.name for quant in quants])
+    for quant, name in zip(quants, names, strict=True):
+        unique = name if names.count(name) == 1 else quant.files[0]
+        offered.append(Offered(name, quant.read, unique, other_names=(quant.name, *quant.files)))
     return offered
 
 
-def _inside(place: Place, revision: str | None, hub_folders: Sequence[str]) -> list[Offered]:
-    """The models in its folders, and its snapshots."""
+def models_inside(place: Place, revision: str | None, failure: NoWeights) -> list[Offered]:
+    """The models in the folders of a place that has no weights itself, and its snapshots."""
     if (path := user_path(place)).is_dir():
         entries = sorted(entry for entry in path.iterdir() if _is_a_model(entry))
         stems = [entry.name if entry.is_dir() else entry.stem for entry in entries]
         names = short_names(stems) if len(stems) > 1 else stems
-        return [
-            Offered(name, partial(read_headers, entry, None), name if names.count(name) == 1 else entry.name)
-            for entry, name in zip(entries, names, strict=True)
-        ]
+        offered = []
+        for entry, stem, name in zip(entries, stems, names, strict=True):
+            unique, read = name if names.count(name) == 1 else entry.name, partial(read_headers, entry, None)
+            offered.append(Offered(name, read, unique, other_names=(stem, entry.name)))
+        return offered
     if not (hub_id := parse_hub_id(os.fspath(place))):
         return []
     from autosplit.profiler.sources.hub import read_hub
 
     hub_id = hub_id._replace(revision=revision or hub_id.revision)
-    return [Offered(folder, partial(read_hub, hub_id._replace(wanted=folder)), folder) for folder in hub_folders]
+    return [Offered(folder, partial(read_hub, hub_id._replace(wanted=folder)), folder) for folder in failure.folders]
 
 
 def _is_a_model(entry: Path) -> bool:

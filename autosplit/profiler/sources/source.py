@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
-from autosplit.common.errors import AutosplitError
+from autosplit.common.errors import AutosplitError, Unsupported
 from autosplit.common.files import LARGEST_JSON, parse_json, too_large
 from autosplit.common.progress import Progress
 from autosplit.common.text import listed, one_line
@@ -98,7 +98,7 @@ def read_weights(source: Source, sets: list[list[str]], progress: Progress | Non
 def explain_no_weights(label: str, names: Iterable[str], where_else: str = "") -> AutosplitError:
     names = sorted(names)
     if pickles := [name for name in names if name.lower().endswith(_PICKLES) and name != "training_args.bin"]:
-        return AutosplitError(
+        return Unsupported(
             f"{label} has its weights only as pickles ({listed(pickles, most=4)}). Opening a pickle can run code, "
             f"so autosplit never does. Download a .safetensors version of the model, or convert it.{where_else}"
         )

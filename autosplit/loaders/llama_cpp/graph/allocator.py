@@ -16,7 +16,7 @@ class Allocator:
         """Without `exact_fits`, a tiny tensor is taken to lie in every hole, so a tensor of the hole's size misses."""
         self.holes: list[Span] = []
         self.end = self.peak = 0
-        self.choices: list[int] = []  # the hole that each tensor went into, or -1 for the end
+        self.last_choice = -1  # the hole that the last tensor went into, or -1 for the end
         self._spare = 0 if exact_fits else 1
 
     def allocate(self, size: int) -> Span:
@@ -27,7 +27,7 @@ class Allocator:
         for position, (_, room) in enumerate(holes):
             if room >= least and (best < 0 or room <= best_room):
                 best, best_room = position, room
-        self.choices.append(best)
+        self.last_choice = best
         if best < 0:
             self.end += size
             self.peak = max(self.peak, self.end)

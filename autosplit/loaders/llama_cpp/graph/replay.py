@@ -112,7 +112,7 @@ class _TracingAllocator(Allocator):
             return NO_SPAN
         holes, note = self.holes[:], self.differences.add
         span = super().allocate(size)
-        if (choice := self.choices[-1]) < 0:
+        if (choice := self.last_choice) < 0:
             self.ends.add(self.end)
         chosen_room = size if choice < 0 else holes[choice][1]
         for _, room in holes:
