@@ -3,6 +3,7 @@
 
 python run.py plan MODEL ...   any autosplit command
 python run.py test             the quick tests
+python run.py test-slow        the other tests that need no rig, which take a few minutes
 python run.py lint             ruff, mypy and the direction of imports
 python run.py test-rig         the real loaders on virtual cards (needs Linux and g++; 10 GB in ~/.cache)
 python run.py test-rig-all     the same with every case, which takes two hours and needs micromamba
@@ -22,6 +23,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 RIG = Path(os.environ.get("AUTOSPLIT_RIG", Path.home() / ".cache/autosplit/rig"))
 TESTS = {
     "test": ["-n", "auto", "--maxprocesses", "4"],
+    "test-slow": ["-m", "slow", "-n", "auto", "--dist", "worksteal"],
     "test-rig": ["-m", "rig and not thorough", "-n", "auto", "--dist", "worksteal"],
     "test-rig-all": ["-m", "rig", "-n", "auto", "--dist", "worksteal"],
     "test-network": ["-m", "network"],

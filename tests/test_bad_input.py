@@ -29,6 +29,7 @@ def damaged(data, draw):
     return data[:at] + byte + rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.__name__)
 def test_damaged_input_is_read_or_refused(target):
     for seed in range(int(os.environ.get("FUZZ_CASES", 100))):
@@ -73,6 +74,7 @@ def capped(*args):
 needs_limits = pytest.mark.skipif(sys.platform != "linux", reason="needs setrlimit")
 
 
+@pytest.mark.slow
 @needs_limits
 @pytest.mark.parametrize("limit", PAST_A_LIMIT)
 def test_a_model_past_a_limit(limit, tmp_path):
@@ -81,6 +83,7 @@ def test_a_model_past_a_limit(limit, tmp_path):
     assert words in capped("plan", file, "--gpus", "3090")
 
 
+@pytest.mark.slow
 @needs_limits
 def test_other_input_past_a_limit(tmp_path):
     model = write_folder("tiny fp16", tmp_path)

@@ -10,6 +10,7 @@ from autosplit import AutosplitError
 from support.rig import harness, random_cases
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", ["accuracy 1 1", "llama_cpp 1 1", "llama_7880 1 1", "speed"])
 def test_without_a_rig(words, tmp_path):
     command = [sys.executable, "-m", *f"benchmarks.{words}".split()]

@@ -26,6 +26,7 @@ def test_the_picture_is_what_the_readmes_first_command_prints(cli, monkeypatch):
     assert " ".join(line.text for line in lines).split() == result.out.split()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_the_commands(page, cli, tmp_path, monkeypatch):
     """On two 3090s, in a web UI's folder, with a hub that has the local models. No host is started."""

@@ -51,6 +51,7 @@ def test_an_unchanged_profile_gives_its_own_split_and_settings(saved, machine):
         assert (again.split, again.cache, again.verified, again.warnings) == (edited["split"], "q8", True, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cards", "options", "words"),
     [
@@ -116,6 +117,7 @@ def test_the_commands(cli, snapshot):
     assert cli("profile", "remove", "my 32b").status == 0 and profile_names() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["../out", "a/b", "..\\out", "/tmp/x", "C:x", "..", ".x", "", "nul", "a.json", "x" * 99]
 )
@@ -221,6 +223,7 @@ def start_saver(tmp_path, number, ending):
     return subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parent.parent)
 
 
+@pytest.mark.slow
 def test_twenty_processes_saving_at_once(tmp_path):
     write_snapshot_of("tiny gptq", tmp_path / "tiny.json")
     ending = "for _ in range(5):\n autosplit.save_profile(f'own-{number}', plan), autosplit.save_profile('all', plan)"

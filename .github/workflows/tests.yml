@@ -1,4 +1,4 @@
-name: Quick tests
+name: Tests without the rig
 
 on:
   push:
@@ -16,10 +16,11 @@ jobs:
         os: [ubuntu-latest, windows-latest]
         python: ["3.10", "3.13"]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 10
+    timeout-minutes: 20
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
       - run: python run.py test
+      - run: python run.py test-slow

@@ -72,6 +72,7 @@ def test_hiding_a_card_that_only_costs_comes_first(tmp_path):
     assert plan.remedies[0].description.startswith("Hide GPU 1")
 
 
+@pytest.mark.slow
 def test_a_draft_that_is_too_large(snapshot):
     plan = miss(snapshot(LLAMA_70B), gpus="2x3090", draft=snapshot(LLAMA_70B))
     assert [remedy.description[:10] for remedy in plan.remedies] == ["Leave the ", "Add a card"]

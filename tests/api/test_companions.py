@@ -9,6 +9,7 @@ import autosplit
 LINUX = {"platform": "linux", "flash_attn": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["exl2", "exl3"])
 @pytest.mark.parametrize(("gpus", "fast"), [("3090,3060", 0), ("3060,3090", 1), ("2080 Ti,4080", 1)])
 def test_the_main_model_keeps_the_faster_card(form, gpus, fast, snapshot):
@@ -20,6 +21,7 @@ def test_the_main_model_keeps_the_faster_card(form, gpus, fast, snapshot):
     assert any("vocabulary" in warning for warning in plan.warnings)
 
 
+@pytest.mark.slow
 def test_a_draft_costs_context_and_a_profile_keeps_it(snapshot, cli):
     model, draft = snapshot("llama-3.1-8b exl3"), snapshot("qwen3_draft exl3")
     words = ["--gpus", "8GB", "--platform", "linux", "--json"]
@@ -95,6 +97,7 @@ def test_exllamav3s_own_switch_for_the_allocator_counts(snapshot, monkeypatch):
     assert longest() < usual
 
 
+@pytest.mark.slow
 def test_a_profile_does_not_freeze_what_was_left_out(snapshot, cli):
     words = ["--gpus", "3060,4090", "--platform", "linux", "--json"]
     cli("plan", snapshot("tiny fp16"), "--loader", "exllamav2", "--context", 1024, "--save", "p", *words)

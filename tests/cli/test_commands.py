@@ -41,6 +41,7 @@ def test_json(args, fits, cli, snapshot):
     assert (min(gpu["headroom_bytes"] for gpu in plan["gpus"]) >= 0) == fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "offered"),
     [
@@ -148,6 +149,7 @@ def test_a_second_gpus_is_named_beside_the_error_that_it_causes(cli, snapshot):
     assert result.status == 2 and "Only the last --gpus" in result.err
 
 
+@pytest.mark.slow
 def test_plan_and_doctor_accept_what_check_accepts_with_no_room_to_spare(cli, snapshot, tmp_path):
     model, log = snapshot("mistral-7b@16 fp16"), tmp_path / "error.log"
     options = ["--loader", "exllamav2", "--no-flash-attn", "--chunk", "512", "--context", "5000", "--json"]
@@ -168,6 +170,7 @@ def test_the_version(cli):
     assert cli("--version").out == f"autosplit {importlib.metadata.version('autosplit')}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["my model [4.0bpw] (v2)", "it's $HOME & {x}", "modèle 模型"])
 def test_awkward_paths(name, tmp_path, cli, monkeypatch):
     monkeypatch.setenv("AUTOSPLIT_HOME", str(tmp_path / name / "home"))

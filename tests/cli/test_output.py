@@ -31,6 +31,7 @@ def redirected(redirection, *words):
     return subprocess.run(f"{command} {redirection}", shell=True, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", "2</dev/null"])
 def test_standard_error_never_changes_the_status(redirection, snapshot):
@@ -42,6 +43,7 @@ def test_standard_error_never_changes_the_status(redirection, snapshot):
     assert redirected(redirection, "gpus", "--gpus", "no-such-card").returncode == 2
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("words", [["gpus", "--gpus", "3090"], ["--help"]])
 @pytest.mark.parametrize(

@@ -100,6 +100,7 @@ def test_a_server_is_asked():
     assert machine.default_overhead(second) < 512 * MIB  # neither its context nor this machine's Windows counts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answers", "words"),
     [

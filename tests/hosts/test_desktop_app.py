@@ -27,6 +27,7 @@ def unpacked(tmp_path):
     return root
 
 
+@pytest.mark.slow
 @posix_only
 @needs_node
 @pytest.mark.parametrize("is_linked", [False, True])

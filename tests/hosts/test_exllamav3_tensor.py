@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
 from ruamel.yaml import YAML
 
 import autosplit
 from support.checkpoints import write_snapshot_of
 from tests.hosts.driver import start
 from tests.hosts.test_settings import NAME, as_the_webui_reads, make_host
+
+pytestmark = pytest.mark.slow  # each test starts the host, and a planner for each load
 
 CARDS = ["--gpus", "8GB,6GB", "--platform", "linux"]
 PARALLEL = {"tensor_parallel": True, "max_seq_len": 8192}

@@ -36,6 +36,7 @@ def test_the_host_keeps_its_sitecustomize_and_its_children_get_no_hook(models, t
     assert [event["result"] for event in session.events[1:]] == [[True, []], f"[] {tmp_path}"]
 
 
+@pytest.mark.slow
 @posix_only
 def test_through_the_start_script_with_the_word_in_cmd_flags(models, tmp_path):
     root = shutil.copytree(SMALL / "webui", tmp_path / "web ui")

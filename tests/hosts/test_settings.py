@@ -33,6 +33,7 @@ def as_the_webui_reads(file, name):
     return {k: v for key, each in entries.items() if re.match(key.lower(), name.lower()) for k, v in each.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "before",
     [
@@ -73,6 +74,7 @@ def test_the_webui_gets_the_plan_and_keeps_the_rest(before, tmp_path, cli):
     assert "unchanged" in cli("profile", "apply", "p", "--webui", root).err and len(list(models.glob("*.bak*"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "loader"), [("gptq", "ExLlama_HF"), ("exl2", "ExLlamav2_HF"), ("exl3", "ExLlamav3_HF")]
 )
@@ -84,6 +86,7 @@ def test_the_webui_gets_the_hf_variant_of_a_profile(form, loader, tmp_path, cli)
     assert (found["loader"], found["gpu_split"]) == (loader, plan.split)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loader", "is_warned"), [("ExLlamav3", True), ("ExLlamav3_HF", False)])
 @pytest.mark.parametrize(("recipe", "warning"), [("gemma3 exl3", "vision tower"), ("ring exl3", "16 sequences")])
 def test_the_hf_variant_needs_no_room_for_vision_or_more_sequences(recipe, warning, loader, is_warned, tmp_path, cli):
@@ -126,6 +129,7 @@ def test_an_older_webui_gets_its_own_keys(tmp_path, cli):
     assert (found["max_seq_len"], found["cache_4bit"], found["cache_8bit"]) == (1024, True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("default", "in_config", "variable", "fix"),
     [
@@ -163,6 +167,7 @@ def test_tabby_gets_the_plan_and_keeps_the_rest(tmp_path, cli):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "options", "before", "message"),
     [

@@ -2,9 +2,13 @@
 
 import re
 
+import pytest
+
 import autosplit
 from support.checkpoints import write_snapshot_of
 from tests.hosts.driver import CARDS, start
+
+pytestmark = pytest.mark.slow  # each test starts the host, and a planner for each load
 
 SMALL_CARDS = ["--gpus", "6GB,6GB", "--platform", "linux"]
 

@@ -56,6 +56,7 @@ def refusal(models, monkeypatch):
     return ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["linux", "windows"])
 @pytest.mark.parametrize("loader", LOADS)
 def test_the_hosts_context_and_other_programs_stay(refusal, child, loader, platform):

@@ -41,6 +41,7 @@ def test_auto_becomes_the_plan(serve, snapshot):
     assert result.partition == plan.split and cache_in(result) == plan.cache_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [
@@ -57,6 +58,7 @@ def test_the_commands_own_settings(typed, expected, serve):
     assert re.search(expected, serve(QWEN, "--gpu_split=auto", *typed.split()).flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "has_more_cache"),
     [
@@ -106,6 +108,7 @@ def test_numbers_are_used_and_judged(serve):
     assert "will not fit" in bad.err and "will not fit" not in good.err
 
 
+@pytest.mark.slow
 def test_a_profile_brings_its_model_and_settings(serve, snapshot):
     plan = autosplit.plan(snapshot(HYBRID), gpus="4090,4080", platform="linux", context=9000, cache="fp8")
     autosplit.save_profile("daily", plan)
@@ -186,6 +189,7 @@ def test_mistakes(typed, words, serve):
     assert result.status == 2 and words in result.err and not result.flags
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_takes_the_first_cards(serve):
     result = serve(QWEN, "-tp", "2", "--gpu-split", "auto", gpus="4090,4080,4060")
     assert result.flags.startswith("-tp 2 --max-model-len auto") and result.partition is None

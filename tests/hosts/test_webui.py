@@ -1,7 +1,11 @@
 """The hook in the small web UI, on described cards. tests/real_loaders/test_hosts.py has the loaders behind it."""
 
+import pytest
+
 import autosplit
 from tests.hosts.driver import CARDS, start
+
+pytestmark = pytest.mark.slow  # each test starts the host, and a planner for each load
 
 V2 = ["--assume", "exllamav2=0.3.2,torch=2.6", *CARDS]
 

@@ -92,6 +92,7 @@ def test_tabby_takes_no_for_a_word_and_its_variables_outrank_its_config(tmp_path
     assert settings["tensor_parallel"] is False and settings["vision"] is False and b"\n" not in file.read_bytes()
 
 
+@pytest.mark.slow
 def test_several_at_once_keep_every_models_settings(tmp_path):
     root, models, _ = make_host(tmp_path, "webui", "exl2")
     contexts = {"a": 512, "b": 1024, "c": 2048}
@@ -106,6 +107,7 @@ def test_several_at_once_keep_every_models_settings(tmp_path):
     assert sorted(len(yaml.safe_load(each.read_text())) for each in models.glob("*.bak*")) == [200, 201, 202]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_standard_output_does_not_hide_what_was_written(tmp_path):
     root, models, plan = make_host(tmp_path, "webui", "exl2")

@@ -90,6 +90,7 @@ def assert_all_ended(path):
             assert process.status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 def test_the_plan_has_the_programs_figures(novel, llama):
     tool = llama()
     plan = autosplit.plan(novel, llama_cpp=tool, context=8192, strategy="spread", **CARDS)
@@ -116,6 +117,7 @@ def test_the_remedy_for_weights_that_are_too_large_takes_few_questions(llama, tm
     assert not any("q8_0" in run or "-ub 256" in run for run in runs_of(tool))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["llama.cpp", "llama.cpp/bin", "llama.cpp/bin/llama-server", None])
 def test_ways_to_name_the_program(given, novel, llama, tmp_path, monkeypatch):
     tool, server = llama(), llama("exit 1", "llama-server")
@@ -235,6 +237,7 @@ def test_verify_quotes_a_server_that_dies(known, llama, cards):
     assert "--host 127.0.0.1 --port 0" in runs_of(server)[-1]
 
 
+@pytest.mark.slow
 def test_verify_ends_a_silent_server(known, llama, cards, monkeypatch):
     monkeypatch.setattr(verification, "PHASE_SECONDS", 0.5)
     server = llama(HANGS, "llama-server")

@@ -50,6 +50,7 @@ def test_the_choice_of_loader_passes_over_one_that_lacks_the_cards(snapshot, mon
         autosplit.plan(model, gpus="T4", loader="exllamav2", **LINUX)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["balanced", "spread"])
 @pytest.mark.parametrize("gpus", ["1200MB,8GB", "8GB,1200MB"])
 def test_transformers_gets_no_card_under_its_warm_up_constant(gpus, strategy, snapshot):
@@ -81,6 +82,7 @@ def test_a_large_card_that_is_nearly_full_is_no_small_card(snapshot, tmp_path):
     assert autosplit.plan(snapshot("tiny fp16"), gpus=file, overhead="300MB", **LINUX).fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["exllama", "exllamav3", "transformers", "gptqmodel", "autogptq"])
 def test_an_older_card_stays_empty_unless_it_comes_first(loader, snapshot):
     model, options = snapshot("mistral-7b@8 gptq"), LINUX | {"loader": loader, "strategy": "spread"}

@@ -131,6 +131,7 @@ def test_a_card_with_only_the_head_does_not_run_the_norm(snapshot):
     assert cost_of(request, 16384, 5, 6).working < 16384 * 8192 * 2  # the hidden state alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "gpus", "least"),
     [

@@ -34,6 +34,7 @@ def test_other_caches_are_refused(typed, snapshot):
         plan(snapshot("tiny exl3"), cache=typed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "per_token", "per_sequence"),
     [
@@ -94,6 +95,7 @@ def test_a_number_includes_the_draft_only_in_old_releases(snapshot):
     assert last_number_needed("1.4.1") - last_number_needed("1.6.5") == 4  # its weights and 3.5 GiB of cache
 
 
+@pytest.mark.slow
 def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs(snapshot):
     model, options = snapshot("many_experts exl3 --bits 7"), {"gpus": "6GB,6GB,6GB", "platform": "linux"}
 
@@ -108,6 +110,7 @@ def test_a_number_stays_below_the_room_in_which_the_next_layer_would_leave_slabs
     assert first_card(planned.split).peak_bytes == undone.peak_bytes
 
 
+@pytest.mark.slow
 def test_a_card_is_held_back_by_one_layer_where_its_last_two_need_the_same(snapshot):
     model, draft = (snapshot(f"{name} exl3 --bits 4.0") for name in ("llama-3.3-70b", "llama-3.1-8b"))
     machine = {"gpus": "12GB,12GB,8GB,24GB", "platform": "windows", "assume": "exllamav3=1.6.5"}

@@ -16,6 +16,7 @@ def test_the_prediction_head_goes_with_the_first_layer_and_adds_its_cache(snapsh
     assert [gpu.contents for gpu in drafting.gpus if "MTP" in gpu.contents] == ["0-7, head, MTP"]
 
 
+@pytest.mark.slow
 def test_the_first_number_has_room_for_the_whole_prediction_head(snapshot):
     model, options = snapshot("glm5@4 exl3"), {"gpus": "24GB,24GB", "platform": "linux", "context": 8192, "mtp": True}
     assert float(autosplit.plan(model, strategy="spread", **options).split.split(",")[0]) > 3.4  # GiB of its experts
@@ -23,6 +24,7 @@ def test_the_first_number_has_room_for_the_whole_prediction_head(snapshot):
     assert autosplit.check(model, "2,24", **options | {"mtp": False}).fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options", "words"),
     [
@@ -43,6 +45,7 @@ def test_a_draft_beside_mtp_is_refused(snapshot):
         autosplit.plan(snapshot("qwen35@8 exl3"), mtp=True, draft=snapshot("tiny exl3"), **SMALL)
 
 
+@pytest.mark.slow
 def test_auto_is_the_least_that_fits_and_is_what_a_miss_offers(snapshot):
     model = snapshot(EXPERTS)
     chosen = autosplit.plan(model, cpu_moe="auto", **SMALL)
@@ -53,10 +56,12 @@ def test_auto_is_the_least_that_fits_and_is_what_a_miss_offers(snapshot):
     assert ("--cpu-moe", str(chosen.cpu_moe)) in [remedy.flags for remedy in miss.value.plan.remedies]
 
 
+@pytest.mark.slow
 def test_the_number_counts_only_layers_with_experts(snapshot):
     assert autosplit.plan(snapshot("nemotron_nano@7 exl3"), cpu_moe="all", **SMALL).cpu_moe == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", ["auto", 12])
 def test_experts_have_to_fit_in_ram_because_the_loader_copies_them(layers, snapshot):
     with pytest.raises(autosplit.DoesNotFit, match="System RAM is short") as miss:
@@ -64,6 +69,7 @@ def test_experts_have_to_fit_in_ram_because_the_loader_copies_them(layers, snaps
     assert not any("from disk" in remedy.description for remedy in miss.value.plan.remedies)
 
 
+@pytest.mark.slow
 def test_a_profile_keeps_both_options(snapshot):
     saved = autosplit.plan(snapshot(EXPERTS), cpu_moe="auto", mtp=True, **SMALL)
     autosplit.save_profile("offloaded", saved)

@@ -10,6 +10,7 @@ CARDS = {"gpus": "24GB,12GB", "platform": "linux", "overhead": "300MB", "tensor_
 QWEN = "qwen3-32b exl3 --bits 4"
 
 
+@pytest.mark.slow
 def test_the_cards_sizes_are_a_bad_split_where_ours_fits(snapshot):
     """On the rig, `24,12` runs out of memory on the second card at this context, and the loader's own choice runs."""
     plan = autosplit.plan(snapshot(QWEN), context=73728, **CARDS)
@@ -20,6 +21,7 @@ def test_the_cards_sizes_are_a_bad_split_where_ours_fits(snapshot):
     assert any("--gpu-split" in remedy.flags for remedy in naive.remedies)
 
 
+@pytest.mark.slow
 def test_numbers_that_are_too_small_act_as_proportions(snapshot):
     first, second = autosplit.check(snapshot(QWEN), "2,1", context=8192, **CARDS).gpus
     assert first.share == pytest.approx(2 / 3, abs=0.05) and first.share + second.share == pytest.approx(1)
@@ -27,6 +29,7 @@ def test_numbers_that_are_too_small_act_as_proportions(snapshot):
         autosplit.check(snapshot(QWEN), "0.000000000001,0.000000000001", **CARDS)
 
 
+@pytest.mark.slow
 def test_every_card_but_the_first_holds_a_second_context(snapshot):
     def peaks(overhead):
         options = CARDS | {"gpus": "3x24GB", "overhead": overhead}
@@ -35,16 +38,19 @@ def test_every_card_but_the_first_holds_a_second_context(snapshot):
     assert [more - less for more, less in zip(peaks("400MB"), peaks("300MB"), strict=True)] == [0, 100, 200]
 
 
+@pytest.mark.slow
 def test_a_card_without_room_for_a_pass_is_left_out(snapshot):
     plan = autosplit.plan(snapshot(QWEN), context=65536, **CARDS | {"gpus": "24GB,1GB,12GB"})
     assert [bool(gpu.share) for gpu in plan.gpus] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_the_snippet_can_be_imported_by_the_workers(snapshot):
     last = ast.parse(autosplit.plan(snapshot(QWEN), **CARDS).to_python()).body[-1]
     assert ast.unparse(last.test) == "__name__ == '__main__'" and "tensor_p=True" in ast.unparse(last)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options", "words"),
     [

@@ -33,6 +33,7 @@ def test_shares_round_up(split, layers, model):
     ] == layers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "option"), [("llama-3-70b", "--gpu-layers"), ("qwen3-30b-a3b", "--cpu-moe")])
 def test_the_host_is_offered_and_never_chosen(name, option, model, cli):
     command = ["plan", model(name), "--gpus", "8GB,6GB", "--context", "8k", "--json"]
@@ -109,6 +110,7 @@ def test_pipelining_is_kept_until_the_context_needs_its_memory(model):
     assert longest.flags[-2:] == ["-ot", "no-pipelining=CPU"] and "prompts may be slower" in longest.warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "option"), [("qwen3.5-122b-a10b", "cpu_moe"), ("llama-3-70b", "gpu_layers")])
 def test_auto_offloads_no_more_than_any_whole_number(name, option, model):
     options = {"gpus": "3090,3060", "platform": "linux", "context": 16384, "ram": "64GB"}
@@ -125,6 +127,7 @@ def test_auto_offloads_nothing_that_fits(model):
     assert plan.cpu_moe == 0 and not {"-ot", "-ncmoe"} & set(plan.flags)
 
 
+@pytest.mark.slow
 def test_auto_is_held_to_the_ram(model, cli):
     command = ["plan", model("qwen3.5-122b-a10b"), "--gpus", "3090,3060", "--context", "8k", "--cpu-moe", "auto"]
     miss, tight, roomy = (cli(*command, "--ram", ram, "--json").json for ram in ("32GB", "48GB", "64GB"))
@@ -154,12 +157,14 @@ def test_a_profile_keeps_the_companions(with_projector, cli):
     assert cli("plan", "--profile", "p", *options).json["flags"] == saved["flags"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "status"), [(5120, 0), (2048, 2)])
 def test_a_projector_has_to_be_the_models_own(width, status, model, cli, tmp_path):
     projector = write_projector("qwen3-vl", tmp_path / "mmproj.gguf", width)
     assert cli("plan", model("qwen3-vl-32b"), *CARDS, "--mmproj", projector).status == status
 
 
+@pytest.mark.slow
 def test_auto_keeps_the_first_experts_of_a_hybrid_on_the_card(model):
     """With -ncmoe alone, the mask lands where the experts are copied to, and GPU 0 needs 582 MiB more."""
     options = {"gpus": "3090,3060", "platform": "linux", "context": 32768, "ram": "64GB"}
@@ -169,6 +174,7 @@ def test_auto_keeps_the_first_experts_of_a_hybrid_on_the_card(model):
     assert plain.gpus[0].working_bytes - plan.gpus[0].working_bytes > 500 * 2**20
 
 
+@pytest.mark.slow
 def test_a_profile_keeps_auto_and_what_it_chose(model, cli):
     small = ["--gpus", "3060,8GB", "--json"]
     saved = cli("plan", model("qwen3.5-35b-a3b"), "--cpu-moe", "auto", "--context", "32k", "--save", "p", *small).json
@@ -182,6 +188,7 @@ def test_a_profile_keeps_auto_and_what_it_chose(model, cli):
     assert not cli("plan", "--profile", "p", "--cpu-moe", "0", *small).json["fits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cards", "ram"), [("3060", "16GB"), ("3090,3060", "8GB"), ("3090,3060", "40GB")])
 def test_remedies_and_the_longest_context_hold_in_the_ram_too(cards, ram, model, cli):
     command = ["plan", model("glm-4.5-air"), "--gpus", cards, "--cpu-moe", "auto", "--ram", ram, "--json"]

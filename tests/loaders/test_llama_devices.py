@@ -39,6 +39,7 @@ def value_of(flag, plan):
     return plan.flags[plan.flags.index(flag) + 1] if flag in plan.flags else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "servers", "devices"),
     [

@@ -37,6 +37,7 @@ def test_the_faster_card_gets_more_while_there_is_room(model):
     assert autosplit.plan(model("llama-3-8b"), gpus="3090,3060 12GB", context=4096, **TENSOR).split == "3,1"
 
 
+@pytest.mark.slow
 def test_shares_that_do_not_fit_are_corrected(model, cli):
     command = ["check", model("gemma-4-31b"), "--tensor-parallel", "--gpus", "24GB,12GB", "--context", "32k", "--json"]
     miss = cli(*command, "-ts", "1,1")
@@ -97,6 +98,7 @@ def test_shares_that_abort_are_neither_chosen_nor_accepted(model):
         autosplit.check(path, "1,1,1", **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "gpus", "options"), BOUND_BY_MEMORY, ids=str)
 def test_every_shorter_context_fits_and_no_plain_shares_reach_further(name, gpus, options, model):
     path, options = model(name, context=2**20), {"gpus": gpus, **TENSOR, **options}

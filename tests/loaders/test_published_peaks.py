@@ -20,6 +20,7 @@ PEAKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "context", "split", "published"), PEAKS)
 def test_never_below_and_at_most_five_percent_above(recipe, context, split, published, snapshot):
     options = {"gpus": "4090,3090ti", "loader": "exllama", "assume": "torch=2.0", "context": context, "overhead": 0}

@@ -11,6 +11,7 @@ NESTED = ["model.language_model.embed_tokens", "model.language_model.rotary_emb"
 FLAT = ["model.embed_tokens", "model.rotary_emb", "model.norm"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "options", "names", "auto_class"),
     [
@@ -37,6 +38,7 @@ def test_recurrent_layers_cache_nothing_for_each_token(snapshot):
     assert any("without flash-linear-attention" in assumption for assumption in plan.assumptions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "reason"),
     [
@@ -51,6 +53,7 @@ def test_what_transformers_misreads_is_sent_to_a_loader_that_plans_it(recipe, re
     assert autosplit.plan(snapshot(recipe), loader="gptqmodel", **CARDS).fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patterns", "is_read"),
     [

@@ -38,6 +38,7 @@ def test_exllama(first, layers):
     assert encoding(loader("exllama"), Settings(2048)).decode([first, 24], [])[0] == Landing((layers, 81))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "first", "settings", "blocks"),
     [

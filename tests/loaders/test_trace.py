@@ -63,6 +63,7 @@ def test_copied_layers_are_the_same_as_followed_ones(loader, form, assume, snaps
     assert steps() == copied
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "context", "chunk", "run"),
     [

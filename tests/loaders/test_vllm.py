@@ -51,6 +51,7 @@ def test_blocks_become_tokens_as_in_vllms_log(recipe, options, context, blocks, 
     assert request.loader.cost_models(settings)[0].blocks_in_pipeline == blocks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "cards"),
     [("qwen3-32b@24 awq", "12GB,8GB"), ("qwen3.5-27b@16 ct-int", "8GB,12GB"), ("gemma-4-31b@18 awq", "16GB,12GB")],
@@ -297,6 +298,7 @@ def test_what_does_not_divide_is_refused(recipe, cards, words, snapshot):
         autosplit.plan(snapshot(recipe), gpus=cards, loader="vllm", tensor_parallel=True)
 
 
+@pytest.mark.slow
 def test_padded_experts_leave_holes(snapshot):
     """Each card's half of an expert is 352 wide, and padded to 384. vLLM finds a cache of 586 tokens here."""
     model = snapshot("gemma-4-26b-a4b+apart ct-int --group-size 32")

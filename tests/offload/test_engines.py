@@ -24,6 +24,7 @@ def offload(cli):
     return run
 
 
+@pytest.mark.slow
 def test_flexgen_gives_the_sizes_that_it_prints_and_its_threads(offload, snapshot):
     result = offload("flexgen", "facebook/opt-6.7b", "--gpus", "3090")
     assert [round(result["sizes"][name] / GIB, 3) for name in ("model", "cache", "hidden state")] == [

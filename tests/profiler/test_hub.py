@@ -84,6 +84,7 @@ def test_each_refusal_has_its_own_message(server, args, words):
     assert words in message(*args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["stall", "trickle", "trickled headers", "drop"])
 def test_a_bad_connection_gets_one_message_and_not_a_wait_for_each_file(server, fault, folder, monkeypatch):
     monkeypatch.setattr(hub_client, "TIMEOUT_SECONDS", 0.7)
@@ -120,6 +121,7 @@ def quants(server):
     return root
 
 
+@pytest.mark.slow
 def test_each_quant_is_listed_with_whether_it_fits(server, quants, cli):
     options = ["--gpus", "4GB", "--overhead", "0", "--context", 4096]
     free = cli("plan", "some/model:q4_k_m", *options, "--json").json["gpus"][0]["headroom_bytes"]
@@ -131,6 +133,7 @@ def test_each_quant_is_listed_with_whether_it_fits(server, quants, cli):
     assert "some/model:Q2_K" in cli("plan", "some/model", *options).words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["some/model:F32", "https://huggingface.co/some/model/blob/main/F32/tiny-F32-00002-of-00002.gguf"]
 )
@@ -143,6 +146,7 @@ def files_in(path):
     return {file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_only_the_chosen_quant_is_downloaded(quants):
     parts = {f"F32/tiny-F32-0000{part}-of-00002.gguf" for part in (1, 2)}
     assert files_in(hub.download(read_model("some/model:F32").headers)) == parts
@@ -173,6 +177,7 @@ def test_weights_in_folders_only_are_pointed_to(main, folder):
     assert "as in some/model/tree/main/4bit" in message("some/model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["cannot be reached", "HF_HUB_OFFLINE"])
 def test_offline_only_what_was_downloaded_is_read(server, quants, cause, monkeypatch):
     names = ("some/model:4.0bpw", "some/model:F32")

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 import autosplit
 from support.checkpoints.gguf_files import TINY, write_gguf
 
@@ -17,6 +19,7 @@ def test_branches(server, folder):
     assert autosplit.plan("some/model", quant="6.0bpw", **OPTIONS).model == "model (6.0bpw)"
 
 
+@pytest.mark.slow
 def test_a_main_branch_with_weights_is_one_of_them(server, folder):
     server.branches["main"] = folder("tiny exl2 --bits 6")
     assert [each.quant for each in autosplit.compare("some/model", **OPTIONS)] == ["4.0bpw", "main"]

@@ -12,6 +12,7 @@ from support.costs import cost_of
 from support.properties import PROPERTIES, draw_case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("loader", LOADERS)
 def test_the_promises_hold_on_random_cases(loader, seed, tmp_path):
