@@ -11,10 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import autosplit
+from autosplit.api.request import read_request
 from autosplit.loaders.llama_cpp.families import ARCHITECTURES
+from support.checkpoints.gguf_files import write_gguf
+from support.costs import compute_buffers
 from support.rig import llama_cpp
 from support.rig.harness import CONTEXT_MIB, MIB, no_room
-from support.rig.llama_cases import DRIVER_MIB, differences, draw_case
+from support.rig.llama_cases import DRIVER_MIB, differences, draw_case, draw_model
 
 PROGRAM = llama_cpp.HOME / "bin" / "ggml-rpc-server"
 _SERVERS = {2: [[1]], 3: [[2], [1, 1]], 4: [[2, 1], [1, 2]]}  # ways to deal out all but the first of so many cards
@@ -132,3 +135,20 @@ def draw_cluster(seed, folder, *, offload=False, most_mib=5000):
         if len(case.cards) > 1 and sum(gpu.weights_bytes for gpu in plan.gpus[1:]) < most_mib * MIB:
             cluster = Cluster(case, [1, *random.Random(seed).choice(_SERVERS[len(case.cards)])])
             return cluster, autosplit.plan(case.model, **cluster.described())
+
+
+def remote_compute_buffers(seed, folder, architecture):
+    """Our MiB and the real ones for a random model, on a remote card that has all but the first layers and the head."""
+    draw = random.Random(seed)
+    model, _ = draw_model(draw, architecture)
+    file = write_gguf(model, Path(folder, "m.gguf"))
+    options = {"cache": draw.choice(["fp16", "q8_0"]), "chunk": draw.choice([512, 2048]), "gpus": "80GB Ampere"}
+    with rpc_server([1_000_000] * 2) as server:
+        request = read_request(file, options | {"rpc": f"{server.address}=2x80GB Ampere", "platform": "linux"})
+        settings = request.loader.leanest(request.settings_at(1024 * draw.choice([8, 32, 128])))
+        split = f"2,{len(request.loader.blocks) - 3},1"
+        flags = [*request.loader.card_flags(settings, {0, 1, 2}), *request.loader.launch(settings, split).flags]
+        command = [llama_cpp.SERVER.with_name("llama-fit-params"), "-m", file, *flags, "--fit-print", "on"]
+        done = subprocess.run(command, env=llama_cpp.environment([1_000_000]), capture_output=True, text=True)
+    (real,) = (int(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("RPC0"))
+    return compute_buffers(request, settings, split)[1] / MIB, real

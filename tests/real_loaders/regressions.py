@@ -18,6 +18,7 @@ class Regression:
     squeezed: int | None  # the card that is made too small for the miss. None where no miss is tried
     capabilities: list | None = None
     prompt: int | None = None  # tokens of a shorter one
+    slow_card: int = 0
 
     def __str__(self):
         return self.name
@@ -25,7 +26,8 @@ class Regression:
     def planned(self, folder):
         """The case, and its plan at the context that showed the fault, or at the longest if that no longer fits."""
         model = add_tokenizer(write_folder(self.recipe, folder / "model"))
-        case = Case(self.recipe, model, self.options, self.cards, self.used, self.capabilities, self.prompt)
+        machine = self.cards, self.used, self.capabilities
+        case = Case(self.recipe, model, self.options, *machine, self.prompt, self.slow_card)
         longest = autosplit.plan(model, context=256, **case.machine()).memory_max_context
         return case, autosplit.plan(model, context=min(self.context, longest), **case.machine())
 
@@ -244,5 +246,15 @@ REGRESSIONS = [
         used=[0, 0, 796, 599],
         squeezed=None,
         capabilities=["8.9"] * 4,
+    ),
+    Regression(
+        "each layer's output pushes the next MLP back, and the extension finds no room for its buffers",
+        "qwen2.5-72b@35 exl3 --bits 2.12 --seed 80",
+        {"loader": "exllamav3", "chunk": 2048, "cache": "q6_q3"},
+        context=40448,
+        cards=[9838, 6249],
+        used=[1471, 0],
+        squeezed=None,
+        slow_card=1,
     ),
 ]

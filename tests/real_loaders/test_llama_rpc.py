@@ -12,11 +12,13 @@ import pytest
 
 import autosplit
 from autosplit.hardware import remote
+from autosplit.loaders.llama_cpp.families import ARCHITECTURES
 from support.checkpoints.gguf_files import model_named, write_gguf
 from support.rig import llama_cpp
 from support.rig.harness import no_room, run_command, run_verify
 from support.rig.llama_cases import Case
-from support.rig.llama_rpc import Cluster, draw_cluster, free_addresses, rpc_server
+from support.rig.llama_rpc import Cluster, draw_cluster, free_addresses, remote_compute_buffers, rpc_server
+from tests.real_loaders.cases import sample
 
 pytestmark = pytest.mark.rig
 SMALL = model_named("llama-3.2-1b", vocabulary=32000)
@@ -83,6 +85,18 @@ def test_random_plans(seed, tmp_path):
     cluster, plan = draw_cluster(seed, tmp_path, offload=seed % 3 == 0)
     report = cluster.run_tightly(plan, [301] * (plan.chunk * 3 // 4), min(plan.context - 8, 2500))
     assert not cluster.differences(plan, report), report.log[-2000:]
+
+
+def test_a_remote_card_packs_experts_and_latent_attention_in_its_own_way(tmp_path):
+    """This plan ran out of memory while remote cards had the graph of a local one."""
+    cluster, plan = draw_cluster(1100197, tmp_path)
+    assert cluster.case.title.startswith("kimi-linear") and cluster.run_tightly(plan, 2500).ok
+
+
+@pytest.mark.parametrize("name", sample(list(ARCHITECTURES), list(ARCHITECTURES).index("mistral4")))
+def test_a_remote_compute_buffer_is_no_larger_than_ours(name, tmp_path):
+    ours, real = remote_compute_buffers(list(ARCHITECTURES).index(name), tmp_path, name)
+    assert ours >= real
 
 
 def test_tensors_go_to_the_remote_card_that_an_override_names(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from autosplit.loaders.contract.layout import Device
 from autosplit.loaders.exllamav3.blocks import LoadedBlocks
 from autosplit.loaders.exllamav3.buffers import Buffers, step_buffers
 from autosplit.loaders.exllamav3.forward.attention import index_width
-from autosplit.loaders.exllamav3.forward.block import head_pass, layer_pass, prediction_input_pass
+from autosplit.loaders.exllamav3.forward.block import LAYERS_TO_SETTLE, head_pass, layers_pass, prediction_input_pass
 from autosplit.loaders.exllamav3.forward.chunk import ROTATED_MATRIX_ROWS, Chunk
 from autosplit.loaders.exllamav3.releases import BLAS_WORKSPACE
 from autosplit.loaders.exllamav3.settings import CacheSize, CardSetup, V3Model, V3Settings
@@ -199,6 +200,9 @@ def _pass_trace(
     staged = model.release.staged_tokens(context, setup.cache.tokens) if setup.cache.quantized_tokens else 0
     trace, layers = Trace(), [shape for shape in shapes if not isinstance(shape, Matrix)]
     longest_short_chunk = min(setup.chunk, ROTATED_MATRIX_ROWS) - 1  # it allocates other tensors than a full one
+    rounds = 2
+    if layers and model.release.defers_residual and not predicts:
+        rounds = max(rounds, math.ceil(LAYERS_TO_SETTLE / len(layers)))
     for rows in (setup.chunk, longest_short_chunk) if layers else ():
         chunk = Chunk(model, trace, rows, context, setup.cache, staged, setup.before_ampere)
         if predicts:  # the model's normed state, and a shifted copy of it
@@ -206,11 +210,8 @@ def _pass_trace(
             held.append(prediction_input_pass(chunk))
         else:
             held = [trace.allocate(rows * model.state_bytes_per_token)]
-        if model.release.defers_residual and model.adds_outputs_in_norms:
-            held.append(chunk.fp32(chunk.hidden))
         held.append(trace.allocate(rows * _kept_choices(layers)))
-        for shape in layers * 2:
-            layer_pass(chunk, shape)
+        layers_pass(chunk, layers * rounds)
         trace.free(*held)
     if isinstance(shapes[-1], Matrix):
         head_pass(Chunk(model, trace, logit_rows, context, setup.cache), shapes[-1], logit_rows)

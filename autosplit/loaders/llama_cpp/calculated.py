@@ -73,6 +73,7 @@ class CalculatedCosts(GgufCosts):
             is_image=image,
             capability=card.capability,
             on_meta_device=settings.tensor_parallel,
+            is_remote=card.ordinal in self.model.remote_cards,
         )
         return self._graphs.of_card(card.ordinal or 0, run, self.weights, ubatch, mtp=mtp)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from autosplit.common.errors import Unsupported
@@ -77,6 +77,9 @@ class _OnOneCard(WholeBlockCostModel):
 
     def floor(self, run: range) -> int:
         return self._costs.floor(run)
+
+    def kind_of(self, device: Device) -> Hashable:
+        return self._costs.kind_of(device)
 
 
 class Projector(Loader[LlamaCppSettings]):

@@ -85,7 +85,7 @@ class GgufCosts(CostModel):
         return self.weights.of_run(run) + sum(self.cache_buffers(run))
 
     def kind_of(self, device: Device) -> Hashable:
-        return device.capability, self.weights.kind_of(device.ordinal or 0)
+        return device.capability, self.weights.kind_of(device.ordinal or 0), device.ordinal in self.model.remote_cards
 
     def cache_buffers(self, run: range) -> list[int]:
         """Those of the full layers, the sliding ones and the recurrent ones, and then the same for MTP."""

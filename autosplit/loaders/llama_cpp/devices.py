@@ -31,6 +31,7 @@ class Devices:
             counts[str(card.server)] += 1
         remote_backends = [card.backend or VULKAN for card in cards if card.server]
         self.on_vulkan = {card for card, each in enumerate([*self.backends, *remote_backends]) if each == VULKAN}
+        self.remote = {index for index, card in enumerate(cards) if card.server}
         self.are_usual = all(card.is_local_cuda for card in cards)  # so llama.cpp takes just these by itself
         if not self.are_usual and len(cards) > MOST_DEVICES:
             raise Unsupported(f"it takes at most {MOST_DEVICES} cards, and there are {len(cards)}")

@@ -41,6 +41,10 @@ if TYPE_CHECKING:  # these are imported on demand, because most plans ask nothin
     from autosplit.loaders.llama_cpp.tensor.mode import TensorMode
 
 _MOST_PROJECTORS_NAMED = 3
+_ASKED_FOR_REMOTE_CARDS = (
+    "A card in this machine answered for the remote ones, whose working memory can be a third larger. "
+    "If a remote card is nearly full, give it a --reserve."
+)
 
 
 class LlamaCpp(Loader[LlamaCppSettings]):
@@ -52,7 +56,7 @@ class LlamaCpp(Loader[LlamaCppSettings]):
         support.check_weight_types(model.headers)
         self._program = self._known_program()
         self._release, self._devices = release_of(self.version), Devices(target.cards)
-        self._gguf = GgufModel(model, len(target.cards), self._devices.buffers)
+        self._gguf = GgufModel(model, len(target.cards), self._devices.buffers, self._devices.remote)
         reason = support.why_not_calculated(model, self._release) or self._graphs.unknown_part(self._gguf)
         self._asked = self._asked_model(reason) if reason else None
         self._confirmation = self._new_confirmation(self._program) if self._program and not reason else None
@@ -237,7 +241,8 @@ class LlamaCpp(Loader[LlamaCppSettings]):
 
     def _notes_on_basis(self, settings: LlamaCppSettings) -> Notes:
         if self._asked:
-            return Notes([f"{self._asked.why}, so it asked your llama.cpp for the buffers. Other builds can differ."])
+            asked = f"{self._asked.why}, so it asked your llama.cpp for the buffers. Other builds can differ."
+            return Notes([asked], [_ASKED_FOR_REMOTE_CARDS] if self._devices.remote else [])
         calculated = f"The buffers are calculated for llama.cpp's {self._release.checked_as}. Others can differ."
         confirmed = self._confirmation.notes() if self._confirmation else Notes()
         assumptions = [calculated, *confirmed.assumptions]

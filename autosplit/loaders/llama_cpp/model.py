@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from autosplit.loaders.llama_cpp.caches import Caches
@@ -13,8 +13,10 @@ from autosplit.profiler.model.spec import ModelSpec
 
 
 class GgufModel:
-    def __init__(self, spec: ModelSpec, cards: int, buffers: Sequence[str] = ()) -> None:
-        self.spec, self.cards = spec, cards
+    def __init__(
+        self, spec: ModelSpec, cards: int, buffers: Sequence[str] = (), remote_cards: Collection[int] = ()
+    ) -> None:
+        self.spec, self.cards, self.remote_cards = spec, cards, remote_cards
         self.buffers = buffers or [f"CUDA{card}" for card in range(cards)]  # the cards' names in an override
         self.block_count = len(spec.layers) + 1
         self.blocks = cache(self._blocks)

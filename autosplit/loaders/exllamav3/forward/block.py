@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autosplit.loaders.exllamav3.cache import paged_width
@@ -13,7 +14,33 @@ from autosplit.loaders.exllamav3.shapes import Layer, NgramLayer, V3Mixer
 from autosplit.memory.trace import NO_TENSOR
 from autosplit.profiler.model.layers import Attention, Compressed, Latent, Matrix, Recurrent
 
+LAYERS_TO_SETTLE = 4  # after so many equal layers, the next ones reuse the same blocks
 _NGRAM_ROWS = 1024  # _ple_sub_range
+
+
+def layers_pass(chunk: Chunk, layers: Sequence[Layer | NgramLayer]) -> None:
+    """Where a layer's output stays until the next layer is done (`resid_pending`), the next output lands elsewhere.
+
+    For a few layers, each output then pushes the MLP's large tensors further back.
+    """
+    trace, model = chunk.trace, chunk.model
+    defers = model.release.defers_residual and model.adds_outputs_in_norms
+    held, earlier_output = [], NO_TENSOR
+    if defers and any(map(_has_experts, layers)):  # room for their output, wherever their routing puts it
+        held.append(chunk.fp32(chunk.hidden))
+    for layer in layers:
+        output = layer_output(chunk, layer)
+        trace.free(earlier_output)
+        if defers and not _has_experts(layer):
+            earlier_output = output
+        else:
+            trace.free(output)
+            earlier_output = NO_TENSOR
+    trace.free(earlier_output, *held)
+
+
+def _has_experts(layer: Layer | NgramLayer) -> bool:
+    return isinstance(layer, Layer) and layer.expert is not None
 
 
 def layer_pass(chunk: Chunk, layer: Layer | NgramLayer) -> None:

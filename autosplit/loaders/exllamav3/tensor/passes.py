@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import groupby, islice
 
 from autosplit.loaders.exllamav3.cost import V3Costs, pass_bytes, reserved_by
-from autosplit.loaders.exllamav3.forward.block import layer_output
+from autosplit.loaders.exllamav3.forward.block import LAYERS_TO_SETTLE, layers_pass
 from autosplit.loaders.exllamav3.forward.chunk import ROTATED_MATRIX_ROWS, Chunk
 from autosplit.loaders.exllamav3.settings import CardSetup
 from autosplit.loaders.exllamav3.shapes import Layer
@@ -24,10 +24,9 @@ from autosplit.loaders.exllamav3.tensor.parts import (
 from autosplit.loaders.exllamav3.trial import TRIAL_LOGITS
 from autosplit.loaders.exllamav3.weights import PADDING
 from autosplit.memory.allocator import PAGE, segment_for
-from autosplit.memory.trace import NO_TENSOR, Trace
+from autosplit.memory.trace import Trace
 from autosplit.profiler.model.layers import Attention
 
-_LAYERS_TO_SETTLE = 3  # after so many equal layers, the next ones reuse the same blocks
 _LAYERS_OF_SHORT_CHUNK = 8  # enough for every kind of layer. Its tensors mostly fit where the full one's were
 
 
@@ -64,20 +63,9 @@ def head_bytes(costs: V3Costs, setup: CardSetup, head: HeadPart, units: int, *, 
 
 
 def _run_layers(chunk: Chunk, layers: Sequence[Layer]) -> None:
-    trace, model = chunk.trace, chunk.model
-    defers = model.release.defers_residual and model.adds_outputs_in_norms
-    held, earlier_output = [trace.allocate(chunk.rows * model.state_bytes_per_token)], NO_TENSOR
-    if defers and any(layer.expert for layer in layers):  # room for their output, wherever their routing puts it
-        held.append(chunk.fp32(chunk.hidden))
-    for layer in layers:
-        output = layer_output(chunk, layer)
-        trace.free(earlier_output)
-        if defers and not layer.expert:
-            earlier_output = output
-        else:
-            trace.free(output)
-            earlier_output = NO_TENSOR
-    trace.free(earlier_output, *held)
+    state = chunk.trace.allocate(chunk.rows * chunk.model.state_bytes_per_token)
+    layers_pass(chunk, layers)
+    chunk.trace.free(state)
 
 
 def _layers_on_card(parts: Sequence[Part], shares: Sequence[int]) -> list[Layer]:
@@ -89,7 +77,7 @@ def _layers_on_card(parts: Sequence[Part], shares: Sequence[int]) -> list[Layer]
     for part, units in zip(parts, shares, strict=True):
         if isinstance(part, LayerPart):
             layers[part.index] = _with_share(layers.get(part.index, part.layer), part, max(1, units))
-    return [layer for _, equal in groupby(layers.values()) for layer in islice(equal, _LAYERS_TO_SETTLE)]
+    return [layer for _, equal in groupby(layers.values()) for layer in islice(equal, LAYERS_TO_SETTLE)]
 
 
 @lru_cache(maxsize=16384)

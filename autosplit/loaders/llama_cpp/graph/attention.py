@@ -126,7 +126,9 @@ def _attend(
     device = graph.home_of("attn_sinks") if follows_sinks else None
     if ubatch.flash:
         # ggml_cuda_flash_attn_ext_get_alloc_size: FP16 copies of the cache lie behind the output.
-        to_convert = sum(width for width, kind in ((key_width, key_type), (value_width, value_type)) if kind != "F16")
+        # An RPC server is not told that latent attention's values are a view of its keys, so it makes room for both.
+        own_values = value_dim if ubatch.is_remote and not value_width else value_width
+        to_convert = sum(width for width, kind in ((key_width, key_type), (own_values, value_type)) if kind != "F16")
         pool = Size(flash_attention_bytes(value_dim, output.fixed, ubatch.capability))
         result = graph.new(output.plus(cached(2 * to_convert)), queries, keys, values, mask, pool=pool, device=device)
         return graph.view(result, heads * value_dim)

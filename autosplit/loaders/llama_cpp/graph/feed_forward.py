@@ -25,7 +25,7 @@ def experts_and_shared(graph: Recorder, normed: Tensor, declared: Declared, fami
         routed = graph.elementwise(graph.new(routed.size.times(graph.active_experts), routed), weights)
     first = len(graph.operations)
     activations, early = _activations(graph, graph.view(routed), "_exps", chosen), None
-    if routed is normed and not graph.ubatch.on_meta_device and _runs_with_experts(graph):
+    if routed is normed and graph.ubatch.is_optimized and _runs_with_experts(graph):
         early = _activations(graph, normed, "_shexp")
         graph.fuse_since(first, normed, chosen)
     factors = None

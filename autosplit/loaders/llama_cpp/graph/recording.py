@@ -59,6 +59,11 @@ class Ubatch(NamedTuple):
     # With -sm tensor all cards act as one "meta" device. It has no `graph_optimize`, which keeps the tensors of fused
     # kernels alive, and no `offload_op`, so weights in system RAM are multiplied there.
     on_meta_device: bool = False
+    is_remote: bool = False  # the card is an RPC server's, whose backend has no `graph_optimize` either
+
+    @property
+    def is_optimized(self) -> bool:
+        return not (self.on_meta_device or self.is_remote)
 
     def cells(self, window: int) -> Size:
         return Size(self.sliding_cells) if window and self.sliding_cells else Size(per_cell=1)
@@ -218,7 +223,7 @@ class Recorder:
 
     def fuse_since(self, first: int, *kept: Tensor, through_next: bool = False) -> None:
         """With no tensors named, it keeps all that the operations read and write."""
-        if self.ubatch.on_meta_device:
+        if not self.ubatch.is_optimized:
             return
         if not kept:
             operations = self.operations[first:]
