@@ -77,6 +77,7 @@ def test_the_fingerprint_follows_the_tensors_and_not_the_place(saved, machine, s
     assert "the model has changed" in other.warnings[0] and other.context == 8192
 
 
+@pytest.mark.slow
 def test_the_verified_mark_stays_with_what_was_tried(saved, machine):
     autosplit.save_profile("daily", replace(saved[0], verified=True))
     assert autosplit.plan(profile="daily", gpus=machine()).verified
@@ -106,6 +107,7 @@ def test_a_saved_context_is_never_lowered(saved, machine):
     assert not autosplit.check(profile="daily", gpus=machine(used="8GB")).fits
 
 
+@pytest.mark.slow
 def test_the_commands(cli, snapshot):
     options = ["--gpus", "2x3060,3070", "--platform", "linux"]
     split = cli("plan", snapshot(MODEL), *options, "--save", "my 32b", "--json").json["split"]
@@ -129,6 +131,7 @@ def test_names_cannot_leave_the_folder(name, saved, tmp_path):
     assert set(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "words"),
     [

@@ -72,6 +72,7 @@ def test_what_is_not_planned_is_said(words, message, snapshot, cli):
     assert result.status == 2 and message in " ".join(result.err.split()) and not result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["recurrent", "ring"])
 def test_with_a_draft_a_stateful_cache_can_take_guesses_back(family, snapshot):
     model, options = snapshot(f"{family} exl3"), {"gpus": "3090", "context": 2048, **LINUX}

@@ -56,6 +56,7 @@ def test_a_folder_of_bitrates(form, tmp_path):
     assert_plan_gives_each(tmp_path, [each for each in result if each.fits][::2], **options)
 
 
+@pytest.mark.slow
 def test_the_table_and_its_example(cli):
     result = cli("compare", QWEN, *FLAGS, "--context", "200k")
     table, _, example = result.out.partition("To get the settings")

@@ -90,6 +90,7 @@ def test_check_warns_of_an_idle_card_and_knows_numbers_that_are_too_small(snapsh
     assert not small.fits and "would refuse this split: the numbers are 976 MiB too small" in small.problem
 
 
+@pytest.mark.slow
 def test_the_advised_bitrate_is_about_the_largest_that_fits(snapshot):
     options = {"gpus": "2x3090", "context": "32k", **KNOWN}
     with pytest.raises(autosplit.DoesNotFit) as miss:
@@ -124,6 +125,7 @@ def test_a_keyword_of_the_wrong_type_is_named(wrong, snapshot):
         autosplit.plan(snapshot("tiny gptq"), gpus="3090", **wrong)
 
 
+@pytest.mark.slow
 def test_a_miss_that_depends_on_what_we_do_not_know_is_not_stated_as_a_fact(snapshot):
     model, options = snapshot(LLAMA_70B), {"gpus": "2x3090", "platform": "linux"}
     plan = autosplit.plan(model, flash_attn=True, **options)

@@ -18,6 +18,7 @@ def test_every_loader_has_an_adapter():
     assert set(ADAPTERS) == set(LOADERS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loader", "command"),
     [("exllama", "--no-deps exllama"), ("exllamav2", "install exllamav2"), ("autogptq", "install auto-gptq")],
@@ -42,6 +43,7 @@ def test_kwargs(snapshot):
         autosplit.check(snapshot(GUANACO), "24,24", gpus="2x3090").configure(object())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpus", "peer_fix", "carried"), [("2x3090", "auto", True), ("2x3090", False, False), ("48GB", "auto", False)]
 )

@@ -23,6 +23,7 @@ def test_the_longest_context_has_its_own_split(cli):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "flags", "cards"),
     [
@@ -62,6 +63,7 @@ def test_without_an_estimate_it_has_no_figure(cli, snapshot):
     assert faster_line(result) == "  Faster on GPU 1 alone: --only-gpu 1"
 
 
+@pytest.mark.slow
 def test_assumptions_are_folded(cli):
     words = ["plan", MODEL, "--gpus", "24GB,12GB", "--context", "8k", "--gpu-layers", "60"]
     every = cli(*words, "--json").json["assumptions"]

@@ -25,6 +25,7 @@ def test_the_library_and_the_command_have_the_same_options():
     assert set(OPTIONS) == set(Options.__annotations__) - {"progress"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("args", "fits"),
     [(["plan"], True), (["plan", "--context", "128k"], False), (["check", "--gpu-split", "24,24"], False)],
@@ -126,6 +127,7 @@ def test_not_knowing_of_flash_attn_is_the_first_thing_to_mend(cli, snapshot):
     assert cli(*command).json["remedies"][0]["flags"] == ["--flash-attn"] and cli(*command, "--flash-attn").status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_output_that_cannot_be_written():
     reading, writing = os.pipe()

@@ -18,6 +18,7 @@ def guanaco(models):
     return ["--model-dir", models, "--model", "guanaco.json", "--loader", "ExLlama"]
 
 
+@pytest.mark.slow
 def test_the_host_keeps_its_sitecustomize_and_its_children_get_no_hook(models, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = True")
     (tmp_path / "pydantic.py").write_text("raise ImportError('the host pins an old one')")

@@ -16,6 +16,8 @@ from support.checkpoints.gguf_projectors import write_projector
 from tests.hosts.driver import CARDS
 from tests.profiler import conftest as hub_fixtures
 
+pytestmark = pytest.mark.slow  # each test starts the host, and a planner for each load
+
 SMALL_CARDS = ["--gpus", "8GB,6GB", "--platform", "linux"]
 hub, pauses = hub_fixtures.server, hub_fixtures.pauses
 
@@ -30,7 +32,6 @@ def test_llama_serve(program, llama, models):
     assert " ".join(command).startswith(program) and "-ngl" in command and "auto" not in command
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
@@ -54,7 +55,6 @@ def test_dense_mlps_in_ram(server):
     assert "-ngl 81" in server("llama-3-70b", "-ts auto -c 4096 -ncffn 80", ["--gpus", "3090,3060"])[1]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "is_offloaded"),
     [
@@ -72,7 +72,6 @@ def test_offloading(name, flags, is_offloaded, server):
     assert not words or ("auto" not in words and context_in(words) == (16384 if "-c" in flags.split() else 8192))
 
 
-@pytest.mark.slow
 def test_a_context_is_shortened_before_experts_are_offloaded(server):
     cards = ["--gpus", "12GB,10GB", "--platform", "linux"]
     words = server("qwen3-30b-a3b", "-ts auto", cards)[1]
@@ -83,7 +82,6 @@ def test_a_context_is_shortened_before_experts_are_offloaded(server):
     assert context_in(words) == 8192 and "system RAM holds" in result.err
 
 
-@pytest.mark.slow
 def test_experts_beyond_system_ram_are_read_from_disk(server, cli, tmp_path):
     machine = tmp_path / "machine.json"
     machine.write_text(json.dumps(cli("gpus", *SMALL_CARDS, "--json").json | {"available_ram_bytes": 2**30}))
@@ -100,7 +98,6 @@ def test_a_draft_keeps_its_name_and_is_not_moved_silently(server, models):
     assert "your -devd CUDA7 is replaced" in result.err
 
 
-@pytest.mark.slow
 def test_mtp_costs_context(server, monkeypatch):
     cards = ["--gpus", "2x3060", "--platform", "linux"]
     plain = server("qwen3.5-27b-mtp", "-ts auto", cards)[1]
@@ -236,7 +233,6 @@ def fill(folder):
     write_projector("gemma-3", folder / "mmproj-F16.gguf", TINY.hidden, layers=1)
 
 
-@pytest.mark.slow
 def test_hf_takes_llama_cpps_choice_of_files(llama, hub, tmp_path, monkeypatch):
     fill(hub.branches.setdefault("files", tmp_path / "files"))
     hub.branches["main"] = hub.branches["files"]
@@ -265,7 +261,6 @@ def cached(tmp_path):
     return repository / "snapshots" / ("a" * 40)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "tag", "chosen"),
     [
@@ -281,7 +276,6 @@ def test_hf_finds_its_tag_anywhere_and_takes_no_draft(names, tag, chosen, cached
     assert f" {chosen} gets" in llama("llama-server", "-hf", f"some/model{tag}", "--offline", "-ts", "auto")[0].err
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "value", "flag", "is_planned"),
     [
@@ -297,7 +291,6 @@ def test_variables_about_downloads(variable, value, flag, is_planned, cached, ll
     assert "-ngl" in command and (flag in command) == is_planned
 
 
-@pytest.mark.slow
 def test_offline_reads_llama_cpps_cache(cached, llama):
     fill(cached)
     result, command = llama("llama-server", "-hf", "some/model", "--offline", "-ts", "auto")

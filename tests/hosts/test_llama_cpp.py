@@ -9,6 +9,8 @@ import autosplit
 from support.checkpoints.gguf_files import TINY, model_named, write_gguf
 from tests.hosts.driver import CARDS, SMALL, start
 
+pytestmark = pytest.mark.slow  # each test starts the host, and a planner for each load
+
 MACHINE = {"gpus": "2x3090", "platform": "linux"}
 SMALL_CARDS = ["--gpus", "8GB,6GB", "--platform", "linux"]
 
@@ -19,7 +21,6 @@ def test_the_word_becomes_the_plans_flags(server, models):
     assert server("llama-3-70b", flags)[1] == f"--port 1 -b 256 --jinja {' '.join(plan.flags)}"
 
 
-@pytest.mark.slow
 def test_only_a_context_that_nobody_chose_is_shortened(server, monkeypatch):
     result, words = server("llama-3-70b", "-ts auto")
     assert "-np 4 -kvu" in words and "so this load uses a context of" in result.err
@@ -53,7 +54,6 @@ def webui(models, *flags, steps=(), run=CARDS):
     return start("webui", ["--model-dir", models, "--loader", "llama.cpp", *flags], steps, run=run, era=2026)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--gpu-split", "--tensor-split"])
 def test_the_webui_gets_all_three_for_its_own_ubatch(flag, models):
     steps = [["api", "llama-3-70b.json", {"ctx_size": 65536}], ["api", "gemma-3-12b.json", {"tensor_split": "1,1"}]]
@@ -67,14 +67,12 @@ def test_the_webui_gets_all_three_for_its_own_ubatch(flag, models):
     assert refused["loaded"] == "llama-3-70b.json" and "--gpu-layers" in refused["result"][1]
 
 
-@pytest.mark.slow
 def test_the_webuis_remedy_for_experts_works(models):
     flags = ["--model", "qwen3-30b-a3b.json", "--tensor-split", "auto", "--gpu-layers", 49]
     remedy = next(line for line in webui(models, *flags, run=SMALL_CARDS).log.splitlines() if "n-cpu-moe=" in line)
     assert webui(models, *flags, *remedy.rpartition(": ")[2].split(), run=SMALL_CARDS).loads[0]["gpu_layers"] == 49
 
 
-@pytest.mark.slow
 def test_the_webui_gets_the_rest_of_a_plan_as_extra_flags_for_one_load(models):
     flags = ["--model", "qwen3-30b-a3b.json", "--tensor-split", "auto", "--extra-flags", "jinja,temp=0.5"]
     steps = [["pick", "gemma-3-12b.json"], ["click"]]
@@ -84,7 +82,6 @@ def test_the_webui_gets_the_rest_of_a_plan_as_extra_flags_for_one_load(models):
     assert second.startswith("--jinja --temp 0.5") and "--n-cpu-moe" not in second and "exps" not in second
 
 
-@pytest.mark.slow
 def test_the_webuis_projector_draft_and_mtp_are_planned(models):
     def flags_for(model, *flags):
         session = webui(models, "--model", f"{model}.json", "--tensor-split", "auto", *flags)

@@ -8,6 +8,8 @@ from autosplit.hosts.hook.llama_ini import read_ini
 from support.checkpoints.gguf_files import TINY, write_gguf
 from tests.hosts.driver import CARDS
 
+pytestmark = pytest.mark.slow  # each test starts the host, and a planner for each load
+
 
 @pytest.fixture
 def router(llama, models, tmp_path):

@@ -119,6 +119,7 @@ def test_tabbys_config_and_command_keep_a_name_as_text(plan, tmp_path):
     assert after("--model-name", shlex.split(result.out)) == f"./{ODD_NAME}" and " --gpu-split 24 0 " in result.out
 
 
+@pytest.mark.slow
 def test_tabbys_draft_gets_a_cache_that_it_has_and_room_for_it(plan, snapshot):
     draft = [
         "--draft",

@@ -104,6 +104,7 @@ def test_an_hf_variant_that_reads_a_prompt_in_one_pass_is_refused(tmp_path, cli)
     assert not (models / "config-user.yaml").exists()
 
 
+@pytest.mark.slow
 def test_tabby_gets_the_plain_loaders_settings_from_an_hf_profile(tmp_path, cli):
     root, models, _ = make_host(tmp_path, "tabby", "exl3")
     plan = autosplit.plan(write_folder("ring exl3", models / "ring"), loader="ExLlamav3_HF", **OPTIONS)

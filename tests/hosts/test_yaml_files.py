@@ -69,6 +69,7 @@ def test_the_file_keeps_the_systems_encoding_and_a_new_name_holds_in_any(tmp_pat
         YamlFile.read(path, WebUIYaml("cp1252"))
 
 
+@pytest.mark.slow
 def test_a_section_that_other_models_share_stays_theirs(tmp_path, cli):
     root, models, plan = make_host(tmp_path, "webui", "exl2")
     key = r"Tiny\+v1\.5 \(8B\) \[x\]$"

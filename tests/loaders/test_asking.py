@@ -184,6 +184,7 @@ def test_a_program_that_fails(body, words, novel, known, llama, cli):
     assert words in " ".join(unconfirmed.err.split()) and "did not confirm" in unconfirmed.err
 
 
+@pytest.mark.slow
 def test_a_program_that_hangs_is_ended_with_its_children(novel, llama, cli, monkeypatch):
     monkeypatch.setattr(program, "SECONDS", 1.0)
     tool = llama(HANGS)

@@ -8,6 +8,7 @@ EXPERTS = "qwen35_experts@12 exl3"
 SMALL = {"gpus": "4GB,4GB", "platform": "linux", "context": 8192, "ram": "64GB"}
 
 
+@pytest.mark.slow
 def test_the_prediction_head_goes_with_the_first_layer_and_adds_its_cache(snapshot):
     model, options = snapshot("qwen35@8 exl3"), {"gpus": "12GB,12GB", "platform": "linux", "context": 8192}
     alone, drafting = autosplit.plan(model, **options), autosplit.plan(model, mtp=True, **options)

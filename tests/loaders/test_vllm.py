@@ -153,6 +153,7 @@ def test_the_margins_are_named_and_a_measurement_replaces_them(snapshot, monkeyp
     assert planned().env["CUDA_VISIBLE_DEVICES"] == "0,1"
 
 
+@pytest.mark.slow
 def test_each_remedy_fits(snapshot, cli):
     command = ["plan", snapshot("gemma-4-31b awq"), "--loader=vllm", "--gpus=4090,4070", "--json"]
     command += ["--context", cli(*command).json["max_context"] + 256]

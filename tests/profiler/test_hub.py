@@ -191,6 +191,7 @@ def test_offline_only_what_was_downloaded_is_read(server, quants, cause, monkeyp
     assert cause in message("some/model:Q2_K")
 
 
+@pytest.mark.slow
 def test_the_root_of_a_repository_in_the_cache(quants, tmp_path):
     model = read_model("some/model:F32")
     hub.download(model.headers)

@@ -67,6 +67,7 @@ def test_spread_takes_every_card_that_it_can(problem):
     problem.assert_best(found, everywhere or problem.fitting, problem.room)
 
 
+@pytest.mark.slow
 @thorough
 @given(problems)
 def test_speed_puts_the_least_on_the_slowest(problem):
@@ -75,6 +76,7 @@ def test_speed_puts_the_least_on_the_slowest(problem):
     problem.assert_best(found, problem.fitting, lambda each: [-problem.needs(each).get(c, 0) for c in slowest_first])
 
 
+@pytest.mark.slow
 @thorough
 @given(problems)
 def test_closest_misses_by_the_least(problem):

@@ -98,6 +98,7 @@ def test_only_a_clearly_faster_choice_moves_up(speeds, order):
     assert fastest_first(speeds) == order
 
 
+@pytest.mark.slow
 def test_remedies_have_the_speed_of_their_plans_and_the_slow_ones_come_last(gguf):
     model, options = gguf("qwen3-30b-a3b"), {"gpus": "2x3060", "context": "128k", "chunk": 2048}
     with pytest.raises(autosplit.DoesNotFit) as miss:
