@@ -94,6 +94,17 @@ def test_a_damaged_quant_is_named_and_the_others_are_compared(cli, tmp_path):
     assert result.status == 0 and "Q4_K_M" in result.out and "warning: Q8_0: " in result.err
 
 
+def test_unfinished_downloads_are_named(tmp_path):
+    shutil.copy(QWEN / "Qwen3.5-27B-Q3_K_M.json", tmp_path / "m-Q3_K_M.json")
+    (tmp_path / "m-Q6_K.json").write_bytes((QWEN / "Qwen3.5-27B-Q6_K.json").read_bytes()[:5000])
+    (tmp_path / "m-4.0bpw").mkdir()
+    (tmp_path / "m-4.0bpw/config.json").write_text("{}")
+    (tmp_path / "notes.json").write_text("{")
+    result = autosplit.compare(tmp_path, gpus="3090", platform="linux", cache="fp16")
+    assert [choice.quant for choice in result] == ["Q3_K_M"]
+    assert [warning.partition(":")[0] for warning in result.warnings] == ["4.0bpw", "Q6_K"]
+
+
 def test_quants_whose_names_end_alike_can_each_be_picked(tmp_path):
     for name in ("m-Q4_K_M", "m-i1-Q4_K_M", "m-UD-Q6_K", "m-i1-Q6_K"):
         write_gguf(TINY, tmp_path / f"{name}.gguf")

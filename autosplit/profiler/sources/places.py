@@ -17,7 +17,7 @@ from autosplit.profiler.sources import read_headers
 from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.hub_id import parse_hub_id
 from autosplit.profiler.sources.quants import TAG, Quant, SeveralQuants
-from autosplit.profiler.sources.snapshot import is_snapshot
+from autosplit.profiler.sources.snapshot import is_snapshot, starts_like_a_snapshot
 from autosplit.profiler.sources.source import NoWeights
 
 Place = str | os.PathLike[str]
@@ -86,7 +86,9 @@ def _gguf_files(quants: list[Quant]) -> list[Offered]:
 def models_inside(place: Place, revision: str | None, failure: NoWeights) -> list[Offered]:
     """The models in the folders of a place that has no weights itself, and its snapshots."""
     if (path := user_path(place)).is_dir():
-        entries = sorted(entry for entry in path.iterdir() if _is_a_model(entry))
+        entries = [entry for entry in path.iterdir() if _is_a_model(entry)]
+        if entries:  # beside those, an unfinished download is offered too, so that the user hears what is wrong with it
+            entries = sorted({*entries, *filter(_is_part_of_a_model, path.iterdir())})
         stems = [entry.name if entry.is_dir() else entry.stem for entry in entries]
         names = short_names(stems) if len(stems) > 1 else stems
         offered = []
@@ -106,6 +108,12 @@ def _is_a_model(entry: Path) -> bool:
     if entry.is_dir():
         return any(entry.glob("*.safetensors"))
     return entry.suffix == ".json" and is_snapshot(entry)
+
+
+def _is_part_of_a_model(entry: Path) -> bool:
+    if entry.is_dir():
+        return (entry / "config.json").is_file()
+    return entry.suffix == ".json" and starts_like_a_snapshot(entry)
 
 
 def _branches(place: Place, revision: str | None) -> list[Offered]:

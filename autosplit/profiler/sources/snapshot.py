@@ -13,6 +13,7 @@ from autosplit.profiler.sources.headers import Headers
 from autosplit.profiler.sources.safetensors import TensorKinds
 
 KIND, VERSION = "autosplit-snapshot", 1
+_BYTES_WITH_THE_KIND = 100  # it is the first key
 _FIX = "Write a snapshot with `autosplit inspect MODEL --save FILE`."
 
 
@@ -57,4 +58,13 @@ def is_snapshot(path: Path) -> bool:
     try:
         return read_json(path, _FIX).get("kind") == KIND
     except AutosplitError:
+        return False
+
+
+def starts_like_a_snapshot(path: Path) -> bool:
+    """True also for one that was cut short, which is no longer JSON."""
+    try:
+        with path.open("rb") as file:
+            return KIND.encode() in file.read(_BYTES_WITH_THE_KIND)
+    except OSError:
         return False
