@@ -7,7 +7,9 @@ import json
 import random
 import sys
 import tempfile
+from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import autosplit
@@ -240,6 +242,25 @@ def draw_case(seed, scratch, loader, *, experts_in_ram=False):
 def run_tightly(case, plan):
     """Other programs take all the headroom, so a plan that is 2 MiB too hopeful fails."""
     return case.with_more_used(no_room(plan)).run(plan)
+
+
+def fullest_that_fits(case, plan):
+    """The case with each card in turn as full as `check` still accepts for the plan's split.
+
+    A plan's headroom is that of the likeliest placement. ExLlamaV3's trial may end in another, which needs some of it.
+    """
+
+    def fuller(start, card, mib):
+        return start.with_more_used([mib if index == card else 0 for index in range(len(start.cards))])
+
+    def is_too_full(start, card, mib):
+        machine = fuller(start, card, mib).machine()
+        return not autosplit.check(start.model, plan.split, context=plan.context, **machine).fits
+
+    for card, headroom in enumerate(no_room(plan)):
+        most = bisect_left(range(1, headroom + 1), True, key=partial(is_too_full, case, card))
+        case = fuller(case, card, most)
+    return case
 
 
 def a_miss_fails(case, plan, card):

@@ -19,6 +19,7 @@ class Regression:
     capabilities: list | None = None
     prompt: int | None = None  # tokens of a shorter one
     slow_card: int = 0
+    lands_elsewhere: bool = False  # than at the likeliest placement, whose headroom the plan gives
 
     def __str__(self):
         return self.name
@@ -176,6 +177,7 @@ REGRESSIONS = [
         cards=[1647, 1569, 1818, 1878, 1932, 2747, 1603, 1691],
         used=[0, 0, 0, 0, 256, 971, 0, 168],
         squeezed=6,
+        lands_elsewhere=True,
     ),
     Regression(
         "a card gets the larger cuBLAS workspace of the first",

@@ -3,7 +3,7 @@
 import pytest
 
 import autosplit
-from support.rig.random_cases import Case, a_miss_fails, run_tightly
+from support.rig.random_cases import Case, a_miss_fails, fullest_that_fits, run_tightly
 from tests.real_loaders.cases import sample
 from tests.real_loaders.regressions import REGRESSIONS
 
@@ -13,7 +13,11 @@ MISSES_IN_CI = (8, 9, 15)
 
 @pytest.mark.parametrize("regression", REGRESSIONS, ids=str)
 def test_the_plan_runs(regression, tmp_path):
-    assert run_tightly(*regression.planned(tmp_path))[0]
+    case, plan = regression.planned(tmp_path)
+    if regression.lands_elsewhere:
+        assert fullest_that_fits(case, plan).run(plan)[0]
+    else:
+        assert run_tightly(case, plan)[0]
 
 
 @pytest.mark.parametrize("regression", sample(REGRESSIONS, *MISSES_IN_CI), ids=str)
