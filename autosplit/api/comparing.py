@@ -13,7 +13,7 @@ from autosplit.api.request import prefers_gguf, read_request
 from autosplit.api.result import SCHEMA_VERSION
 from autosplit.common.errors import AutosplitError
 from autosplit.common.text import one_line
-from autosplit.options import OPTIONS, Options, PathLike, check_keywords, value_of
+from autosplit.options import Options, PathLike, check_keywords, check_values, value_of
 from autosplit.profiler import read_models
 from autosplit.profiler.model.spec import ModelSpec
 from autosplit.profiler.sources.places import Offered, chosen_from, offered_at
@@ -59,8 +59,7 @@ def compare(model: PathLike, **options: Unpack[Options]) -> Comparison:
     With a `context`, only the choices that reach it.
     """
     check_keywords(options)
-    for name in OPTIONS:  # a mistake in an option should not have to wait for the hub
-        value_of(options, name)
+    check_values(options)
     if options.get("profile") is not None:
         raise AutosplitError("A profile holds one plan, so it cannot be compared. Leave --profile out.")
     progress = options.pop("progress", None)

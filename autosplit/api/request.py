@@ -28,6 +28,7 @@ from autosplit.options import (
     Options,
     PathLike,
     check_keywords,
+    check_values,
     companions_in,
     flag_of,
     programs_in,
@@ -167,8 +168,7 @@ def _read(
     will_run: bool,
     for_host: ForHost | None,
 ) -> Request:
-    for name in OPTIONS:  # a mistake in an option should not have to wait for the hub
-        value_of(options, name)
+    check_values(options)
     software = hosted.software if hosted else find_software(options.get("python"), options.get("assume"))
     named = options.get("loader")
     model = source if isinstance(source, ModelSpec) else _read_model(source, options, progress)

@@ -28,7 +28,7 @@ from autosplit.hardware import find_machine
 from autosplit.hardware.catalogue import describe_card, hidden_bytes
 from autosplit.hosts.hook.llama_arguments import DRAFT_SOURCES, PROJECTOR_SOURCES
 from autosplit.loaders.software import find_software
-from autosplit.options import OPTIONS, Options, flag_of, value_of
+from autosplit.options import Options, check_values, flag_of
 from autosplit.profiler import read_model
 
 _SHORTEST_CONTEXT = 512  # if not even this fits, the weights are at fault
@@ -42,8 +42,7 @@ _SETTINGS_IN_WORDS = {
 
 def check_options(given: Options) -> None:
     """A mistake in an option is bad input, where a model that cannot be planned only leaves the plan out."""
-    for name in OPTIONS:
-        value_of(given, name)
+    check_values(given)
     if "gpus" in given:
         find_machine(given["gpus"], given.get("platform"))
 

@@ -25,6 +25,7 @@ __all__ = [
     "PathLike",
     "changed_flags",
     "check_keywords",
+    "check_values",
     "companions_in",
     "flag_of",
     "flags_of",
@@ -56,6 +57,12 @@ def check_keywords(options: Mapping[str, object]) -> None:
         is_accepted = isinstance(value, OPTIONS[name].kind.accepts) if name in OPTIONS else callable(value)
         if value is not None and not is_accepted:
             raise TypeError(f"{name} does not take a {type(value).__name__}, as in {value!r:.40}.")
+
+
+def check_values(options: Mapping[str, object]) -> None:
+    """Called before a model is read, so that a mistake in an option does not have to wait for the hub."""
+    for name in OPTIONS:
+        value_of(options, name)
 
 
 def value_of(options: Mapping[str, object], name: str) -> Any:
